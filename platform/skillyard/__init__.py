@@ -1,0 +1,42 @@
+"""Write skills and call them.
+
+Names load on first use: every runner and every client imports this package, and should pay only for its part.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from skillyard.errors import CallFailed, Retry, SkillError, SkillyardError
+
+if TYPE_CHECKING:
+    from skillyard.authoring import BaseSkill, skill
+    from skillyard.client import AsyncClient, Client
+    from skillyard.context import AsyncContext, Context
+
+__all__ = [
+    "AsyncClient",
+    "AsyncContext",
+    "BaseSkill",
+    "CallFailed",
+    "Client",
+    "Context",
+    "Retry",
+    "SkillError",
+    "SkillyardError",
+    "skill",
+]
+
+_MODULES = {
+    "AsyncClient": "client",
+    "AsyncContext": "context",
+    "BaseSkill": "authoring",
+    "Client": "client",
+    "Context": "context",
+    "skill": "authoring",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'skillyard' has no attribute {name!r}")
+    return getattr(import_module(f"skillyard.{_MODULES[name]}"), name)

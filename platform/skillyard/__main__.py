@@ -1,0 +1,3 @@
+from skillyard.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Admits, tracks and ends calls."""

@@ -1,0 +1,1 @@
+"""The `skillyard` command."""

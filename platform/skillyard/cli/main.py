@@ -1,0 +1,21 @@
+"""Puts the commands together, and turns failures into one clear line."""
+
+import sys
+
+import typer
+
+from skillyard.errors import SkillyardError
+
+app = typer.Typer(
+    help="Run AI agents' skills in isolated processes, within budgets, with every call on record.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except SkillyardError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,90 @@
+"""JSON that comes back exactly as it went in, or is refused with the place and the cause."""
+
+import json
+import math
+from typing import Any
+
+from skillyard.errors import Invalid, TooLarge
+
+_encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+# Python reads no integer of more than 4,300 digits back.
+_LARGEST_INTEGER = 10**4300 - 1
+
+
+def dumps(value: Any) -> str:
+    """Compact text for a value already known to be JSON."""
+    return _encoder.encode(value)
+
+
+def encode(value: Any, name: str, *, max_bytes: int, max_nesting: int) -> str:
+    """Compact text for any value, or `Invalid`. `name` starts the path in the message."""
+    try:
+        _check(value, max_nesting)
+    except _NotJson as problem:
+        raise Invalid(f"{name}{''.join(reversed(problem.path))} {problem}") from None
+    except _TooDeep:
+        raise TooLarge(f"{name} is nested more than {max_nesting} levels deep") from None
+    text = dumps(value)
+    size = len(text.encode())
+    if size > max_bytes:
+        raise TooLarge(f"{name} is {size:,} bytes as JSON; the limit is {max_bytes:,}")
+    return text
+
+
+def storable(text: str) -> str:
+    """Text that Postgres accepts: NUL and lone surrogates are written as escapes."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def shorten(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+class _TooDeep(Exception):
+    pass
+
+
+class _NotJson(Exception):
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.path: list[str] = []
+
+
+def _check(value: Any, levels: int) -> None:
+    if isinstance(value, str):
+        _check_text(value)
+    elif isinstance(value, dict | list | tuple):
+        if levels == 0:
+            raise _TooDeep
+        keyed = isinstance(value, dict)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if keyed:
+                _check_key(key)
+            try:
+                _check(item, levels - 1)
+            except _NotJson as problem:
+                problem.path.append(f".{shorten(storable(key), 60)}" if keyed else f"[{key}]")
+                raise
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise _NotJson(f"is {'NaN' if math.isnan(value) else 'infinite'}, which JSON cannot hold")
+    elif isinstance(value, int):
+        if abs(value) > _LARGEST_INTEGER:
+            raise _NotJson("is an integer of more than 4,300 digits")
+    elif value is not None:
+        raise _NotJson(f"is of type {type(value).__name__}, which is not JSON")
+
+
+def _check_key(key: Any) -> None:
+    if not isinstance(key, str):
+        raise _NotJson(f"has a key of type {type(key).__name__}; JSON keys are strings")
+    _check_text(key)
+
+
+def _check_text(text: str) -> None:
+    if text.isascii():
+        return
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise _NotJson(f"holds a lone surrogate (U+{ord(text[error.start]):04X}), which is not text") from None

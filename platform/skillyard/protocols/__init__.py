@@ -1,0 +1,1 @@
+"""Ways in. They only translate."""

@@ -1,0 +1,1 @@
+"""What exists, and in which version."""

@@ -1,0 +1,65 @@
+"""Every setting, read from `SKILLYARD_*` variables and then from the local stack's home."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from skillyard.errors import Invalid, SkillyardError
+
+MIB = 1024 * 1024
+ADDRESSES_FILE = "addresses.json"
+
+Address = Literal["url", "api_key", "database_url", "broker_url", "flower_url"]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="SKILLYARD_", env_ignore_empty=True, frozen=True)
+
+    home: Path = Path(".skillyard")
+    url: str | None = None
+    api_key: str | None = Field(None, repr=False)
+    database_url: str | None = Field(None, repr=False)
+    broker_url: str | None = Field(None, repr=False)
+    flower_url: str | None = Field(None, repr=False)
+
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    database_connections: PositiveInt = 10
+
+    max_arguments_bytes: PositiveInt = MIB
+    max_result_bytes: PositiveInt = 16 * MIB
+    max_nesting: int = Field(100, ge=1, le=200)
+    max_bundle_bytes: PositiveInt = 32 * MIB
+    max_log_bytes: PositiveInt = 64 * 1024
+
+    max_backlog: PositiveInt = 50_000
+    max_backlog_per_caller: PositiveInt = 10_000
+    max_rejections_per_request: PositiveInt = 100
+    max_rejections_per_minute: PositiveInt = 1200
+
+    lease_seconds: PositiveFloat = 10
+    gather_width: PositiveInt = 8
+    load_timeout_seconds: PositiveFloat = 60
+
+    def address(self, name: Address) -> str:
+        """The setting itself or, where it is not set, what the local stack wrote in its home."""
+        if given := getattr(self, name):
+            return str(given)
+        try:
+            return str(json.loads((self.home / ADDRESSES_FILE).read_bytes())[name])
+        except (FileNotFoundError, NotADirectoryError, KeyError):
+            raise SkillyardError(
+                f"SKILLYARD_{name.upper()} is not set, and there is no local stack in {self.home}. "
+                "Set it, or run `skillyard up`."
+            ) from None
+
+
+def load_settings(**given: Any) -> Settings:
+    """Settings from the environment, overridden by whatever in `given` is not None."""
+    try:
+        return Settings(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        problems = (f"SKILLYARD_{str(item['loc'][0]).upper()}: {item['msg']}" for item in error.errors())
+        raise Invalid("; ".join(problems)) from None

@@ -1,0 +1,1 @@
+"""The local stack that `skillyard up` runs."""

@@ -1,0 +1,1 @@
+"""Tables of calls and of the policies that govern them."""

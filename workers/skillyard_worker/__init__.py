@@ -1,0 +1,1 @@
+"""The Celery worker, its supervisor, and the runners in which skill code lives."""
