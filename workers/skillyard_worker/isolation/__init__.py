@@ -1,0 +1,1 @@
+"""Everything below the supervisor: the pool, the watchdog, templates, runners and their sandbox."""

@@ -1,0 +1,70 @@
+"""What the supervisor hands to a runner, and what it gets back."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from skillyard.errors import Code, SkillyardError
+
+Kind = Literal[
+    "result",
+    "skill_error",
+    "retry",
+    "child_failed",
+    "exception",
+    "invalid_output",
+    "timeout",
+    "crashed",
+    "out_of_memory",
+    "stopped",
+    "lease_lost",
+]
+
+# Answers one `ctx` request with {"value": ...} or {"refused": message}.
+Answer = Callable[[dict[str, Any]], Coroutine[Any, Any, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One attempt at a call."""
+
+    call_id: str
+    request_id: str
+    session_id: str | None
+    user_id: str | None
+    idempotency_key: str
+    attempt: int
+    deadline: float  # seconds since the epoch
+    arguments: str = field(repr=False)  # JSON text
+    secrets: dict[str, str] = field(repr=False)
+    timeout: float  # seconds
+    lease_until: float  # on the clock of time.monotonic()
+    rerunnable: bool  # another worker may take it over, so it must not outlive its lease
+
+
+@dataclass(frozen=True)
+class Report:
+    """How an attempt ended."""
+
+    kind: Kind
+    started: bool = True  # the skill's entry may have begun
+    result: str | None = None  # compact JSON text, checked
+    message: str = ""
+    exception_type: str | None = None
+    traceback: str | None = None
+    retry_after: float | None = None
+    child_id: str | None = None
+    log: str = ""
+
+
+class LoadFailed(SkillyardError):
+    """No runner could be made ready, so the skill's entry never began."""
+
+    def __init__(
+        self, message: str, traceback: str | None = None, log: str = "", code: Code = Code.EXCEPTION
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.traceback = traceback
+        self.log = log
+        self.code = code
