@@ -1,0 +1,24 @@
+"""Call skills over HTTP, from blocking code or from asyncio.
+
+Each operation is written once, as a coroutine. The driver that it runs on makes it blocking or awaitable.
+"""
+
+from skillyard.client.clients import AsyncClient, Client
+from skillyard.client.records import ApprovalPending, Attempt, Call, CallError, CallPending, StaleResult, Tree
+from skillyard.client.scopes import AsyncRequest, AsyncSession, Request, Session
+
+__all__ = [
+    "ApprovalPending",
+    "AsyncClient",
+    "AsyncRequest",
+    "AsyncSession",
+    "Attempt",
+    "Call",
+    "CallError",
+    "CallPending",
+    "Client",
+    "Request",
+    "Session",
+    "StaleResult",
+    "Tree",
+]

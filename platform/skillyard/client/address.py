@@ -1,0 +1,69 @@
+"""Where the server is, the key for it, and the way there."""
+
+import os
+from ipaddress import ip_address
+from pathlib import Path
+from urllib.request import getproxies, proxy_bypass
+
+import httpx
+
+from skillyard.errors import Invalid, Unauthenticated
+
+
+def locate(url: str | None, api_key: str | None, home: str | Path | None) -> tuple[httpx.URL, str]:
+    """What is given, else what the environment says, else what the local stack wrote in its home."""
+    url = url or os.environ.get("SKILLYARD_URL")
+    if api_key is None:
+        api_key = os.environ.get("SKILLYARD_API_KEY") or None
+    if url and api_key is not None:
+        return _parse_url(url), _check_key(api_key)
+
+    from skillyard.settings import load_settings  # Slow to import, and needed for nothing else.
+
+    settings = load_settings(home=home, url=url, api_key=api_key)
+    server = _parse_url(settings.address("url"))
+    if api_key is None and url and not _is_local(server.host):
+        raise Unauthenticated(
+            f"There is no API key for {server}: set SKILLYARD_API_KEY. "
+            "The local stack's key is never sent to another machine."
+        )
+    return server, _check_key(settings.address("api_key") if api_key is None else api_key)
+
+
+def proxy_for(server: httpx.URL) -> str | None:
+    """The proxy that the environment names. It would see the key, and cannot reach our loopback anyway."""
+    if _is_local(server.host) or proxy_bypass(server.netloc.decode()):
+        return None
+    proxies = getproxies()
+    proxy = proxies.get(server.scheme) or proxies.get("all")
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+def _is_local(host: str) -> bool:
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def _parse_url(text: str) -> httpx.URL:
+    try:
+        url = httpx.URL(text.strip())
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query or url.fragment:
+        # The text is not repeated, because a password or a key may have been put there.
+        raise Invalid(
+            "The server's URL (SKILLYARD_URL) must look like http://HOST:PORT or https://HOST/PREFIX."
+        )
+    return url
+
+
+def _check_key(text: str) -> str:
+    key = text.strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise Unauthenticated(
+            "The API key (SKILLYARD_API_KEY) is empty or holds characters that no key has. Copy it again."
+        )
+    return key

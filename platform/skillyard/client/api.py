@@ -1,0 +1,178 @@
+"""One exchange with the server: its headers, its retries, and the exception for its failure."""
+
+import json
+import random
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, Generic, TypeVar
+
+import httpx
+
+from skillyard import errors
+from skillyard.client.drivers import Awaitable, Blocking
+from skillyard.client.encoding import encode_body
+
+Driver = TypeVar("Driver", Blocking, Awaitable)
+
+CONNECT_SECONDS = 5
+FIRST_PAUSE_SECONDS = 0.1
+LONGEST_PAUSE_SECONDS = 3
+# A server that has never been reached is more likely a wrong address than a restart.
+FIRST_CONTACT_SECONDS = 2
+
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+_TRY_LATER = (502, 503, 504)
+_ERRORS: dict[int, type[errors.SkillyardError]] = {
+    400: errors.Invalid,
+    401: errors.Unauthenticated,
+    403: errors.Forbidden,
+    404: errors.NotFound,
+    409: errors.Conflict,
+    413: errors.TooLarge,
+    422: errors.Invalid,
+    **dict.fromkeys(_TRY_LATER, errors.Unavailable),
+}
+
+
+class Api(Generic[Driver]):
+    def __init__(
+        self, driver: Driver, server: httpx.URL, api_key: str, *, timeout: float, retry_seconds: float
+    ) -> None:
+        self.driver: Driver = driver
+        self.url = str(server).rstrip("/")
+        self._headers = {"authorization": f"Bearer {api_key}", "content-type": "application/json"}
+        self._timeout = timeout
+        self._retry_seconds = retry_seconds
+        self._reached = False
+
+    async def send(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        params: Mapping[str, Any] | None = None,
+        *,
+        repeatable: bool = False,
+        wait: float = 0,
+    ) -> Any:
+        """The reply's JSON. What is not `repeatable` is sent again only if it provably never left."""
+        request = self._build(method, path, body, params, wait)
+        backoff = None
+        while True:
+            try:
+                response = await self.driver.send(request)
+            except httpx.TransportError as error:
+                sent = not isinstance(error, _NEVER_SENT)
+                self._reached |= sent
+                backoff = backoff or self._backoff()
+                pause = backoff.next_pause() if repeatable or not sent else None
+                if pause is None:
+                    raise self._unreachable(error, sent and not repeatable) from error
+            else:
+                self._reached = True
+                if not (repeatable and _worth_retrying(response)):
+                    return self._read(response)
+                backoff = backoff or self._backoff()
+                pause = backoff.next_pause(at_least=_retry_after(response))
+                if pause is None:
+                    return self._read(response)
+            await self.driver.sleep(pause)
+
+    def _build(
+        self, method: str, path: str, body: Any, params: Mapping[str, Any] | None, wait: float
+    ) -> httpx.Request:
+        timeouts = {"connect": CONNECT_SECONDS, "write": self._timeout, "read": self._timeout + wait}
+        return httpx.Request(
+            method,
+            f"{self.url}/{path.lstrip('/')}",
+            params=given(**params) if params else None,
+            headers=self._headers | _trace_headers(),
+            content=None if body is None else encode_body(body),
+            extensions={"timeout": timeouts},
+        )
+
+    def _backoff(self) -> "_Backoff":
+        return _Backoff(
+            self._retry_seconds if self._reached else min(self._retry_seconds, FIRST_CONTACT_SECONDS)
+        )
+
+    def _read(self, response: httpx.Response) -> Any:
+        if response.status_code == httpx.codes.NO_CONTENT:
+            return None
+        kind = _ERRORS.get(response.status_code, errors.SkillyardError)
+        match document := _parse(response):
+            case {"id": _, "status": str()}:  # A rejected call is a record, whatever its HTTP status.
+                return document
+            case dict() | list() if response.is_success:
+                return document
+            case {"error": {"message": str(message)}}:
+                raise kind(message)
+        raise kind(
+            f"{self.url} answered HTTP {response.status_code}, but not with Skillyard's JSON. "
+            "Check SKILLYARD_URL, and the logs of the server and of any proxy before it."
+        )
+
+    def _unreachable(self, error: httpx.TransportError, in_doubt: bool) -> errors.Unavailable:
+        remedy = (
+            "What was asked may have been done: look before you ask again."
+            if in_doubt
+            else "Start it with `skillyard up`, or check SKILLYARD_URL."
+        )
+        return errors.Unavailable(
+            f"No answer from {self.url} ({str(error) or type(error).__name__}). {remedy}"
+        )
+
+
+def given(**values: Any) -> dict[str, Any]:
+    """The values that are not None, so that the server's defaults hold for the rest."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
+class _Backoff:
+    def __init__(self, seconds: float) -> None:
+        self._end = time.monotonic() + seconds
+        self._step: float = FIRST_PAUSE_SECONDS
+
+    def next_pause(self, at_least: float = 0) -> float | None:
+        """None when the next try would come too late."""
+        pause = at_least + self._step * random.uniform(0.5, 1)
+        self._step = min(self._step * 2, LONGEST_PAUSE_SECONDS)
+        return pause if time.monotonic() + pause < self._end else None
+
+
+def _parse(response: httpx.Response) -> Any:
+    try:
+        return json.loads(response.content)
+    except ValueError:
+        return None
+
+
+def _worth_retrying(response: httpx.Response) -> bool:
+    if response.status_code not in _TRY_LATER:
+        return False
+    match _parse(response):
+        case {"status": str(), "error": {"code": code}}:  # An open breaker is there to fail fast.
+            return bool(code == errors.Code.OVERLOADED)
+    return True
+
+
+def _retry_after(response: httpx.Response) -> float:
+    text = response.headers.get("retry-after", "")
+    with suppress(ValueError):
+        return max(0, float(text))
+    with suppress(ValueError):
+        return max(0, parsedate_to_datetime(text).timestamp() - time.time())
+    return 0
+
+
+def _trace_headers() -> dict[str, str]:
+    headers: dict[str, str] = {}
+    # A program that has not imported OpenTelemetry has no span.
+    if "opentelemetry.trace" in sys.modules:
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        TraceContextTextMapPropagator().inject(headers)
+    return headers

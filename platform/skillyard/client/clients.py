@@ -1,0 +1,168 @@
+"""The two clients, and the operations that they share."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+from uuid import UUID
+
+from skillyard.client.address import locate
+from skillyard.client.api import Api, Driver, given
+from skillyard.client.drivers import Awaitable, Blocking
+from skillyard.client.operations import operation
+from skillyard.client.records import Attempt, Call, Tree, read
+from skillyard.client.scopes import OpensRequests, RequestOf, SessionOf, result_of
+from skillyard.client.waiting import deadline_after, follow, path_of
+
+Id = str | UUID
+
+
+class ClientOf(OpensRequests[Driver]):
+    _driver_type: type[Driver]
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        home: str | Path | None = None,
+        timeout: float = 60,
+        retry_seconds: float = 30,
+    ) -> None:
+        """`timeout` bounds a silent server, not a call. `retry_seconds` is how long an outage is ridden out."""
+        server, key = locate(url, api_key, home)
+        driver = self._driver_type(server)
+        super().__init__(Api(driver, server, key, timeout=timeout, retry_seconds=retry_seconds))
+        self.url = self._api.url
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.url}>"
+
+    @operation
+    async def session(
+        self,
+        *,
+        user_id: str | None = None,
+        pins: Mapping[str, str] | None = None,
+        actions: Sequence[str] | None = None,
+    ) -> SessionOf[Driver]:
+        """Opens a session on today's versions, or on `pins`. `actions` narrows what the key grants."""
+        body = given(user_id=user_id, pins=pins, actions=actions)
+        # A resend leaves at worst a session that nobody uses.
+        return SessionOf(self._api, await self._api.send("POST", "/v1/sessions", body, repeatable=True))
+
+    @operation
+    async def reopen_session(self, session_id: Id) -> SessionOf[Driver]:
+        return SessionOf(self._api, await self._get(path_of("session", session_id)))
+
+    @operation
+    async def reopen_request(self, request_id: Id) -> RequestOf[Driver]:
+        return RequestOf(self._api, (await self._get(path_of("request", request_id)))["id"])
+
+    @operation
+    async def tree(self, request_id: Id) -> Tree:
+        return read(Tree, await self._get(path_of("request", request_id)))
+
+    @operation
+    async def get(self, call_id: Id) -> Call:
+        """The call as it is now."""
+        return read(Call, await self._get(path_of("call", call_id)))
+
+    @operation
+    async def wait(self, call_id: Id, timeout: float | None = None, *, through_approval: bool = True) -> Call:
+        """The call once it has ended, or as it is after `timeout` seconds."""
+        return await follow(self._api, call_id, deadline_after(timeout), through_approval=through_approval)
+
+    @operation
+    async def result(self, call_id: Id, timeout: float | None = None) -> Any:
+        """Waits, for a person too. Raises `CallFailed`, or `CallPending` after `timeout` seconds."""
+        return result_of(await follow(self._api, call_id, deadline_after(timeout), through_approval=True))
+
+    @operation
+    async def calls(
+        self,
+        *,
+        skill: str | None = None,
+        status: str | None = None,
+        user_id: str | None = None,
+        session_id: Id | None = None,
+        request_id: Id | None = None,
+        limit: int | None = None,
+    ) -> list[Call]:
+        """The newest calls that match, without their results."""
+        filters = given(
+            skill=skill,
+            status=status,
+            user_id=user_id,
+            session_id=session_id,
+            request_id=request_id,
+            limit=limit,
+        )
+        return [read(Call, call) for call in (await self._get("/v1/calls", filters))["calls"]]
+
+    @operation
+    async def attempts(self, call_id: Id) -> list[Attempt]:
+        """Each try, with its log and traceback. Needs the role `publish` or `admin`."""
+        found = await self._get(f"{path_of('call', call_id)}/attempts")
+        return [read(Attempt, attempt) for attempt in found["attempts"]]
+
+    @operation
+    async def cancel(self, call_id: Id) -> Call:
+        """Stops the call and all below it."""
+        return await self._decide(call_id, "cancel", {})
+
+    @operation
+    async def approve(self, call_id: Id, arguments: Any = None) -> Call:
+        """Lets the call run, with `arguments` in place of its own if they are given."""
+        return await self._decide(call_id, "approve", given(arguments=arguments))
+
+    @operation
+    async def deny(self, call_id: Id, reason: str | None = None) -> Call:
+        """Rejects a call that awaits approval. The reason reaches the model."""
+        return await self._decide(call_id, "deny", given(reason=reason))
+
+    @operation
+    async def resolve(self, call_id: Id, *, happened: bool, result: Any = None) -> Call:
+        """Settles an `outcome_unknown` call by what you found in the outside world."""
+        return await self._decide(call_id, "resolve", given(happened=happened, result=result))
+
+    @operation
+    async def send(
+        self, method: str, path: str, *, json: Any = None, params: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Any route: its JSON, or the matching exception of `skillyard.errors`. Only a GET is repeated."""
+        return await self._api.send(method, path, json, params, repeatable=method.upper() == "GET")
+
+    @operation
+    async def close(self) -> None:
+        """Closes the idle connections. Calls in progress go on."""
+        await self._api.driver.close()
+
+    async def _get(self, path: str, params: Mapping[str, Any] | None = None) -> Any:
+        return await self._api.send("GET", path, params=params, repeatable=True)
+
+    async def _decide(self, call_id: Id, verb: str, body: dict[str, Any]) -> Call:
+        return read(Call, await self._api.send("POST", f"{path_of('call', call_id)}/{verb}", body))
+
+
+class Client(ClientOf[Blocking]):
+    """Calls skills. One client serves all of a program's threads."""
+
+    _driver_type = Blocking
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(ClientOf[Awaitable]):
+    """`Client` for asyncio: the same methods, awaited."""
+
+    _driver_type = Awaitable
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,131 @@
+"""What the server says about calls. Each record keeps the server's own JSON in `raw`."""
+
+from dataclasses import dataclass, field, fields
+from datetime import datetime
+from functools import cache
+from typing import Any, TypeVar
+
+from skillyard.errors import CallFailed, SkillyardError
+
+OPEN_STATUSES = ("queued", "running", "waiting", "awaiting_approval")
+ENDED_STATUSES = ("succeeded", "failed", "rejected", "cancelled", "outcome_unknown")
+
+
+class CallPending(SkillyardError):
+    """The call has not ended. It goes on, and `client.result(call_id)` waits for it."""
+
+    def __init__(self, message: str, call_id: str) -> None:
+        super().__init__(message, call_id)
+        self.call_id = call_id
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class ApprovalPending(CallPending):
+    """The call, or one below it, waits for a person."""
+
+
+class StaleResult(UserWarning):
+    """The call failed, and the result is an earlier one from the skill's cache."""
+
+
+@dataclass(frozen=True)
+class CallError:
+    code: str
+    message: str
+    retryable: bool
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call as it was when the server answered."""
+
+    id: str
+    request_id: str | None
+    parent_id: str | None
+    session_id: str | None
+    user_id: str | None
+    depth: int
+    skill: str
+    version: str | None
+    status: str
+    needs_approval: bool
+    arguments: Any = field(repr=False)
+    result: Any = field(repr=False)
+    error: CallError | None
+    attempts: int
+    stale: bool
+    cached: bool
+    progress: dict[str, Any] | None
+    trace_id: str | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    raw: dict[str, Any] = field(repr=False, compare=False)
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in OPEN_STATUSES
+
+    def unwrap(self) -> Any:
+        """The result. Raises `CallFailed` if there will be none, and `CallPending` if there is none yet."""
+        if self.status == "succeeded":
+            return self.result
+        if self.ended:
+            error = self.error or CallError(self.status, "", False, {})
+            raise CallFailed(**vars(error), status=self.status, call_id=self.id)
+        later = f"client.result({self.id!r}) waits for it"
+        if self.needs_approval:
+            raise ApprovalPending(f"{self.skill} waits for a person's approval; {later}.", self.id)
+        raise CallPending(f"{self.skill} is still {self.status}; {later}.", self.id)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    worker: str
+    started_at: datetime
+    finished_at: datetime | None
+    error_code: str | None
+    traceback: str | None = field(repr=False)
+    log: str | None = field(repr=False)
+    raw: dict[str, Any] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A request's limits, and its calls as a flat list joined by `parent_id`."""
+
+    id: str
+    session_id: str | None
+    user_id: str | None
+    max_calls: int
+    max_depth: int
+    calls_used: int
+    calls: list[Call]
+    raw: dict[str, Any] = field(repr=False, compare=False)
+
+
+Record = TypeVar("Record", Call, Attempt, Tree, CallError)
+
+
+def read(kind: type[Record], raw: dict[str, Any]) -> Record:
+    """Keys that a newer server adds are found in `raw` alone."""
+    values: dict[str, Any] = {name: raw.get(name) for name in _field_names(kind)}
+    for name in ("created_at", "started_at", "finished_at"):
+        if values.get(name):
+            values[name] = datetime.fromisoformat(values[name])
+    if values.get("error"):
+        values["error"] = read(CallError, values["error"])
+    if "calls" in values:
+        values["calls"] = [read(Call, call) for call in values["calls"] or ()]
+    if "raw" in values:
+        values["raw"] = raw
+    return kind(**values)
+
+
+@cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(item.name for item in fields(kind))

@@ -1,0 +1,120 @@
+"""The places in which a call can be made: on its own, in a session, or in a request."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+from uuid import uuid4
+
+from skillyard.client import waiting
+from skillyard.client.api import Api, Driver, given
+from skillyard.client.drivers import Awaitable, Blocking
+from skillyard.client.operations import Operations, operation
+from skillyard.client.records import Call, StaleResult, Tree, read
+
+
+class Scope(Operations[Driver]):
+    """Makes calls, and adds to each the ids that say where it belongs."""
+
+    def __init__(self, api: Api[Driver], **context: str) -> None:
+        self._api = api
+        self._context = context
+
+    @operation
+    async def call(self, name: str, /, **arguments: Any) -> Any:
+        """The skill's result, however long it takes. Raises `CallFailed`, or `ApprovalPending`."""
+        body = {"skill": name, "arguments": arguments, **self._context}
+        return result_of(await waiting.submit(self._api, body, math.inf))
+
+    @operation
+    async def submit(
+        self,
+        name: str,
+        arguments: Any = None,
+        *,
+        wait: float | None = 0,
+        version: str | None = None,
+        idempotency_key: str | None = None,
+        user_id: str | None = None,
+        max_calls: int | None = None,
+        max_depth: int | None = None,
+    ) -> Call:
+        """The call, whatever its status, after at most `wait` seconds (None: no limit).
+
+        `arguments` is a mapping, a pydantic model or a dataclass. Waiting stops early for an approval.
+        """
+        options = given(
+            version=version,
+            idempotency_key=idempotency_key,
+            user_id=user_id,
+            max_calls=max_calls,
+            max_depth=max_depth,
+        )
+        body = {
+            "skill": name,
+            "arguments": {} if arguments is None else arguments,
+            **options,
+            **self._context,
+        }
+        return await waiting.submit(self._api, body, waiting.deadline_after(wait))
+
+
+class RequestOf(Scope[Driver]):
+    """One user turn. Its calls share one budget."""
+
+    def __init__(self, api: Api[Driver], request_id: str) -> None:
+        super().__init__(api, request_id=request_id)
+        self.id = request_id
+
+    def __repr__(self) -> str:
+        return f"<Request {self.id}>"
+
+    @operation
+    async def tree(self) -> Tree:
+        """The limits, the budget used, and every call so far."""
+        return read(Tree, await self._api.send("GET", waiting.path_of("request", self.id), repeatable=True))
+
+
+class OpensRequests(Scope[Driver]):
+    @operation
+    async def request(
+        self,
+        *,
+        max_calls: int | None = None,
+        max_depth: int | None = None,
+        deadline_seconds: float | None = None,
+        user_id: str | None = None,
+    ) -> RequestOf[Driver]:
+        """Opens a request, whose calls share these limits."""
+        options = given(
+            max_calls=max_calls, max_depth=max_depth, deadline_seconds=deadline_seconds, user_id=user_id
+        )
+        body = {"id": str(uuid4()), **options, **self._context}
+        opened = await self._api.send("POST", "/v1/requests", body, repeatable=True)
+        return RequestOf(self._api, opened["id"])
+
+
+class SessionOf(OpensRequests[Driver]):
+    """One conversation. It keeps the versions that it began with."""
+
+    def __init__(self, api: Api[Driver], raw: Mapping[str, Any]) -> None:
+        super().__init__(api, session_id=raw["id"])
+        self.id: str = raw["id"]
+        self.user_id: str | None = raw.get("user_id")
+        self.raw = raw
+
+    def __repr__(self) -> str:
+        return f"<Session {self.id}>"
+
+
+Session = SessionOf[Blocking]
+AsyncSession = SessionOf[Awaitable]
+Request = RequestOf[Blocking]
+AsyncRequest = RequestOf[Awaitable]
+
+
+def result_of(call: Call) -> Any:
+    """A bare result cannot say that it is stale, so a warning does."""
+    if call.stale:
+        warnings.warn(f"{call.skill} failed, and gave an earlier result instead", StaleResult, stacklevel=1)
+    return call.unwrap()

@@ -1,0 +1,73 @@
+"""Submitting a call, and following it across as many HTTP waits as it takes."""
+
+import math
+import time
+from typing import Any
+from uuid import UUID, uuid4
+
+from skillyard.client.api import Api
+from skillyard.client.records import Call, read
+from skillyard.errors import Invalid, Unavailable
+from skillyard.jsonvalues import shorten
+
+# Within the minute after which most load balancers drop a silent connection.
+HTTP_WAIT_SECONDS = 30
+FIRST_POLL_SECONDS = 0.1
+LONGEST_POLL_SECONDS = 2
+
+
+def path_of(kind: str, identifier: str | UUID) -> str:
+    """The route of one call, request or session."""
+    try:
+        return f"/v1/{kind}s/{UUID(str(identifier).strip())}"
+    except ValueError:
+        raise Invalid(
+            f"{shorten(str(identifier), 60)!r} is not a {kind} id, which is a whole UUID."
+        ) from None
+
+
+def deadline_after(seconds: float | None) -> float:
+    if seconds is None:
+        return math.inf
+    if not seconds >= 0:
+        raise Invalid(f"The time to wait is {seconds}; it must be zero or more seconds.")
+    return time.monotonic() + seconds
+
+
+async def submit(api: Api[Any], body: dict[str, Any], deadline: float) -> Call:
+    """The call once it has ended or needs approval, or as it is at the deadline."""
+    key = body.setdefault("idempotency_key", str(uuid4()))
+    wait = _next_wait(deadline)
+    try:
+        reply = await api.send("POST", "/v1/calls", body | {"wait": wait}, repeatable=True, wait=wait)
+    except Unavailable as error:
+        raise Unavailable(
+            f"{error} Sending the call again is safe with the idempotency key {key}."
+        ) from error
+    call = read(Call, reply)
+    if call.ended or call.needs_approval or time.monotonic() >= deadline:
+        return call
+    return await follow(api, call.id, deadline, through_approval=False)
+
+
+async def follow(api: Api[Any], call_id: str | UUID, deadline: float, *, through_approval: bool) -> Call:
+    path = path_of("call", call_id)
+    pause = FIRST_POLL_SECONDS
+    while True:
+        wait = _next_wait(deadline)
+        asked = time.monotonic()
+        try:
+            call = read(Call, await api.send("GET", path, params={"wait": wait}, repeatable=True, wait=wait))
+        except Unavailable as error:
+            raise Unavailable(f"{error} Call {call_id} is not affected: ask for it again later.") from error
+        now = time.monotonic()
+        if call.ended or now >= deadline or (call.needs_approval and not through_approval):
+            return call
+        # The server holds no wait while a person is asked, or while it shuts down.
+        if now - asked < wait:
+            await api.driver.sleep(min(pause, deadline - now))
+            pause = min(pause * 1.5, LONGEST_POLL_SECONDS)
+
+
+def _next_wait(deadline: float) -> float:
+    return round(min(max(deadline - time.monotonic(), 0), HTTP_WAIT_SECONDS), 3)
