@@ -15,7 +15,7 @@ from skillyard import errors
 from skillyard.client.drivers import Awaitable, Blocking
 from skillyard.client.encoding import encode_body
 
-Driver = TypeVar("Driver", Blocking, Awaitable)
+Driver = TypeVar("Driver", bound=Blocking | Awaitable)
 
 CONNECT_SECONDS = 5
 FIRST_PAUSE_SECONDS = 0.1

@@ -28,7 +28,7 @@ class ClientOf(OpensRequests[Driver]):
         timeout: float = 60,
         retry_seconds: float = 30,
     ) -> None:
-        """`timeout` bounds a silent server, not a call. `retry_seconds` is how long an outage is ridden out."""
+        """`timeout` bounds a silent server, not a call. `retry_seconds` bounds the retries of an outage."""
         server, key = locate(url, api_key, home)
         driver = self._driver_type(server)
         super().__init__(Api(driver, server, key, timeout=timeout, retry_seconds=retry_seconds))

@@ -1,8 +1,7 @@
 """What the server says about calls. Each record keeps the server's own JSON in `raw`."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cache
 from typing import Any, TypeVar
 
 from skillyard.errors import CallFailed, SkillyardError
@@ -113,7 +112,7 @@ Record = TypeVar("Record", Call, Attempt, Tree, CallError)
 
 def read(kind: type[Record], raw: dict[str, Any]) -> Record:
     """Keys that a newer server adds are found in `raw` alone."""
-    values: dict[str, Any] = {name: raw.get(name) for name in _field_names(kind)}
+    values: dict[str, Any] = {name: raw.get(name) for name in kind.__dataclass_fields__}
     for name in ("created_at", "started_at", "finished_at"):
         if values.get(name):
             values[name] = datetime.fromisoformat(values[name])
@@ -124,8 +123,3 @@ def read(kind: type[Record], raw: dict[str, Any]) -> Record:
     if "raw" in values:
         values["raw"] = raw
     return kind(**values)
-
-
-@cache
-def _field_names(kind: type) -> tuple[str, ...]:
-    return tuple(item.name for item in fields(kind))
