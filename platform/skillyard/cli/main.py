@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from skillyard.cli import calls
+from skillyard.cli.terminal import visible
 from skillyard.errors import SkillyardError
 
 app = typer.Typer(
@@ -12,10 +14,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(calls.app)
 
 
 def main() -> None:
     try:
         app()
     except SkillyardError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(visible(f"error: {error}"))

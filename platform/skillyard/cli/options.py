@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from skillyard.cli.terminal import visible
+
 Home = Annotated[
     Path | None,
     typer.Option("--home", metavar="DIR", help="The local stack's home.", show_default="./.skillyard"),
@@ -14,4 +16,4 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, ensure_ascii=False, indent=2, default=str))
+    print(visible(json.dumps(value, ensure_ascii=False, indent=2, default=str)))

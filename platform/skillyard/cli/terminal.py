@@ -1,0 +1,33 @@
+"""Text from skills and callers, made safe to print: it is never markup, and never moves the cursor."""
+
+import json
+import unicodedata
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+# Controls, invisible and direction-changing marks, lone surrogates, and line separators.
+_HIDDEN_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+# Persian and emoji need the two joiners.
+_JOINERS = "\u200c\u200d"
+_UNWRAPPED = 100_000
+
+
+def visible(text: str, *, keep: str = "\n\t") -> str:
+    """Writes each character that a terminal would obey or hide as its JSON escape, so JSON stays JSON."""
+    hidden = {char for char in set(text) if unicodedata.category(char) in _HIDDEN_CATEGORIES}
+    escapes = {ord(char): json.dumps(char)[1:-1] for char in hidden.difference(keep, _JOINERS)}
+    return text.translate(escapes) if escapes else text
+
+
+def one_line(value: object) -> str:
+    """For a field among others, where a line break could forge the next field."""
+    return visible(str(value), keep="")
+
+
+def draw(renderable: "RenderableType") -> None:
+    """Lines are left for the terminal to wrap, so that ids stay whole for copying and for grep."""
+    from rich.console import Console
+
+    Console(markup=False, emoji=False, highlight=False, width=_UNWRAPPED).print(renderable)
