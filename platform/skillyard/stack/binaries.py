@@ -1,0 +1,71 @@
+"""Installs conda-forge's Postgres and Valkey into the user's cache, once."""
+
+import asyncio
+import math
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from skillyard.errors import SkillyardError
+from skillyard.stack.files import lock
+
+POSTGRES_MAJOR = 18
+PACKAGES = [f"postgresql {POSTGRES_MAJOR}.*", "valkey-server 9.*"]
+
+
+def server_binaries() -> Path:
+    """The folder that holds `postgres`, `initdb` and `valkey-server`."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "skillyard"
+    prefix = cache / f"servers-{POSTGRES_MAJOR}"
+    try:
+        if not _is_installed(prefix):
+            cache.mkdir(parents=True, exist_ok=True)
+            with lock(cache / "servers.lock", timeout=math.inf):
+                if not _is_installed(prefix):
+                    _install(prefix)
+    except OSError as error:
+        raise SkillyardError(
+            f"Cannot install Postgres and Valkey in {cache} ({error.strerror}). "
+            "Set XDG_CACHE_HOME to a folder that you can write to."
+        ) from None
+    return prefix / "bin"
+
+
+def _is_installed(prefix: Path) -> bool:
+    # Packages have their prefix written into them, so a cache that was moved is no install.
+    marker = prefix / "installed"
+    return marker.exists() and Path(os.fsdecode(marker.read_bytes())).resolve() == prefix.resolve()
+
+
+def _install(prefix: Path) -> None:
+    print(f"Installing Postgres {POSTGRES_MAJOR} and Valkey in {prefix} (once).", file=sys.stderr)
+    if prefix.exists():
+        shutil.rmtree(prefix)
+    downloads = prefix / "downloads"
+    downloads.mkdir(parents=True)
+    try:
+        asyncio.run(_download(prefix, downloads))
+    except Exception as error:  # rattler's exceptions have no base class of their own
+        raise SkillyardError(
+            f"Cannot install Postgres and Valkey from conda-forge: {str(error).strip()}\n"
+            "Check the network and try again, or set SKILLYARD_DATABASE_URL and SKILLYARD_BROKER_URL "
+            "to servers of your own."
+        ) from None
+    shutil.rmtree(downloads)
+    (prefix / "installed").write_bytes(os.fsencode(prefix))
+
+
+async def _download(prefix: Path, downloads: Path) -> None:
+    import rattler
+
+    client = rattler.Client.default_client()
+    records = await rattler.solve(
+        ["conda-forge"],
+        PACKAGES,
+        gateway=rattler.Gateway(cache_dir=downloads / "index", client=client),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(
+        records, prefix, cache_dir=downloads / "packages", client=client, show_progress=sys.stderr.isatty()
+    )

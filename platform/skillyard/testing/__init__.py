@@ -1,0 +1,1 @@
+"""Support for testing skills, and Skillyard itself."""
