@@ -119,7 +119,8 @@ class Keys:
                 await audit(transaction, actor, "revoke_key", {row["caller"]: details})
         if not revoked:
             raise NotFound(
-                f"No active key has the id, prefix or name {shorten(which, 100)!r}. See `skillyard keys list`."
+                f"No active key has the id, prefix or name {shorten(which, 100)!r}. "
+                "See `skillyard keys list`."
             )
         self._recent.clear()
         return revoked
@@ -133,7 +134,7 @@ class Keys:
         if (recent := self._recent.get(value)) and now - recent[0] < CACHE_SECONDS:
             return recent[1]
         row = await self._database.fetch_one(
-            f"SELECT id, caller, roles, actions FROM api_keys WHERE {column} = %(value)s AND revoked_at IS NULL",
+            f"SELECT {_SHOWN} FROM api_keys WHERE {column} = %(value)s AND revoked_at IS NULL",
             {"value": value},
         )
         if row is None:

@@ -1,0 +1,215 @@
+"""Each process's view of the registry: resolves a name under a pin, without SQL once it is warm."""
+
+import asyncio
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import structlog
+from cachetools import LRUCache
+
+from skillyard.errors import Code, Invalid, NotFound, Rejection, Unavailable
+from skillyard.jsonvalues import shorten
+from skillyard.registry import graph
+from skillyard.registry.index import Index, Pin, read_rows
+from skillyard.registry.manifest import Manifest
+from skillyard.registry.schemas import InputSchema, OutputSchema
+from skillyard.registry.timeline import Outline
+from skillyard.store.database import Database, Row
+
+__all__ = ["Catalog", "Pin", "Resolved", "SkillVersion"]
+
+FOLLOW_SECONDS = 0.25
+CACHED_VERSIONS = 20_000
+# Counted in the versions that resolutions refer to, since one of them can reach thousands.
+CACHED_RESOLUTIONS = 100_000
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, eq=False)
+class SkillVersion:
+    id: int
+    name: str
+    version: str
+    manifest: Manifest
+    bundle_digest: str
+    lock: str | None
+
+    @cached_property
+    def input(self) -> InputSchema:
+        return InputSchema(self.manifest.input_schema)
+
+    @cached_property
+    def output(self) -> OutputSchema | None:
+        schema = self.manifest.output_schema
+        return None if schema is None else OutputSchema(schema)
+
+
+@dataclass(frozen=True)
+class Resolved:
+    skill: SkillVersion
+    reach: tuple[SkillVersion, ...]
+    actions: frozenset[str]
+    read_only: bool
+
+
+class Catalog:
+    def __init__(self, database: Database) -> None:
+        self.revision = 0
+        self.index = Index()
+        self.disabled: frozenset[str] = frozenset()
+        self._database = database
+        self._versions: LRUCache[int, SkillVersion] = LRUCache(CACHED_VERSIONS)
+        self._resolved: LRUCache[object, Resolved] = LRUCache(
+            CACHED_RESOLUTIONS, getsizeof=lambda resolved: min(1 + len(resolved.reach), CACHED_RESOLUTIONS)
+        )
+
+    async def refresh(self) -> None:
+        """Reads what is new. Revisions commit in order, so nothing can appear below the latest later."""
+        (row,) = await self._database.fetch("SELECT coalesce(max(id), 0) AS latest FROM revisions")
+        if (latest := row["latest"]) <= self.revision:
+            return
+        span = "revision > %(seen)s AND revision <= %(latest)s"
+        news = await read_rows(self._database, span, {"seen": self.revision, "latest": latest})
+        disabled = await self._database.fetch("SELECT name FROM skills WHERE disabled")
+        # Refreshes take no lock, so that none queues behind another in an outage: one may have got ahead.
+        if latest > self.revision:
+            self.index.add(*([row for row in rows if row["revision"] > self.revision] for rows in news))
+            self.disabled = frozenset(row["name"] for row in disabled)
+            self.revision = latest
+
+    async def follow(self) -> None:
+        failing = False
+        while True:
+            try:
+                await self.refresh()
+                failing = False
+            except Unavailable as error:
+                if not failing:
+                    log.warning("catalog_not_refreshed", cause=str(error))
+                failing = True
+            await asyncio.sleep(FOLLOW_SECONDS)
+
+    async def version(self, id: int) -> SkillVersion:
+        return self._versions.get(id) or (await self._load([id]))[id]
+
+    async def bundle(self, digest: str) -> bytes:
+        sql = "SELECT content FROM bundles WHERE digest = %(digest)s"
+        if row := await self._database.fetch_one(sql, {"digest": digest}):
+            return bytes(row["content"])
+        raise NotFound(f"There is no bundle {digest}.")
+
+    async def resolve(
+        self, name: str, pin: Pin, *, version: str | None = None, parent: SkillVersion | None = None
+    ) -> Resolved:
+        if pin.revision > self.revision:
+            await self.refresh()
+        outline = self._find(name, pin, version, parent)
+        if name in self.disabled:
+            raise Rejection(
+                Code.SKILL_DISABLED, f"{name} has been disabled by an operator. Do not call it again."
+            )
+        return self._recall(outline, pin) or (await self.expand([outline], pin))[0]
+
+    async def check_pins(self, pin: Pin) -> None:
+        if pin.revision > self.revision:
+            await self.refresh()
+        absent = [
+            f"There is no version {shorten(version, 64)!r} of {shorten(name, 64)!r}. "
+            "`skillyard skills show NAME` lists a skill's versions."
+            for name, version in pin.versions.items()
+            if self.index.choose(name, pin) is None
+        ]
+        if found := absent or self.index.problems(pin.versions, pin):
+            raise Invalid(graph.refusal("These versions cannot be pinned:", found))
+
+    async def listing(self, pin: Pin) -> list[Resolved]:
+        if pin.revision > self.revision:
+            await self.refresh()
+        return await self.expand(self._offered(pin), pin)
+
+    def names(self, pin: Pin) -> list[str]:
+        return [outline.name for outline in self._offered(pin)]
+
+    async def expand(self, outlines: list[Outline], pin: Pin) -> list[Resolved]:
+        """Each of these versions with all that it can reach under the pin."""
+        known = {outline: self._recall(outline, pin) for outline in outlines}
+        reaches = {outline: self._reach(outline, pin) for outline in outlines if not known[outline]}
+        versions = await self._load({one.id for reach in reaches.values() for one in reach})
+        return [known[one] or self._remember(reaches[one], versions, pin) for one in outlines]
+
+    def _offered(self, pin: Pin) -> list[Outline]:
+        chosen = (self.index.choose(name, pin) for name in sorted(self.index.timelines))
+        return [one for one in chosen if one and not one.internal and one.name not in self.disabled]
+
+    def _find(self, name: str, pin: Pin, version: str | None, parent: SkillVersion | None) -> Outline:
+        uses = parent.manifest.dependencies if parent else {}
+        if parent and name not in uses:
+            raise Rejection(
+                Code.UNDECLARED_CALL,
+                f"{parent.name} may not call {shorten(name, 64)!r}. Add it to `uses` in its manifest.",
+            )
+        outline = self.index.choose(name, pin, uses.get(name))
+        if outline is None or (outline.internal and not parent):
+            raise Rejection(Code.UNKNOWN_SKILL, f"There is no skill named {shorten(name, 64)!r}.")
+        if version is None or version == outline.version:
+            return outline
+        other = self.index.timeline(name).version_at(pin.revision, version)
+        if other is None or (other.internal and not parent):
+            raise Rejection(
+                Code.UNKNOWN_SKILL,
+                f"{name} has no version {shorten(version, 64)!r}, or had none when this session or request "
+                f"began. Leave `version` out to get {outline.version}.",
+            )
+        # No publish has checked this version against the children that it would get now.
+        if not self._recall(other, pin) and (found := graph.problems([other], self._targets(pin))):
+            raise Rejection(Code.UNKNOWN_SKILL, graph.refusal(f"{other} cannot run any more:", found))
+        return other
+
+    def _targets(self, pin: Pin) -> graph.Targets:
+        return lambda name, wanted: [self.index.choose(name, pin, wanted)]
+
+    def _reach(self, outline: Outline, pin: Pin) -> list[Outline]:
+        return list(graph.walk([outline], self._targets(pin))[0])
+
+    def _recall(self, outline: Outline, pin: Pin) -> Resolved | None:
+        key = _memo_key(outline, pin)
+        return self._resolved.get(key) or self._resolved.get((key, pin.seed))
+
+    def _remember(self, reach: list[Outline], versions: dict[int, SkillVersion], pin: Pin) -> Resolved:
+        skills = [versions[outline.id] for outline in reach]
+        actions = frozenset(action for skill in skills for action in skill.manifest.execute.allowed_actions)
+        resolved = Resolved(
+            skills[0], tuple(skills[1:]), actions, all(one.effects == "none" for one in reach)
+        )
+        key = _memo_key(reach[0], pin)
+        in_rollout = any(self.index.release(name, pin).candidate for one in reach for name in one.uses)
+        self._resolved[(key, pin.seed) if in_rollout else key] = resolved
+        return resolved
+
+    async def _load(self, ids: Iterable[int]) -> dict[int, SkillVersion]:
+        ids = set(ids)
+        found = {id: self._versions[id] for id in ids if id in self._versions}
+        if missing := ids.difference(found):
+            rows = await self._database.fetch(
+                """
+                SELECT id, skill AS name, version, manifest, bundle_digest, lock
+                FROM skill_versions WHERE id = ANY(%(ids)s)
+                """,
+                {"ids": list(missing)},
+            )
+            for version in await asyncio.to_thread(_parse, rows):
+                found[version.id] = self._versions.setdefault(version.id, version)
+        return found
+
+
+def _memo_key(outline: Outline, pin: Pin) -> object:
+    return (outline.id, pin.revision, frozenset(pin.versions.items())) if outline.uses else outline.id
+
+
+def _parse(rows: list[Row]) -> list[SkillVersion]:
+    for row in rows:
+        row["manifest"] = Manifest.model_validate(json.loads(row["manifest"]))
+    return [SkillVersion(**row) for row in rows]

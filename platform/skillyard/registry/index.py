@@ -1,0 +1,97 @@
+"""The timelines of many skills in memory, and what a pin resolves to in them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from skillyard.registry import graph, semver
+from skillyard.registry.timeline import Outline, Release, Timeline
+from skillyard.store.database import Queries, Row
+
+OUTLINE_COLUMNS = (
+    "id, skill AS name, version, revision, digest, uses, effects, internal, needs_approval, cached"
+)
+
+
+@dataclass(frozen=True)
+class Pin:
+    """Everything that decides which versions run. One pin resolves the same way for ever."""
+
+    revision: int
+    versions: Mapping[str, str] = field(default_factory=dict)
+    seed: str = ""
+
+
+class Index:
+    def __init__(self) -> None:
+        self.timelines: dict[str, Timeline] = {}
+        self._outlines: dict[int, Outline] = {}
+        self._users: defaultdict[str, set[str]] = defaultdict(set)
+
+    @classmethod
+    async def of(cls, queries: Queries, names: Iterable[str]) -> "Index":
+        """The whole timelines of these skills alone."""
+        index = cls()
+        index.add(*await read_rows(queries, "skill = ANY(%(names)s)", {"names": list(names)}))
+        return index
+
+    def add(self, versions: Iterable[Row], releases: Iterable[Row] = ()) -> None:
+        for row in versions:
+            outline = self._outlines[row["id"]] = Outline(**row)
+            self.timelines.setdefault(outline.name, Timeline()).versions[outline.version] = outline
+            for name in outline.uses:
+                self._users[name].add(outline.name)
+        for row in releases:
+            timeline = self.timelines[row["skill"]]
+            live, candidate = self._outlines.get(row["live"]), self._outlines.get(row["candidate"])
+            rolled_back = frozenset(self._outlines[id] for id in row["rolled_back"])
+            timeline.revisions.append(row["revision"])
+            timeline.releases.append(Release(live, candidate, row["percent"], rolled_back))
+
+    def timeline(self, name: str) -> Timeline:
+        return self.timelines.get(name) or Timeline()
+
+    def release(self, name: str, pin: Pin) -> Release:
+        """The release at the pin's revision, as its explicit version overrides it."""
+        timeline = self.timeline(name)
+        release = timeline.release_at(pin.revision)
+        if release.live and name in pin.versions:
+            return Release(timeline.version_at(pin.revision, pin.versions[name]))
+        return release
+
+    def choose(self, name: str, pin: Pin, wanted: str | None = None) -> Outline | None:
+        return self._within(self.release(name, pin).choose(pin.seed), wanted, pin)
+
+    def possibilities(self, name: str, pin: Pin, wanted: str | None = None) -> list[Outline | None]:
+        """What `choose` can give with any seed. None is among them if some seed resolves nothing."""
+        return [self._within(choice, wanted, pin) for choice in self.release(name, pin).choices] or [None]
+
+    def problems(self, changed: Iterable[str], pin: Pin) -> list[str]:
+        """What is wrong, for any seed, with these skills or with those that can reach them."""
+        roots = [root for name in self._with_users(changed) for root in self.release(name, pin).choices]
+        return graph.problems(roots, cache(lambda name, wanted: self.possibilities(name, pin, wanted)))
+
+    def users(self, name: str) -> list[str]:
+        """The skills of which some version uses this one."""
+        return sorted(self._users.get(name, ()))
+
+    def _within(self, choice: Outline | None, wanted: str | None, pin: Pin) -> Outline | None:
+        if choice is None or wanted is None or semver.satisfies(choice.version, wanted):
+            return choice
+        return self.timelines[choice.name].highest(pin.revision, wanted)
+
+    def _with_users(self, names: Iterable[str]) -> list[str]:
+        found = list(names)
+        seen = set(found)
+        for name in found:
+            found += (new := self._users.get(name, set()) - seen)
+            seen |= new
+        return sorted(found)
+
+
+async def read_rows(queries: Queries, condition: str, parameters: Row) -> tuple[list[Row], list[Row]]:
+    """Versions and releases, as `Index.add` takes them."""
+    versions = f"SELECT {OUTLINE_COLUMNS} FROM skill_versions WHERE {condition} ORDER BY id"
+    releases = f"SELECT * FROM releases WHERE {condition} ORDER BY revision"
+    return await queries.fetch(versions, parameters), await queries.fetch(releases, parameters)

@@ -1,0 +1,171 @@
+"""Publishing: builds become immutable versions and go live, all of them in one revision or none."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from skillyard.errors import Conflict, Invalid
+from skillyard.registry import graph, semver
+from skillyard.registry.breaking import breaking_changes
+from skillyard.registry.bundle import Build
+from skillyard.registry.index import Index
+from skillyard.registry.releases import check_percent, share, standing, summary
+from skillyard.registry.revisions import append_releases, changing, graph_problems, new_revision
+from skillyard.registry.submissions import NOTHING_PUBLISHED, Submission, input_schemas, store, vet
+from skillyard.registry.timeline import Outline, Release, Timeline
+from skillyard.settings import Settings
+from skillyard.store.audit import audit
+from skillyard.store.database import Database, Transaction
+
+
+@dataclass(frozen=True)
+class Published:
+    name: str
+    version: str
+    digest: str
+    changed: bool
+    standing: str
+
+
+async def publish(
+    database: Database,
+    settings: Settings,
+    builds: Sequence[Build],
+    *,
+    actor: str,
+    development: bool = False,
+    percent: int | None = None,
+) -> list[Published]:
+    """`percent` is the new versions' share of sessions. `development` is for a watched folder."""
+    if percent is not None:
+        check_percent(percent)
+    submissions = await asyncio.to_thread(vet, builds, settings)
+    async with changing(database) as transaction:
+        index = await Index.of(transaction, (one.name for one in submissions))
+        if development:
+            submissions = [_as_development_build(one, index.timeline(one.name)) for one in submissions]
+        _refuse_overwrites(submissions, index)
+        new = [one for one in submissions if one.version not in index.timeline(one.name).versions]
+        await _refuse_breaking_changes(transaction, new, index)
+        changed = {one.name: one for one in new}
+        if development:
+            changed |= await _edited_since_last_seen(transaction, submissions, index)
+
+        releases: dict[str, Release] = {}
+        if changed:
+            revision = await new_revision(transaction)
+            index.add(await store(transaction, revision, new, actor))
+            for name, one in changed.items():
+                timeline = index.timelines[name]
+                releases[name] = _release(
+                    timeline, timeline.versions[one.version], 100 if development else percent
+                )
+            await append_releases(transaction, revision, releases)
+            if found := await graph_problems(transaction, revision, changed):
+                raise Invalid(graph.refusal(NOTHING_PUBLISHED, found))
+            details = {
+                name: {"version": one.version, "digest": one.digest, "after": summary(releases[name])}
+                for name, one in changed.items()
+            }
+            await audit(transaction, actor, "publish", details, revision=revision)
+        if development:
+            await _mark_as_seen(transaction, submissions)
+    return [_outcome(one, index.timelines[one.name], releases.get(one.name)) for one in submissions]
+
+
+def _release(timeline: Timeline, outline: Outline, percent: int | None) -> Release:
+    now = timeline.latest
+    if now.live is None:
+        return share(timeline, outline, 100)
+    if percent is not None:
+        return share(timeline, outline, percent)
+    rank = semver.parse(outline.version)
+    if rank < semver.parse(now.live.version):
+        return now  # A backport, for ranges and pins.
+    if now.candidate and rank < semver.parse(now.candidate.version):
+        return replace(now, live=outline)  # A fix to the live line leaves the rollout going.
+    return share(timeline, outline, 100)
+
+
+def _outcome(one: Submission, timeline: Timeline, release: Release | None) -> Published:
+    where = standing(timeline.versions[one.version], release or timeline.latest)
+    return Published(one.name, one.version, one.digest, release is not None, where)
+
+
+def _refuse_overwrites(submissions: Sequence[Submission], index: Index) -> None:
+    found = [
+        f"{known} is already published with other content. Versions never change: give this a new `version`."
+        for one in submissions
+        if (known := index.timeline(one.name).versions.get(one.version)) and known.digest != one.digest
+    ]
+    if found:
+        raise Conflict(graph.refusal(NOTHING_PUBLISHED, found))
+
+
+async def _refuse_breaking_changes(transaction: Transaction, new: Sequence[Submission], index: Index) -> None:
+    pairs = [(old, one) for one in new for old in _predecessors(one.version, index.timeline(one.name))]
+    if not pairs:
+        return
+    schemas = await input_schemas(transaction, [old.id for old, _ in pairs])
+
+    def compare() -> list[str]:
+        return [
+            f"{one.name}@{one.version} would break callers of {old.version}: {change}. "
+            f"Undo that, or publish it as {semver.parse(one.version).major + 1}.0.0."
+            for old, one in pairs
+            for change in breaking_changes(schemas[old.id], one.manifest.input_schema)
+        ]
+
+    if found := await asyncio.to_thread(compare):
+        raise Invalid(graph.refusal(NOTHING_PUBLISHED, found))
+
+
+def _predecessors(version: str, timeline: Timeline) -> list[Outline]:
+    """What callers of this major version rely on: the next lower version, and the live one."""
+    if semver.is_development(version):
+        return []
+    rank, now = semver.parse(version), timeline.latest
+    lower = [
+        outline
+        for outline in timeline.versions.values()
+        if not semver.is_development(outline.version) and outline not in now.rolled_back
+        if (other := semver.parse(outline.version)) < rank and other.major == rank.major
+    ]
+    nearest = max(lower, key=lambda outline: semver.parse(outline.version), default=None)
+    return [outline for outline in lower if outline is nearest or outline is now.live]
+
+
+def _as_development_build(one: Submission, timeline: Timeline) -> Submission:
+    known = timeline.versions.get(one.version)
+    if known is None or known.digest == one.digest:
+        return one
+    version = semver.development(one.version, one.digest)
+    return replace(one, manifest=one.manifest.model_copy(update={"version": version}))
+
+
+async def _edited_since_last_seen(
+    transaction: Transaction, submissions: Sequence[Submission], index: Index
+) -> dict[str, Submission]:
+    """Those that the folder has gone back to. One that it held all along stays as an operator left it."""
+    rows = await transaction.fetch(
+        "SELECT name, watched_digest FROM skills WHERE name = ANY(%(names)s) AND watched_digest IS NOT NULL",
+        {"names": [one.name for one in submissions]},
+    )
+    seen = {row["name"]: row["watched_digest"] for row in rows}
+    return {
+        one.name: one
+        for one in submissions
+        if seen.get(one.name, one.digest) != one.digest
+        and [live.digest for live in index.timeline(one.name).latest.choices] != [one.digest]
+    }
+
+
+async def _mark_as_seen(transaction: Transaction, submissions: Sequence[Submission]) -> None:
+    await transaction.fetch(
+        """
+        UPDATE skills SET watched_digest = seen.digest
+        FROM unnest(%(names)s::text[], %(digests)s::text[]) AS seen (name, digest)
+        WHERE skills.name = seen.name AND watched_digest IS DISTINCT FROM seen.digest
+        """,
+        {"names": [one.name for one in submissions], "digests": [one.digest for one in submissions]},
+    )

@@ -1,0 +1,145 @@
+"""Moving traffic between published versions: rollout, rollback, retire, and the emergency stop."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from skillyard.errors import Conflict, Invalid, NotFound
+from skillyard.jsonvalues import shorten, storable
+from skillyard.registry import graph
+from skillyard.registry.index import Index
+from skillyard.registry.revisions import append_releases, changing, graph_problems, new_revision
+from skillyard.registry.timeline import Outline, Release, Timeline
+from skillyard.store.audit import audit
+from skillyard.store.database import Database
+
+
+async def rollout(database: Database, name: str, version: str, percent: int, *, actor: str) -> bool:
+    """Gives `version` this share of new sessions. Each function here says if it changed anything."""
+    check_percent(percent)
+
+    def plan(timeline: Timeline) -> Release:
+        if version not in timeline.versions:
+            raise NotFound(
+                f"{name} has no version {shorten(version, 64)!r}. Publish it first, or see "
+                f"`skillyard skills show {name}`."
+            )
+        return share(timeline, timeline.versions[version], percent)
+
+    return await _move(database, name, plan, "rollout", actor)
+
+
+async def rollback(database: Database, name: str, *, actor: str) -> bool:
+    """Ends a rollout under way or, with none, returns to the version that was live before."""
+
+    def plan(timeline: Timeline) -> Release:
+        now = timeline.latest
+        if now.live is None:
+            raise Conflict(f"{name} is retired. {_revival(name)}")
+        if now.candidate:
+            return Release(now.live, rolled_back=now.rolled_back | {now.candidate})
+        if previous := timeline.previous():
+            return Release(previous, rolled_back=now.rolled_back | {now.live})
+        raise Conflict(
+            f"{name} has no version to go back to from {now.live.version}. To stop it, run "
+            f"`skillyard skills disable {name}`."
+        )
+
+    return await _move(database, name, plan, "rollback", actor)
+
+
+async def retire(database: Database, name: str, *, actor: str) -> bool:
+    return await _move(
+        database, name, lambda past: Release(rolled_back=past.latest.rolled_back), "retire", actor
+    )
+
+
+async def set_disabled(database: Database, name: str, disabled: bool, *, actor: str) -> bool:
+    async with changing(database) as transaction:
+        given = {"name": storable(name), "disabled": disabled}
+        skill = await transaction.fetch_one("SELECT disabled FROM skills WHERE name = %(name)s", given)
+        if skill is None:
+            raise no_such_skill(name)
+        if skill["disabled"] == disabled:
+            return False
+        await transaction.fetch("UPDATE skills SET disabled = %(disabled)s WHERE name = %(name)s", given)
+        revision = await new_revision(transaction)
+        await audit(transaction, actor, "disable" if disabled else "enable", {name: {}}, revision=revision)
+        return True
+
+
+def share(timeline: Timeline, outline: Outline, percent: int) -> Release:
+    """The release that gives `outline` this share, and the rest to the version before it."""
+    now = timeline.latest
+    rolled_back = now.rolled_back - {outline}
+    if percent == 100:
+        return Release(outline, rolled_back=rolled_back)
+    if now.live is None:
+        raise Conflict(
+            f"{outline.name} is retired, so no version can take the rest. {_revival(outline.name)}"
+        )
+    if now.live is not outline:
+        return replace(now, candidate=outline, percent=percent, rolled_back=rolled_back)
+    if now.candidate:
+        raise Conflict(
+            f"{now.candidate} is being rolled out beside {outline.version}. Change its share, or end that "
+            f"rollout with `skillyard skills rollback {outline.name}`."
+        )
+    if previous := timeline.previous():
+        return Release(previous, outline, percent, rolled_back)
+    raise Conflict(f"No version was live before {outline}, so none can take the other {100 - percent}%.")
+
+
+def summary(release: Release) -> dict[str, Any]:
+    return {
+        "live": release.live and release.live.version,
+        "candidate": release.candidate and release.candidate.version,
+        "percent": release.percent if release.candidate else None,
+    }
+
+
+def standing(outline: Outline, release: Release) -> str:
+    """live, candidate, rolled_back, retired, or standby: there only for pins and ranges."""
+    if release.live is None:
+        return "retired"
+    if outline in release.choices:
+        return "live" if outline is release.live else "candidate"
+    return "rolled_back" if outline in release.rolled_back else "standby"
+
+
+def check_percent(percent: int) -> None:
+    if not 0 <= percent <= 100:
+        raise Invalid("The share must be a whole number of percent from 0 to 100.")
+
+
+def no_such_skill(name: str) -> NotFound:
+    return NotFound(f"There is no skill named {shorten(name, 64)!r}. See `skillyard skills list`.")
+
+
+async def _move(
+    database: Database, name: str, plan: Callable[[Timeline], Release], action: str, actor: str
+) -> bool:
+    async with changing(database) as transaction:
+        timeline = (await Index.of(transaction, [storable(name)])).timelines.get(name)
+        if timeline is None:
+            raise no_such_skill(name)
+        if (release := plan(timeline)) == timeline.latest:
+            return False
+        revision = await new_revision(transaction)
+        await append_releases(transaction, revision, {name: release})
+        if found := await graph_problems(transaction, revision, [name]):
+            raise Conflict(graph.refusal(_HEADINGS[action].format(name=name), found))
+        details = {"before": summary(timeline.latest), "after": summary(release)}
+        await audit(transaction, actor, action, {name: details}, revision=revision)
+        return True
+
+
+_HEADINGS = {
+    "rollout": "That version of {name} cannot be rolled out. Afterwards:",
+    "rollback": "{name} cannot be rolled back. Disable it, or first roll back what needs it. Afterwards:",
+    "retire": "{name} cannot be retired while another skill uses it. Retire or change that. Afterwards:",
+}
+
+
+def _revival(name: str) -> str:
+    return f"Bring it back with `skillyard skills rollout {name} VERSION --percent 100`."

@@ -1,0 +1,136 @@
+"""A build on its way into the registry: vetted without trusting its sender or running it, then stored."""
+
+import asyncio
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from skillyard.errors import Invalid, TooLarge
+from skillyard.jsonvalues import dumps, shorten, storable
+from skillyard.registry import bundle, graph, semver
+from skillyard.registry.bundle import Build
+from skillyard.registry.index import OUTLINE_COLUMNS
+from skillyard.registry.manifest import Manifest
+from skillyard.registry.timeline import outline_fields
+from skillyard.settings import Settings
+from skillyard.store.database import Row, Transaction
+
+NOTHING_PUBLISHED = "Nothing was published:"
+
+# No option, path or URL: the installer runs on the workers, outside the sandbox.
+_PINNED = re.compile(
+    r"""[A-Za-z0-9][\w.-]*(\[[\w,. -]+\])?==[\w.!+]+(\s*;[\w\s.'"=<>!~*()]+?)?(\s+--hash=\w+:[0-9a-f]+)*""",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class Submission:
+    manifest: Manifest
+    digest: str
+    bundle: bytes
+    bundle_digest: str
+    lock: str | None
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    @property
+    def version(self) -> str:
+        return self.manifest.version
+
+
+def vet(builds: Sequence[Build], settings: Settings) -> list[Submission]:
+    if not builds:
+        raise Invalid("There is no skill to publish.")
+    counts = Counter(build.manifest.name for build in builds)
+    found = [
+        f"{name} is given {count} times. Publish one version of it at a time."
+        for name, count in counts.items()
+        if count > 1
+    ]
+    for build in builds:
+        try:
+            found += (f"{build.manifest.name}: {problem}" for problem in _problems(build, settings))
+        except TooLarge as error:
+            raise TooLarge(graph.refusal(NOTHING_PUBLISHED, [f"{build.manifest.name}: {error}"])) from None
+        except Invalid as error:
+            found.append(f"{build.manifest.name}: {error}")
+    if found:
+        raise Invalid(graph.refusal(NOTHING_PUBLISHED, found))
+    return [Submission(one.manifest, one.digest, one.bundle, one.bundle_digest, one.lock) for one in builds]
+
+
+def _problems(build: Build, settings: Settings) -> Iterator[str]:
+    manifest = build.manifest
+    if semver.is_development(manifest.version):
+        yield f"version {manifest.version} has a `+` part, which marks development builds. Leave it out."
+    entry = manifest.execute.entry.rpartition(":")[0]
+    if entry not in bundle.inspect(build.bundle, settings.max_bundle_bytes):
+        yield f"its entry {entry!r} is not in its bundle."
+    if manifest.execute.requirements and build.lock is None:
+        yield "it has `requirements` but no lock. `skillyard publish` makes one."
+    for line in (build.lock or "").replace("\\\n", " ").splitlines():
+        if line.strip() and not _PINNED.fullmatch(line.strip()):
+            yield f"its lock may hold only NAME==VERSION lines, not {shorten(line, 60)!r}."
+
+
+async def store(transaction: Transaction, revision: int, new: Sequence[Submission], actor: str) -> list[Row]:
+    """Writes the versions, and gives their rows for the index."""
+    bundles = {one.bundle_digest: one.bundle for one in new}
+    await transaction.fetch(
+        """
+        INSERT INTO bundles (digest, content) SELECT * FROM unnest(%(digests)s::text[], %(contents)b::bytea[])
+        ON CONFLICT DO NOTHING
+        """,
+        {"digests": list(bundles), "contents": list(bundles.values())},
+    )
+    return await transaction.fetch(
+        f"""
+        WITH new AS (
+            SELECT * FROM json_populate_recordset(NULL::skill_versions, %(rows)s::json)
+        ), named AS (
+            INSERT INTO skills (name) SELECT skill FROM new ON CONFLICT DO NOTHING
+        ), linked AS (
+            INSERT INTO dependencies SELECT skill, jsonb_object_keys(uses) FROM new ON CONFLICT DO NOTHING
+        )
+        INSERT INTO skill_versions (
+            skill, version, digest, bundle_digest, manifest, lock, owner,
+            uses, effects, internal, needs_approval, cached, revision, published_by
+        )
+        SELECT skill, version, digest, bundle_digest, manifest, lock, owner,
+            uses, effects, internal, needs_approval, cached, %(revision)s, %(actor)s
+        FROM new RETURNING {OUTLINE_COLUMNS}
+        """,
+        {"rows": await asyncio.to_thread(_rows, new), "revision": revision, "actor": actor},
+    )
+
+
+async def input_schemas(transaction: Transaction, ids: list[int]) -> dict[int, Any]:
+    rows = await transaction.fetch(
+        "SELECT id, manifest FROM skill_versions WHERE id = ANY(%(ids)s)", {"ids": ids}
+    )
+    return await asyncio.to_thread(
+        lambda: {row["id"]: json.loads(row["manifest"])["input_schema"] for row in rows}
+    )
+
+
+def _rows(new: Sequence[Submission]) -> str:
+    return dumps(
+        [
+            outline_fields(one.manifest)
+            | {
+                "skill": one.name,
+                "digest": one.digest,
+                "bundle_digest": one.bundle_digest,
+                "manifest": dumps(one.manifest.model_dump(mode="json")),
+                "lock": one.lock,
+                "owner": one.manifest.owner and storable(one.manifest.owner),
+            }
+            for one in new
+        ]
+    )

@@ -1,0 +1,109 @@
+"""One skill's versions and releases, and which version they choose at any revision."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from skillyard.registry import semver
+from skillyard.registry.manifest import Manifest
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Outline:
+    """As much of a version as resolving and checking the graph need. Compared by identity."""
+
+    name: str
+    version: str
+    uses: Mapping[str, str | None]
+    effects: str
+    internal: bool
+    needs_approval: bool
+    cached: bool
+    id: int = 0
+    revision: int = 0
+    digest: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.version}"
+
+
+def outline_fields(manifest: Manifest) -> dict[str, Any]:
+    return {
+        "name": manifest.name,
+        "version": manifest.version,
+        "uses": manifest.dependencies,
+        "effects": manifest.effects,
+        "internal": manifest.exposure == "internal",
+        "needs_approval": manifest.approval is not None,
+        "cached": manifest.cache is not None,
+    }
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """What new sessions get: the candidate for `percent` of them, else the live version. None is retired."""
+
+    live: Outline | None = None
+    candidate: Outline | None = None
+    percent: int = 0
+    rolled_back: frozenset[Outline] = frozenset()
+
+    @property
+    def choices(self) -> list[Outline]:
+        return [outline for outline in (self.live, self.candidate) if outline]
+
+    def choose(self, seed: str) -> Outline | None:
+        if self.candidate and _bucket(seed, self.candidate.name) < self.percent:
+            return self.candidate
+        return self.live
+
+
+@dataclass
+class Timeline:
+    """Only ever appended to, so an answer about a past revision never changes."""
+
+    versions: dict[str, Outline] = field(default_factory=dict)
+    revisions: list[int] = field(default_factory=list)
+    releases: list[Release] = field(default_factory=list)
+
+    @property
+    def latest(self) -> Release:
+        return self.releases[-1] if self.releases else Release()
+
+    def release_at(self, revision: int) -> Release:
+        count = bisect_right(self.revisions, revision)
+        return self.releases[count - 1] if count else Release()
+
+    def version_at(self, revision: int, version: str) -> Outline | None:
+        outline = self.versions.get(version)
+        return outline if outline and outline.revision <= revision else None
+
+    def highest(self, revision: int, wanted: str) -> Outline | None:
+        """The highest version in the range that was published by `revision` and not rolled back."""
+        rolled_back = self.release_at(revision).rolled_back
+        fitting = [
+            outline
+            for outline in self.versions.values()
+            if outline.revision <= revision
+            and outline not in rolled_back
+            and semver.satisfies(outline.version, wanted)
+        ]
+        # Development builds rank as their base version; of those, the one that was live last stands.
+        past = self.releases[: bisect_right(self.revisions, revision)]
+        last_live = {release.live: position for position, release in enumerate(past)}
+        return max(fitting, key=lambda one: (semver.parse(one.version), last_live.get(one, -1)), default=None)
+
+    def previous(self) -> Outline | None:
+        """The version that was live before the present one, and has not been rolled back."""
+        now = self.latest
+        for release in reversed(self.releases):
+            if release.live and release.live is not now.live and release.live not in now.rolled_back:
+                return release.live
+        return None
+
+
+def _bucket(seed: str, name: str) -> int:
+    """0 to 99. It depends on neither the version nor the share, so raising the share only adds sessions."""
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest()) % 100
