@@ -32,6 +32,7 @@ class Settings(BaseSettings):
     max_result_bytes: PositiveInt = 16 * MIB
     max_nesting: int = Field(100, ge=1, le=200)
     max_bundle_bytes: PositiveInt = 32 * MIB
+    max_publish_bytes: PositiveInt = 128 * MIB
     max_log_bytes: PositiveInt = 64 * 1024
 
     max_backlog: PositiveInt = 50_000
