@@ -29,13 +29,13 @@ def append_private(path: Path) -> BinaryIO:
     return open(path, "ab", opener=_private)
 
 
-def lock(path: Path, *, timeout: float) -> BinaryIO:
+def lock(path: Path, *, timeout: float, shared: bool = False) -> BinaryIO:
     """Held until every process that has the returned file closes it or dies. Raises `TimeoutError`."""
     file = append_private(path)
     deadline = time.monotonic() + timeout
     while True:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             if time.monotonic() >= deadline:
                 file.close()

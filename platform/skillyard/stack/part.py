@@ -29,7 +29,7 @@ class Part:
         self.name = name
         self.log_file = log_file
         self._process: subprocess.Popen[bytes] | None = None
-        self._log_start = 0
+        self.log_start = 0
 
     def spawn(self) -> None:
         """Starts the process, without waiting until it is ready."""
@@ -50,16 +50,8 @@ class Part:
     def start(self) -> Self:
         if not self.is_running:
             self.spawn()
-        self.wait_ready()
+        wait_ready([self])
         return self
-
-    def wait_ready(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
-        while self.is_running and time.monotonic() < deadline:
-            if self.is_ready():
-                return
-            time.sleep(0.03)
-        raise self.failure(f"was not ready in {START_SECONDS} s" if self.is_running else "did not start")
 
     def wait(self, timeout: float | None = None) -> int | None:
         """The exit status, or None while it still runs."""
@@ -100,7 +92,7 @@ class Part:
         return self._read_log(0)
 
     def log_since_start(self) -> str:
-        return self._read_log(self._log_start)
+        return self._read_log(self.log_start)
 
     def failure(self, what: str) -> SkillyardError:
         last_lines = "\n".join(self.log_since_start().splitlines()[-40:])
@@ -123,7 +115,7 @@ class Part:
         tether = [str(os.getpid()), str(self.death_signal.value), unprivileged_in or ""]
         arguments = [sys.executable, "-I", "-S", _LAUNCH, *tether, *command]
         with append_private(self.log_file) as log:
-            self._log_start = log.tell()
+            self.log_start = log.tell()
 
             def launch() -> None:
                 self._process = subprocess.Popen(
@@ -139,3 +131,19 @@ class Part:
                 )
 
             _lasting_thread.submit(launch).result()
+
+
+def wait_ready(parts: Sequence[Part]) -> None:
+    """Fails as soon as any of them ends."""
+    deadline = time.monotonic() + START_SECONDS
+    pending = list(parts)
+    while pending:
+        for part in parts:
+            if not part.is_running:
+                raise part.failure("did not start")
+        if pending[0].is_ready():
+            pending.pop(0)
+        elif time.monotonic() > deadline:
+            raise pending[0].failure(f"was not ready in {START_SECONDS} s")
+        else:
+            time.sleep(0.03)

@@ -23,6 +23,11 @@ _LEFTOVER_SECONDS = 30
 _ENVIRONMENT = {"PATH": os.defpath, "LC_ALL": "C", "TZ": "UTC"}
 
 
+def is_embedded(url: str, parent: Path) -> bool:
+    """Whether `url` names one of the servers that keep their files in `parent`."""
+    return any(f":{kept_password(file)}@{HOST}:" in url for file in parent.glob("*/password"))
+
+
 class Server(Part):
     """Keeps its files in `parent/name`. It takes `port` if that is free, and then keeps it over restarts."""
 

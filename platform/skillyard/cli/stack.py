@@ -1,0 +1,97 @@
+"""`up`, `env`, `flower` and `migrate`."""
+
+import os
+import shlex
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from skillyard.cli.options import AsJson, Home, print_json
+from skillyard.cli.terminal import visible
+
+app = typer.Typer()
+
+
+@app.command()
+def up(
+    skills: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Publish these skills, and again when they change.")
+    ] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The API's port; 0 picks a free one.")] = 8400,
+    workers: Annotated[int, typer.Option(min=0, max=16, help="Worker processes.")] = 1,
+    concurrency: Annotated[int, typer.Option(min=1, help="Calls that each worker runs at once.")] = 8,
+    home: Home = None,
+) -> None:
+    """Run the whole stack on this machine, until Ctrl-C."""
+    from skillyard.settings import load_settings
+    from skillyard.stack.local import LocalStack
+    from skillyard.stack.logs import follow
+
+    settings = load_settings(home=home)
+    stack = LocalStack(settings, skills=skills, port=port, workers=workers, concurrency=concurrency)
+    # The logs are followed until after the stack has stopped.
+    with suppress(KeyboardInterrupt), ExitStack() as following, stack:
+        option = f" --home {shlex.quote(str(home))}" if home else ""
+        print(f"Skillyard is ready at {stack.addresses['url']}. Ctrl-C stops it.")
+        print(visible(f"`skillyard env{option}` prints its admin key, and Flower's address."), flush=True)
+        following.enter_context(follow(stack.logs(), _show))
+        stack.wait()
+
+
+@app.command()
+def env(as_json: AsJson = False, home: Home = None) -> None:
+    """Print the running stack's addresses and credentials: eval "$(skillyard env)"."""
+    from skillyard.settings import load_settings
+    from skillyard.stack.home import StackHome
+
+    addresses = StackHome(load_settings(home=home).home).running_addresses()
+    if as_json:
+        print_json(addresses)
+    else:
+        for name, value in addresses.items():
+            print(f"export SKILLYARD_{name.upper()}={shlex.quote(value)}")
+
+
+@app.command()
+def flower(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, show_default="that of SKILLYARD_FLOWER_URL, or 5555")
+    ] = None,
+    home: Home = None,
+) -> None:
+    """Run Flower, read-only, behind the user and password in SKILLYARD_FLOWER_URL or generated ones."""
+    from skillyard.settings import load_settings
+    from skillyard.stack.flower import DEFAULT_PORT, Login, run_flower
+    from skillyard.stack.home import StackHome
+
+    settings = load_settings(home=home)
+    broker_url = settings.address("broker_url")
+    if settings.flower_url:
+        login = Login.from_url(settings.flower_url)
+    else:
+        kept = StackHome(settings.home)
+        kept.prepare()
+        login = Login("skillyard", kept.flower_password())
+        print(visible(f"Sign in as {login.user}, with the password in {kept.flower_password_file}."))
+    port = port or login.port or DEFAULT_PORT
+    print(visible(f"Starting Flower on {host}:{port}."), flush=True)
+    run_flower(broker_url, login, host=host, port=port)
+
+
+@app.command()
+def migrate(home: Home = None) -> None:
+    """Bring the database's schema up to date."""
+    from skillyard.settings import load_settings
+    from skillyard.store import migrate as schema
+
+    schema.migrate(load_settings(home=home).address("database_url"))
+    print("The database's schema is up to date.")
+
+
+def _show(line: str) -> None:
+    # Past `sys.stderr`, whose lock a stalled write would still hold when Python exits.
+    os.write(sys.stderr.fileno(), f"{visible(line)}\n".encode(errors="replace"))
