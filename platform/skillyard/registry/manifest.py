@@ -157,6 +157,7 @@ class Execute(Section):
     memory_mb: int = Field(512, strict=True, ge=16, le=1_048_576)
     allowed_actions: tuple[Action, ...] = ()
     secrets: tuple[Secret, ...] = ()
+    optional_secrets: tuple[Secret, ...] = ()
     requirements: tuple[Annotated[Label, _rule(_check_requirement)], ...] = ()
     queue: Queue = "default"
     network: StrictBool = True
