@@ -15,7 +15,7 @@ from skillyard.errors import Invalid
 
 # The server has the real limits. This one is above any that it can be given, and stops a cycle.
 _MAX_NESTING = 210
-_WRITTEN_AS_TEXT = (date, time, timedelta, UUID, Decimal, PurePath)
+_WRITTEN_AS_TEXT = (date, time, timedelta, UUID, Decimal)
 
 
 def encode_body(body: Any) -> bytes:
@@ -52,13 +52,15 @@ def _convert(value: Any, levels: int) -> Any:
         return {
             field.name: _convert(getattr(value, field.name), levels) for field in dataclasses.fields(value)
         }
+    if isinstance(value, PurePath):
+        return str(value)
     if isinstance(value, _WRITTEN_AS_TEXT):
         return _as_pydantic_writes(value)
     return _convert_pydantic(value, levels) if "pydantic" in sys.modules else value
 
 
 def _convert_key(key: Any) -> Any:
-    return _convert(key, 2) if isinstance(key, (Enum, *_WRITTEN_AS_TEXT)) else key
+    return _convert(key, 2) if isinstance(key, (Enum, PurePath, *_WRITTEN_AS_TEXT)) else key
 
 
 def _convert_pydantic(value: Any, levels: int) -> Any:
