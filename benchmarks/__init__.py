@@ -1,0 +1,1 @@
+"""Skillyard's overhead beside its peers', measured in one run: `python -m benchmarks`."""
