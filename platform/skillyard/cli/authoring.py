@@ -1,0 +1,90 @@
+"""Commands for writing skills. They need no running stack."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from skillyard.cli.options import AsJson, Home, print_json
+from skillyard.cli.terminal import visible
+from skillyard.errors import Invalid
+
+if TYPE_CHECKING:
+    from skillyard.packs.loading import Loaded
+    from skillyard.packs.problems import Problem
+
+app = typer.Typer()
+
+
+@app.command()
+def new(
+    name: Annotated[
+        Path, typer.Argument(metavar="NAME", help="The skill's name, or a path that ends in it.")
+    ],
+    home: Home = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start a skill in a new folder."""
+    from skillyard.packs import scaffold
+
+    scaffold.create(name)
+    if as_json:
+        print_json({"name": name.name, "path": str(name.resolve())})
+        return
+    path = visible(shlex.quote(str(name)))
+    print(f"Created {path}. Edit its skill.yaml and run.py, then:\n")
+    print(f"  skillyard check {path}\n  skillyard publish {path}\n  skillyard call {name.name}")
+
+
+@app.command()
+def check(
+    path: Annotated[Path, typer.Argument(help="A skill's folder, a .py file, or a folder of them.")] = Path(),
+    home: Home = None,
+    as_json: AsJson = False,
+) -> None:
+    """Validate and lint skills, without publishing them."""
+    from skillyard.packs import lint, loading
+    from skillyard.packs.problems import Problem, Problems
+    from skillyard.settings import load_settings
+
+    try:
+        skills, problems = loading.load(path, load_settings(home=home))
+    except Invalid as error:
+        if not as_json:
+            raise
+        skills, problems = [], [Problem(path, 1, str(error))]
+    problems += lint.graph_problems(skills)
+    warnings = sorted(warning for skill in skills for warning in lint.warnings(skill))
+    if as_json:
+        print_json(_report(skills, sorted(set(problems)), warnings))
+    else:
+        for skill in skills if not problems else ():
+            print(f"ok  {skill.build.manifest.name} {skill.build.manifest.version}")
+        for warning in warnings:
+            print(visible(f"warning: {warning}"), file=sys.stderr)
+    if problems:
+        raise Problems(problems)
+
+
+def _report(skills: list["Loaded"], problems: list["Problem"], warnings: list["Problem"]) -> dict[str, Any]:
+    def located(found: list["Problem"]) -> list[dict[str, Any]]:
+        return [{"file": one.shown_file, "line": one.line, "message": one.shown_message} for one in found]
+
+    described = [
+        {
+            "name": skill.build.manifest.name,
+            "version": skill.build.manifest.version,
+            "digest": skill.build.digest,
+            "files": sorted(skill.files),
+            "manifest": skill.build.manifest.model_dump(mode="json"),
+        }
+        for skill in skills
+    ]
+    return {
+        "ok": not problems,
+        "skills": described,
+        "problems": located(problems),
+        "warnings": located(warnings),
+    }

@@ -1,0 +1,104 @@
+"""What can be told about a Python file without running it."""
+
+import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from skillyard.packs.problems import problem
+
+_MENTION = re.compile(rb"\bskillyard\b|BaseSkill|\binput_schema\b|@skill\b")
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+def parse(file: Path) -> ast.Module:
+    try:
+        return ast.parse(file.read_bytes(), str(file))
+    except SyntaxError as error:
+        raise problem(file, error.lineno or 1, f"is not valid Python: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise problem(file, 1, f"is not valid Python in UTF-8: {error}") from None
+
+
+def defines_skills(file: Path) -> bool:
+    """Whether importing the file is worth it. A script or a test beside the skills is never run."""
+    if not _MENTION.search(file.read_bytes()):
+        return False
+    module = parse(file)
+    names = decorator_names(module)
+    for node in _top_level(module):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            found = any(last_name(decorator) in names for decorator in node.decorator_list)
+        elif isinstance(node, ast.ClassDef):
+            # Its base may be a subclass of BaseSkill that is written elsewhere.
+            members = bindings(node)
+            found = "BaseSkill" in map(last_name, node.bases) or (
+                bool(node.bases) and "input_schema" in members and ("execute" in members or "name" in members)
+            )
+        else:
+            found = isinstance(node, ast.Call) and last_name(node) in names
+        if found:
+            return True
+    return False
+
+
+def decorator_names(module: ast.Module) -> set[str]:
+    aliases = (node for node in _top_level(module) if isinstance(node, ast.alias) and node.name == "skill")
+    return {"skill"} | {alias.asname for alias in aliases if alias.asname}
+
+
+def bindings(scope: ast.Module | ast.ClassDef) -> dict[str, ast.AST]:
+    """The names that a module or class defines; "*" if it imports names unseen."""
+    found: dict[str, ast.AST] = {}
+    for node in _top_level(scope):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            found[node.name] = node
+        elif isinstance(node, ast.alias):
+            found[node.asname or node.name] = node
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            found[node.id] = node
+    return found
+
+
+def imported_names(file: Path) -> set[str]:
+    names: set[str] = set()
+    for node in ast.walk(parse(file)):
+        if isinstance(node, ast.Import):
+            names.update(alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            imported = [node.module] if node.module else [alias.name for alias in node.names]
+            names.update(name.partition(".")[0] for name in imported)
+    return names
+
+
+def stated_requirements(file: Path) -> list[str]:
+    """The `requirements` that are written out, in place or in a constant."""
+    assigned: dict[str, list[ast.expr]] = {}
+    for node in ast.walk(parse(file)):
+        if isinstance(node, ast.keyword) and node.arg == "requirements":
+            assigned.setdefault(node.arg, []).append(node.value)
+        elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            assigned.setdefault(last_name(target), []).append(node.value)
+    stated = assigned.get("requirements", [])
+    stated = stated + [
+        value for name in stated if isinstance(name, ast.Name) for value in assigned.get(name.id, [])
+    ]
+    items = (item for value in stated if isinstance(value, ast.List | ast.Tuple) for item in value.elts)
+    return [item.value for item in items if isinstance(item, ast.Constant) and isinstance(item.value, str)]
+
+
+def last_name(node: ast.AST) -> str:
+    """`skill` for each of skill, skillyard.skill and skill(...)."""
+    while isinstance(node, ast.Call):
+        node = node.func
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+
+
+def _top_level(scope: ast.AST) -> Iterator[ast.AST]:
+    pending = list(ast.iter_child_nodes(scope))[::-1]
+    while pending:
+        node = pending.pop()
+        yield node
+        if not isinstance(node, _SCOPES):
+            pending += list(ast.iter_child_nodes(node))[::-1]

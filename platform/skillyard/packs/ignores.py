@@ -1,0 +1,88 @@
+"""Which files are no part of a skill: secrets, environments, caches, and what git is told to ignore."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from pathspec import GitIgnoreSpec
+
+_ALWAYS = GitIgnoreSpec.from_lines(
+    [
+        *(".env", ".env.*", "*.env", ".envrc", ".skillyard"),
+        *(".git", ".gitignore", ".hg", ".svn"),
+        *(".venv", "venv", "node_modules", ".tox", ".nox"),
+        *("__pycache__", "*.pyc", ".cache", ".*_cache", ".hypothesis", ".ipynb_checkpoints", ".coverage"),
+        *(".ds_store", "._*", "__macosx", "thumbs.db", ".idea", ".vscode", ".*.sw?", "*~", ".#*"),
+    ]
+)
+# A folder that holds one of these is an environment or a cache, whatever its name.
+_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+
+
+@dataclass(frozen=True)
+class Ignores:
+    """The rules in force in one folder. `rules` has each .gitignore with its folder, outermost first."""
+
+    home: Path
+    rules: tuple[tuple[Path, GitIgnoreSpec], ...] = ()
+
+    @classmethod
+    def at(cls, folder: Path, home: Path) -> Self:
+        """The rules inside a folder that was asked for by name, and so is read even if they ignore it."""
+        ignores = cls(home.resolve())
+        for step in _from_repository(folder):
+            if ignores._git_ignores(step, is_folder=True):
+                ignores = ignores._sparing(step)
+            ignores = ignores.inside(step)
+        return ignores
+
+    def inside(self, folder: Path) -> Self:
+        files = (folder / ".git/info/exclude", folder / ".gitignore")
+        return replace(
+            self, rules=self.rules + tuple((folder, _read(file)) for file in files if file.is_file())
+        )
+
+    def leaves_out(self, path: Path) -> bool:
+        if _ALWAYS.match_file(path.name.lower()) or path == self.home:
+            return True
+        is_folder = path.is_dir()
+        if is_folder and any(os.path.lexists(path / marker) for marker in _MARKERS):
+            return True
+        return self._git_ignores(path, is_folder)
+
+    def _git_ignores(self, path: Path, is_folder: bool) -> bool:
+        for folder, spec in reversed(self.rules):
+            verdict = spec.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
+            if verdict is not None:
+                return verdict
+        return False
+
+    def _sparing(self, folder: Path) -> Self:
+        """Without the patterns that would ignore this folder whole. Those such as *.pem still hold."""
+        rules = []
+        for base, spec in self.rules:
+            path = f"{folder.relative_to(base).as_posix()}/"
+            rules.append((base, GitIgnoreSpec([one for one in spec.patterns if not one.match_file(path)])))
+        return replace(self, rules=tuple(rules))
+
+
+def _from_repository(folder: Path) -> list[Path]:
+    """The folders from the repository's top down to this one. An installed package is in no repository."""
+    steps = []
+    for step in (folder, *folder.parents):
+        if step.name in ("site-packages", "dist-packages"):
+            break
+        steps.append(step)
+        if os.path.lexists(step / ".git"):
+            break
+    return steps[::-1]
+
+
+def _read(file: Path) -> GitIgnoreSpec:
+    patterns: list[Any] = []
+    for line in file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines():
+        with suppress(ValueError):  # Git too passes over a pattern that it cannot read.
+            patterns += GitIgnoreSpec.from_lines([line]).patterns
+    return GitIgnoreSpec(patterns)

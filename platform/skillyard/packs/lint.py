@@ -1,0 +1,89 @@
+"""What `check` adds to loading: the rules between skills, and warnings about what is legal but unlikely."""
+
+import ast
+import re
+from collections.abc import Iterator
+from difflib import get_close_matches
+
+from skillyard.packs import code, contents
+from skillyard.packs.loading import Loaded
+from skillyard.packs.problems import Problem
+from skillyard.registry import graph
+from skillyard.registry.schemas.nodes import Node, spell
+
+_KEYWORDS = [
+    *(
+        "type",
+        "enum",
+        "const",
+        "format",
+        "default",
+        "description",
+        "title",
+        "examples",
+        "writeOnly",
+        "readOnly",
+    ),
+    *(
+        "properties",
+        "required",
+        "additionalProperties",
+        "patternProperties",
+        "minProperties",
+        "maxProperties",
+    ),
+    *("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "pattern", "minLength", "maxLength"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "allOf", "anyOf", "oneOf"),
+    *("additionalItems", "unevaluatedProperties", "unevaluatedItems", "propertyNames", "example"),
+]
+
+
+def graph_problems(skills: list[Loaded]) -> Iterator[Problem]:
+    by_name = {skill.build.manifest.name: skill for skill in skills}
+    for message in graph.check_manifests(skill.build.manifest for skill in skills):
+        # Each message shows a path of calls, which starts at the skill to look at.
+        start = re.search(r"([\w-]+) ->", message)
+        yield by_name.get(start[1] if start else "", skills[0]).document.problem(("uses",), message)
+
+
+def warnings(skill: Loaded) -> Iterator[Problem]:
+    manifest = skill.build.manifest
+    yield from contents.shadows(skill.files)
+    root = Node(manifest.input_schema)
+    for node in root.reach(Node.inner):
+        for keyword, cause in _schema_doubts(node):
+            place = ("input_schema", *node.path, keyword)
+            yield skill.document.problem(place, f"{spell(place)}: {cause}")
+    path, _, name = manifest.execute.entry.partition(":")
+    entry = code.bindings(code.parse(skill.files[path])).get(name)
+    if isinstance(entry, ast.FunctionDef | ast.AsyncFunctionDef) and not entry.decorator_list:
+        for cause in _signature_doubts(entry.args, root):
+            yield Problem(skill.files[path], entry.lineno, f"{name} {cause}")
+
+
+def _schema_doubts(node: Node) -> Iterator[tuple[str, str]]:
+    for keyword in node.keywords.keys() - _KEYWORDS:
+        if nearest := get_close_matches(keyword[:40], _KEYWORDS, n=1, cutoff=0.8):
+            yield keyword, f"is no JSON Schema keyword, so it does nothing; did you mean {nearest[0]}?"
+    if node.keywords.get("default") is not None and not node.accepts(node.keywords["default"]):
+        yield "default", "fails its own schema, so it is never filled in"
+    if "type" in node.keywords and not all(node.accepts(choice) for choice in node.keywords.get("enum", ())):
+        yield "enum", "has a choice that the rest of the schema refuses; put text in quotes"
+
+
+def _signature_doubts(signature: ast.arguments, schema: Node) -> Iterator[str]:
+    positional = [parameter.arg for parameter in signature.posonlyargs + signature.args]
+    fields = {name: field for part in schema.possible for name, field in part.properties.items()}
+    if (not positional and not signature.vararg) or fields.keys() & set(positional[:1]) - {"ctx"}:
+        yield "is called with the context first; write it as (ctx, ...)"
+        return
+    keywords = dict(
+        zip((parameter.arg for parameter in signature.kwonlyargs), signature.kw_defaults, strict=True)
+    )
+    if not signature.kwarg:
+        for name in fields.keys() - {*positional[1:], *keywords}:
+            yield f"has no parameter {name}, which input_schema declares"
+    needed = positional[1 : len(positional) - len(signature.defaults)]
+    for name in needed + [name for name, default in keywords.items() if default is None]:
+        if name not in schema.required and not (name in fields and "default" in fields[name].keywords):
+            yield f"needs {name}, which input_schema neither requires nor gives a default"

@@ -1,0 +1,108 @@
+"""From a path to builds: find the skills, choose their files, read manifests, lock requirements."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from skillyard.errors import Invalid
+from skillyard.packs import contents, entries, introspection, locking, manifests, yamlfile
+from skillyard.packs.discovery import Source, discover
+from skillyard.packs.problems import Problem, Problems
+from skillyard.packs.yamlfile import Document
+from skillyard.registry.bundle import Build
+from skillyard.settings import Settings
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A build, with what it was made from."""
+
+    build: Build
+    document: Document
+    files: contents.Files
+
+
+def load_builds(path: Path, settings: Settings) -> list[Build]:
+    """The skills in a folder or a .py file, or `Invalid` with every problem."""
+    skills, problems = load(path, settings)
+    if problems:
+        raise Problems(problems)
+    return [skill.build for skill in skills]
+
+
+def load(path: Path, settings: Settings) -> tuple[list[Loaded], list[Problem]]:
+    """The sound skills, in the order of their files, and the problems of the others."""
+    try:
+        found = discover(path, settings.home)
+    except OSError as error:
+        return [], [_unreadable(error, path)]
+    sources = [source for source in found if isinstance(source, Source)]
+    # Only a Python file waits for a process; YAML would be slower in threads.
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        imported = {
+            source.file: pool.submit(_load, source, settings) for source in sources if source.is_python
+        }
+        each = [
+            imported[source.file].result() if source.is_python else _load(source, settings)
+            for source in sources
+        ]
+    outcomes = [*found, *chain.from_iterable(each)]
+    skills = [outcome for outcome in outcomes if isinstance(outcome, Loaded)]
+    problems = [outcome for outcome in outcomes if isinstance(outcome, Problem)] + list(_namesakes(skills))
+    if not skills and not problems:
+        raise Invalid(
+            f"{path} holds no skill: no skill.yaml, @skill function or BaseSkill subclass. "
+            "Start one with `skillyard new NAME`."
+        )
+    return skills, problems
+
+
+def _load(source: Source, settings: Settings) -> list[Loaded | Problem]:
+    try:
+        files = contents.files_of(source, settings.max_bundle_bytes)
+        packed = contents.pack(source, files, settings.max_bundle_bytes)
+        if source.is_python:
+            documents = introspection.documents(source.file, files, packed, settings.load_timeout_seconds)
+        else:
+            documents = [yamlfile.read(source.file)]
+        return [outcome for document in documents for outcome in _build(source, document, files, packed)]
+    except Problems as error:
+        return [*error.problems]
+    except OSError as error:
+        return [_unreadable(error, source.file)]
+
+
+def _build(
+    source: Source, document: Document | Problem, files: contents.Files, packed: bytes
+) -> list[Loaded | Problem]:
+    if isinstance(document, Problem):
+        return [document]
+    try:
+        manifest = manifests.validate(document)
+        if not source.is_python:
+            manifest = entries.resolve(manifest, document, files)
+    except Problems as error:
+        return [*error.problems]
+    try:
+        lock = locking.lock(manifest.execute.requirements) if manifest.execute.requirements else None
+    except Invalid as error:
+        return [document.problem(("execute", "requirements"), f"execute.requirements: {error}")]
+    return [Loaded(Build(manifest, packed, lock), document, files)]
+
+
+def _namesakes(skills: list[Loaded]) -> Iterator[Problem]:
+    first: dict[str, Loaded] = {}
+    for skill in skills:
+        name = skill.build.manifest.name
+        if first.setdefault(name, skill) is not skill:
+            other = first[name].document.problem(("name",), "")
+            yield skill.document.problem(
+                ("name",), f"name: {name} is also defined at {other.shown_file}:{other.line}; rename one"
+            )
+
+
+def _unreadable(error: OSError, fallback: Path) -> Problem:
+    return Problem(Path(error.filename or fallback), 1, f"cannot be read: {error.strerror}")
