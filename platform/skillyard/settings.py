@@ -1,6 +1,7 @@
 """Every setting, read from `SKILLYARD_*` variables and then from the local stack's home."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,6 +44,13 @@ class Settings(BaseSettings):
     lease_seconds: PositiveFloat = 10
     gather_width: PositiveInt = 8
     load_timeout_seconds: PositiveFloat = 60
+    install_timeout_seconds: PositiveFloat = 600
+
+    sandbox: bool = True
+    secrets_dir: Path | None = None
+    cache_dir: Path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "skillyard")
+    warm_versions: PositiveInt = 32
+    idle_seconds: PositiveFloat = 300
 
     def address(self, name: Address) -> str:
         """The setting itself or, where it is not set, what the local stack wrote in its home."""
