@@ -23,7 +23,10 @@ CACHE_SECONDS = 0.5
 
 _MARK = "sky_"
 _PREFIX_LENGTH = len(_MARK) + 12
-_SHOWN = "id, caller, prefix, roles, actions, created_at, revoked_at"
+_SHOWN = """
+    id::text, caller, prefix, roles, actions,
+    to_json(created_at) AS created_at, to_json(revoked_at) AS revoked_at
+"""
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,9 @@ class Keys:
         return revoked
 
     async def list(self) -> list[Row]:
-        return await self._database.fetch(f"SELECT {_SHOWN} FROM api_keys ORDER BY caller, created_at")
+        return await self._database.fetch(
+            f"SELECT {_SHOWN} FROM api_keys ORDER BY caller, api_keys.created_at"
+        )
 
     async def _find(self, column: str, value: object) -> Key | None:
         # Taken before the query, so that a slow answer does not lengthen a revoked key's life.
@@ -140,7 +145,7 @@ class Keys:
         if row is None:
             return None
         actions = None if row["actions"] is None else tuple(row["actions"])
-        key = Key(row["id"], row["caller"], frozenset(row["roles"]), actions)
+        key = Key(uuid.UUID(row["id"]), row["caller"], frozenset(row["roles"]), actions)
         self._recent[value] = (now, key)
         return key
 
@@ -173,7 +178,11 @@ def _checked_roles(given: Iterable[str] | None) -> list[str]:
 
 
 def _checked_actions(given: Iterable[str] | None) -> list[str] | None:
-    globs = list(dict.fromkeys(given or ()))
+    if given is None:
+        return None
+    if not (globs := list(dict.fromkeys(given))):
+        # Either reading of an empty list, all or none, would surprise someone.
+        raise Invalid("`actions` is empty. Name at least one glob, or leave it out to grant every action.")
     if len(globs) > MAX_ACTIONS:
         raise Invalid(f"A key can name {MAX_ACTIONS:,} actions at most. Use globs, such as 'calendar.*'.")
     for glob in globs:
@@ -182,4 +191,4 @@ def _checked_actions(given: Iterable[str] | None) -> list[str] | None:
                 f"{shorten(glob, 60)!r} is not an action or a glob. Name each by itself, with no space or "
                 "comma, as in `--action email.send --action 'calendar.*'`."
             )
-    return globs or None
+    return globs

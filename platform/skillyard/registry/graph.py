@@ -32,8 +32,7 @@ def problems(roots: Iterable[Outline], targets: Targets) -> list[str]:
     try:
         leaves_first = list(TopologicalSorter(children).static_order())
     except CycleError as cycle:
-        path = _path(cycle.args[1][::-1])
-        return [*found, f"Skills cannot call each other in a cycle: {path}. Take one of them out of `uses`."]
+        return [*found, _cannot_loop(cycle.args[1][:0:-1])]
 
     to_approval = _next_steps(leaves_first, children, lambda outline: outline.needs_approval)
     to_effect = _next_steps(leaves_first, children, lambda outline: outline.effects != "none")
@@ -106,6 +105,12 @@ def _missing(parent: Outline, name: str) -> str:
             "Publish one, or change the range."
         )
     return f"{parent} uses {name}, which is not published or is retired. Publish it, or drop it from `uses`."
+
+
+def _cannot_loop(ring: list[Outline]) -> str:
+    first = ring.index(min(ring, key=str))  # So that one cycle always reads the same.
+    path = _path(ring[first:] + ring[: first + 1])
+    return f"Skills cannot call each other in a cycle: {path}. Take one of them out of `uses`."
 
 
 def _cannot_wait(path: Sequence[Outline]) -> str:

@@ -20,7 +20,7 @@ class Pin:
 
     revision: int
     versions: Mapping[str, str] = field(default_factory=dict)
-    seed: str = ""
+    seed: str = ""  # A session's or request's id. Without one, no rollout applies.
 
 
 class Index:

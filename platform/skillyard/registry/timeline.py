@@ -55,7 +55,7 @@ class Release:
         return [outline for outline in (self.live, self.candidate) if outline]
 
     def choose(self, seed: str) -> Outline | None:
-        if self.candidate and _bucket(seed, self.candidate.name) < self.percent:
+        if self.candidate and seed and _bucket(seed, self.candidate.name) < self.percent:
             return self.candidate
         return self.live
 
@@ -94,6 +94,10 @@ class Timeline:
         past = self.releases[: bisect_right(self.revisions, revision)]
         last_live = {release.live: position for position, release in enumerate(past)}
         return max(fitting, key=lambda one: (semver.parse(one.version), last_live.get(one, -1)), default=None)
+
+    def last_live(self, revision: int) -> Outline | None:
+        past = self.releases[: bisect_right(self.revisions, revision)]
+        return next((release.live for release in reversed(past) if release.live), None)
 
     def previous(self) -> Outline | None:
         """The version that was live before the present one, and has not been rolled back."""

@@ -1,0 +1,129 @@
+"""Commands for API keys. They go through the server, or straight to Postgres when there is no key yet."""
+
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from skillyard.cli.options import AsJson, Home, print_json
+from skillyard.cli.skill_drawings import print_table
+from skillyard.cli.terminal import one_line
+
+if TYPE_CHECKING:
+    from skillyard.keys import Keys
+
+# The actor in the audit trail when no key was used.
+DATABASE_ACTOR = "(database)"
+
+app = typer.Typer(name="keys", help="Make, list and revoke API keys.", no_args_is_help=True)
+
+
+@app.command()
+def create(
+    name: Annotated[str, typer.Argument(help="The caller. Give a new key the old one's name to rotate it.")],
+    roles: Annotated[
+        list[str] | None,
+        typer.Option("--role", metavar="ROLE", help="call, approve, publish or admin.", show_default="call"),
+    ] = None,
+    actions: Annotated[
+        list[str] | None,
+        typer.Option("--action", metavar="GLOB", help="Such as 'calendar.*'.", show_default="every action"),
+    ] = None,
+    as_json: AsJson = False,
+    home: Home = None,
+) -> None:
+    """Make a key, and print it once. --role and --action can be repeated."""
+
+    async def directly(keys: "Keys") -> Any:
+        from skillyard.keys import prefix_of
+
+        secret = await keys.create(name, roles, actions, actor=DATABASE_ACTOR)
+        return {"api_key": secret, "prefix": prefix_of(secret)}
+
+    made = _ask(
+        home, directly, "POST", "/v1/keys", {"name": name, "roles": roles or ["call"], "actions": actions}
+    )
+    if as_json:
+        print_json(made)
+    else:
+        print(made["api_key"])
+        print(one_line(f"Keep this key of {name}: it cannot be shown again."), file=sys.stderr)
+
+
+@app.command("list")
+def list_keys(as_json: AsJson = False, home: Home = None) -> None:
+    """List the keys, revoked ones too."""
+
+    async def directly(keys: "Keys") -> Any:
+        return {"keys": await keys.list()}
+
+    listed = _ask(home, directly, "GET", "/v1/keys")
+    if as_json:
+        print_json(listed)
+        return
+    rows = [
+        (
+            key["caller"],
+            key["prefix"],
+            " ".join(key["roles"]),
+            " ".join(key["actions"] or ["*"]),
+            key["created_at"][:19],
+            (key["revoked_at"] or "")[:19],
+        )
+        for key in listed["keys"]
+    ]
+    print_table(("name", "prefix", "roles", "actions", "created (UTC)", "revoked (UTC)"), rows)
+
+
+@app.command()
+def revoke(
+    which: Annotated[
+        str,
+        typer.Argument(metavar="PREFIX|ID|NAME", help="One key, or a name for all of that caller's keys."),
+    ],
+    as_json: AsJson = False,
+    home: Home = None,
+) -> None:
+    """Revoke a key. It stops working within a second, and its calls that have not started never do."""
+
+    async def directly(keys: "Keys") -> Any:
+        return {"revoked": await keys.revoke(which, actor=DATABASE_ACTOR)}
+
+    done = _ask(home, directly, "POST", "/v1/keys/revoke", {"key": which})
+    if as_json:
+        print_json(done)
+        return
+    for key in done["revoked"]:
+        print(one_line(f"Revoked {key['prefix']} of {key['caller']}."))
+
+
+def _ask(
+    home: Path | None, directly: Callable[["Keys"], Awaitable[Any]], method: str, path: str, body: Any = None
+) -> Any:
+    from skillyard.settings import load_settings
+
+    settings = load_settings(home=home)
+    if settings.database_url and not (settings.url and settings.api_key):
+        return _in_database(settings.database_url, directly)
+
+    from skillyard.client import Client
+
+    with Client(home=home, retry_seconds=10) as client:
+        return client.send(method, path, json=body)
+
+
+def _in_database(url: str, directly: Callable[["Keys"], Awaitable[Any]]) -> Any:
+    import asyncio
+
+    from skillyard.keys import Keys
+    from skillyard.store.database import Database
+    from skillyard.store.migrate import require_current_schema
+
+    async def run() -> Any:
+        async with Database(url, connections=1) as database:
+            return await directly(Keys(database))
+
+    require_current_schema(url)
+    return asyncio.run(run())

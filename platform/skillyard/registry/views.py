@@ -1,0 +1,123 @@
+"""The registry as one key may see it: the list of skills, one skill, and the graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from skillyard.keys import Key, ungranted
+from skillyard.registry import graph
+from skillyard.registry.catalog import Catalog, Pin, Resolved
+from skillyard.registry.releases import no_such_skill, standing, summary
+from skillyard.registry.timeline import Outline
+from skillyard.store.database import Database
+
+Document = dict[str, Any]
+
+_FOR_CALLERS = {"name", "version", "description", "examples", "owner", "category", "exposure", "effects"}
+
+
+@dataclass(frozen=True)
+class View:
+    """A publisher sees how skills are built and released. Any other key sees only what it may call."""
+
+    catalog: Catalog
+    key: Key
+    pin: Pin
+    session_actions: Sequence[str] | None = None
+
+    @property
+    def _is_publisher(self) -> bool:
+        return self.key.has("publish")
+
+    async def skills(self, *, retired: bool = False) -> list[Document]:
+        visible = await self._visible(sorted(self.catalog.index.timelines), retired=retired)
+        return [self._describe(resolved) for resolved in visible.values()]
+
+    async def skill(self, name: str, database: Database) -> Document:
+        visible = await self._visible([name], retired=True)
+        if not visible:
+            raise no_such_skill(name)
+        (resolved,) = visible.values()
+        if not self._is_publisher:
+            return self._describe(resolved)
+        index = self.catalog.index
+        users = (one for user in index.users(name) for one in index.release(user, self.pin).choices)
+        return self._describe(resolved) | {
+            "manifest": resolved.skill.manifest.model_dump(mode="json"),
+            "used_by": [str(user) for user in users if name in user.uses],
+            "versions": await self._versions(name, database),
+        }
+
+    async def graph(self, name: str | None) -> Document:
+        """Every skill, or one and all that it can reach. Without a session, rollouts show both versions."""
+        index, pin = self.catalog.index, self.pin
+        shown = await self._visible(sorted(index.timelines))
+        roots = [outline for outline in shown if name in (None, outline.name)]
+        if name is not None and not roots:
+            raise no_such_skill(name)
+        if self._is_publisher and not pin.seed:
+            roots = [choice for root in roots for choice in index.release(root.name, pin).choices]
+
+        names = {outline.name for outline in shown}
+
+        def targets(used: str, wanted: str | None) -> Sequence[Outline | None]:
+            if self._is_publisher and not pin.seed:
+                return index.possibilities(used, pin, wanted)
+            return [index.choose(used, pin, wanted)] if used in names else []
+
+        children, _ = graph.walk(roots, targets)
+        return {
+            "skills": [
+                {
+                    "name": parent.name,
+                    "version": parent.version,
+                    "uses": [
+                        {"name": child.name, "version": child.version, "range": parent.uses[child.name]}
+                        for child in below
+                    ],
+                }
+                for parent, below in children.items()
+            ]
+        }
+
+    async def _visible(self, names: Sequence[str], *, retired: bool = False) -> dict[Outline, Resolved]:
+        index, chosen = self.catalog.index, []
+        for name in names:
+            outline = index.choose(name, self.pin)
+            if outline is None and retired and self._is_publisher:
+                outline = index.timeline(name).last_live(self.pin.revision)
+            if outline and (self._is_publisher or not (outline.internal or name in self.catalog.disabled)):
+                chosen.append(outline)
+        granted = None if self._is_publisher else self.key.actions
+        return {
+            outline: resolved
+            for outline, resolved in zip(chosen, await self.catalog.expand(chosen, self.pin), strict=True)
+            if not (ungranted(resolved.actions, granted) or ungranted(resolved.actions, self.session_actions))
+        }
+
+    def _describe(self, resolved: Resolved) -> Document:
+        manifest = resolved.skill.manifest
+        release = self.catalog.index.timeline(manifest.name).release_at(self.pin.revision)
+        disabled = manifest.name in self.catalog.disabled
+        document = manifest.model_dump(mode="json", include=_FOR_CALLERS) | {
+            "status": "retired" if release.live is None else "disabled" if disabled else "enabled",
+            "read_only": resolved.read_only,
+            "actions": sorted(resolved.actions),
+            "input_schema": manifest.input_schema,
+            "output_schema": manifest.output_schema,
+        }
+        if self._is_publisher:
+            document |= {"uses": manifest.uses, "release": summary(release)}
+        return document
+
+    async def _versions(self, name: str, database: Database) -> list[Document]:
+        timeline = self.catalog.index.timeline(name)
+        release = timeline.release_at(self.pin.revision)
+        rows = await database.fetch(
+            """
+            SELECT version, digest, published_by, to_json(published_at) AS published_at FROM skill_versions
+            WHERE skill = %(name)s AND revision <= %(revision)s ORDER BY id DESC
+            """,
+            {"name": name, "revision": self.pin.revision},
+        )
+        return [row | {"standing": standing(timeline.versions[row["version"]], release)} for row in rows]
