@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from skillyard.cli import authoring, calls, stack
+from skillyard.cli import authoring, calls, keys, registry, stack
 from skillyard.cli.terminal import visible
 from skillyard.errors import SkillyardError
 
@@ -16,7 +16,9 @@ app = typer.Typer(
 )
 app.add_typer(stack.app)
 app.add_typer(authoring.app)
+app.add_typer(registry.app)
 app.add_typer(calls.app)
+app.add_typer(keys.app)
 
 
 def main() -> None:
