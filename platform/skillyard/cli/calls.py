@@ -129,6 +129,7 @@ def calls(
     session: SessionId = None,
     request: RequestId = None,
     limit: Annotated[int, typer.Option(min=1, help="How many to show.")] = 50,
+    before: Annotated[str | None, typer.Option(metavar="ID", help="Only calls older than this one.")] = None,
     as_json: AsJson = False,
     home: Home = None,
 ) -> None:
@@ -137,7 +138,13 @@ def calls(
 
     with _connect(home) as client:
         found = client.calls(
-            skill=skill, status=status, user_id=user, session_id=session, request_id=request, limit=limit
+            skill=skill,
+            status=status,
+            user_id=user,
+            session_id=session,
+            request_id=request,
+            before=before,
+            limit=limit,
         )
     if as_json:
         print_json({"calls": [each.raw for each in found]})
@@ -146,7 +153,7 @@ def calls(
     else:
         _note("No calls match.")
     if len(found) == limit:
-        _note(f"These are the newest {limit}; raise --limit for more.")
+        _note(f"There may be more: add --before {found[-1].id}")
 
 
 @app.command()
@@ -226,7 +233,7 @@ def _find_tree(client: "Client", identifier: str) -> "Tree":
     except NotFound:
         pass
     try:
-        return client.tree(client.get(identifier).request_id or identifier)
+        return client.tree(client.get(identifier).request_id)
     except NotFound:
         raise NotFound(
             f"This key sees no request or call {identifier}. `skillyard calls` lists them."

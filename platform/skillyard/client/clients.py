@@ -86,15 +86,17 @@ class ClientOf(OpensRequests[Driver]):
         user_id: str | None = None,
         session_id: Id | None = None,
         request_id: Id | None = None,
+        before: Id | None = None,
         limit: int | None = None,
     ) -> list[Call]:
-        """The newest calls that match, without their results."""
+        """The newest calls that match, without their results. `before` is the last id of the page before."""
         filters = given(
             skill=skill,
             status=status,
             user_id=user_id,
             session_id=session_id,
             request_id=request_id,
+            before=before,
             limit=limit,
         )
         return [read(Call, call) for call in (await self._get("/v1/calls", filters))["calls"]]

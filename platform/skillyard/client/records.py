@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from skillyard.errors import CallFailed, SkillyardError
 
 OPEN_STATUSES = ("queued", "running", "waiting", "awaiting_approval")
-ENDED_STATUSES = ("succeeded", "failed", "rejected", "cancelled", "outcome_unknown")
 
 
 class CallPending(SkillyardError):
@@ -42,7 +41,7 @@ class Call:
     """A call as it was when the server answered."""
 
     id: str
-    request_id: str | None
+    request_id: str
     parent_id: str | None
     session_id: str | None
     user_id: str | None
@@ -57,6 +56,7 @@ class Call:
     attempts: int
     stale: bool
     cached: bool
+    repairs: list[str]
     progress: dict[str, Any] | None
     trace_id: str | None
     created_at: datetime
@@ -102,7 +102,9 @@ class Tree:
     user_id: str | None
     max_calls: int
     max_depth: int
+    deadline_seconds: float
     calls_used: int
+    trace_id: str | None
     calls: list[Call]
     raw: dict[str, Any] = field(repr=False, compare=False)
 
