@@ -63,7 +63,7 @@ def _check(value: Any, levels: int) -> None:
             try:
                 _check(item, levels - 1)
             except _NotJson as problem:
-                problem.path.append(f".{shorten(storable(key), 60)}" if keyed else f"[{key}]")
+                problem.path.append(f".{shorten(storable(str(key)), 60)}" if keyed else f"[{key}]")
                 raise
     elif isinstance(value, float):
         if not math.isfinite(value):

@@ -36,8 +36,7 @@ class Settings(BaseSettings):
     max_publish_bytes: PositiveInt = 128 * MIB
     max_log_bytes: PositiveInt = 64 * 1024
 
-    max_backlog: PositiveInt = 50_000
-    max_backlog_per_caller: PositiveInt = 10_000
+    max_backlog: PositiveInt = 10_000
     max_rejections_per_request: PositiveInt = 100
     max_rejections_per_minute: PositiveInt = 1200
 

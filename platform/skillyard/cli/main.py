@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from skillyard.cli import authoring, calls, keys, registry, stack
+from skillyard.cli import authoring, calls, keys, parts, registry, stack
 from skillyard.cli.terminal import visible
 from skillyard.errors import SkillyardError
 
@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(stack.app)
+app.add_typer(parts.app)
 app.add_typer(authoring.app)
 app.add_typer(registry.app)
 app.add_typer(calls.app)

@@ -3,9 +3,9 @@
 import asyncio
 import select
 import socket
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import psycopg
 from psycopg.rows import dict_row
@@ -13,6 +13,7 @@ from psycopg_pool import AsyncConnectionPool
 
 from skillyard.errors import Unavailable
 
+T = TypeVar("T")
 Row = dict[str, Any]
 Parameters = Mapping[str, Any] | None
 Connection = psycopg.AsyncConnection[Row]
@@ -96,10 +97,12 @@ class Database:
             finally:
                 alarm.cancel()
                 await self._pool.putconn(connection)
-        except (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction) as error:
+        except _PASSING_FAULTS as error:
             cause = str(error).partition("\n")[0]
             raise Unavailable(f"Postgres is not answering ({cause}). Try again shortly.") from error
 
+
+_PASSING_FAULTS = (psycopg.OperationalError, psycopg.errors.IdleInTransactionSessionTimeout)
 
 _CONNECTION_OPTIONS: dict[str, Any] = {
     "autocommit": True,
@@ -111,6 +114,15 @@ _CONNECTION_OPTIONS: dict[str, Any] = {
     # A frozen process must not keep its row locks, which would stop others from recovering its calls.
     "options": "-c search_path=skillyard -c timezone=UTC -c idle_in_transaction_session_timeout=5s",
 }
+
+
+async def until_available(operation: Callable[[], Awaitable[T]]) -> T:
+    """Repeat an operation that is safe to repeat for as long as Postgres is away."""
+    while True:
+        try:
+            return await operation()
+        except Unavailable:
+            await asyncio.sleep(0.25)
 
 
 def _was_dropped(connection: Connection) -> bool:

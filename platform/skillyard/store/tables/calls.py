@@ -1,1 +1,249 @@
-"""Tables of calls and of the policies that govern them."""
+"""Tables of calls and of the policies that govern them.
+
+Users' JSON is `text`: `jsonb` would reorder keys and refuse NUL.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+    Uuid,
+    false,
+    text,
+)
+
+from skillyard.store.tables.columns import metadata, moment, required, stamped
+
+
+def _flag(name: str) -> Column[Any]:
+    return required(name, Boolean, server_default=false())
+
+
+def _counter(name: str) -> Column[Any]:
+    return required(name, Integer, server_default="0")
+
+
+def _of_call() -> Column[Any]:
+    return Column("call_id", Uuid, ForeignKey("calls.id", ondelete="CASCADE"), primary_key=True)
+
+
+def _partial(name: str, *columns: str, where: str, unique: bool = False) -> Index:
+    return Index(name, *columns, unique=unique, postgresql_where=text(where))
+
+
+installation = Table("installation", metadata, Column("digest_key", LargeBinary, primary_key=True))
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("id", Uuid, primary_key=True),
+    required("caller", Text),
+    Column("user_id", Text),
+    required("revision", BigInteger),
+    required("pins", Text),
+    Column("actions", ARRAY(Text)),
+    stamped("created_at"),
+)
+
+requests = Table(
+    "requests",
+    metadata,
+    Column("id", Uuid, primary_key=True),
+    required("caller", Text),
+    Column("session_id", Uuid),
+    Column("user_id", Text),
+    required("revision", BigInteger),
+    required("max_calls", Integer),
+    required("max_depth", Integer),
+    required("deadline_seconds", Double),
+    _counter("calls_used"),
+    _counter("rejections"),
+    Column("traceparent", Text),
+    stamped("created_at"),
+    CheckConstraint("calls_used <= max_calls", name="budget_holds"),
+)
+
+calls = Table(
+    "calls",
+    metadata,
+    # Who called what.
+    Column("id", Uuid, primary_key=True),
+    required("request_id", Uuid, ForeignKey("requests.id", ondelete="CASCADE")),
+    Column("session_id", Uuid),
+    Column("parent_id", Uuid),
+    required("ancestors", ARRAY(Uuid)),
+    required("caller", Text),
+    required("key_id", Uuid),
+    Column("user_id", Text),
+    required("skill", Text),
+    Column("version_id", BigInteger),
+    Column("version", Text),
+    Column("effects", Text),
+    required("read_only", Boolean),
+    Column("timeout_seconds", Double),
+    required("traceparent", Text),
+    # With what. `arguments` is masked; `secrets` holds what was masked, until the call ends.
+    Column("arguments", Text),
+    Column("secrets", Text),
+    Column("repairs", ARRAY(Text)),
+    required("arguments_digest", LargeBinary),
+    required("fingerprint", LargeBinary),
+    required("occurrence", Integer),
+    Column("idempotency_key", Text),
+    Column("cache_key", LargeBinary),
+    # Where it stands.
+    required("status", Text),
+    Column("lane", Text),
+    _flag("limited"),
+    Column("held_for", Text),
+    Column("awaited", Integer),
+    moment("run_at"),
+    moment("published_at"),
+    moment("start_by"),
+    moment("deadline"),
+    Column("progress", Text),
+    # Its present or last attempt. `claims` fences every write from a worker.
+    _counter("claims"),
+    _counter("attempts"),
+    Column("worker", Text),
+    _flag("resuming"),
+    _flag("code_started"),
+    _flag("cut_off"),
+    moment("claimed_at"),
+    moment("lease_until"),
+    moment("stops_by"),
+    # How it ended.
+    Column("result", Text),
+    Column("error_code", Text),
+    Column("error", Text),
+    _flag("stale"),
+    _flag("cached"),
+    stamped("created_at"),
+    moment("started_at"),
+    moment("finished_at"),
+    CheckConstraint(
+        "CASE WHEN finished_at IS NULL"
+        " THEN status IN ('queued', 'running', 'waiting', 'awaiting_approval')"
+        " ELSE status IN ('succeeded', 'failed', 'rejected', 'cancelled', 'outcome_unknown')"
+        " AND secrets IS NULL END",
+        name="ended_calls_are_stamped_and_hold_no_secrets",
+    ),
+    CheckConstraint("(status = 'running') = (lease_until IS NOT NULL)", name="running_calls_hold_a_lease"),
+    CheckConstraint(
+        "(status = 'succeeded') = (result IS NOT NULL)"
+        " AND (finished_at IS NOT NULL AND status <> 'succeeded') = (error IS NOT NULL)",
+        name="ended_calls_have_a_result_or_an_error",
+    ),
+    CheckConstraint("status <> 'rejected' OR attempts = 0", name="rejected_calls_never_ran"),
+    Index("calls_of_request", "request_id", "arguments_digest"),
+    _partial(
+        "calls_of_parent",
+        "parent_id",
+        "fingerprint",
+        "occurrence",
+        where="parent_id IS NOT NULL",
+        unique=True,
+    ),
+    _partial("calls_by_key", "caller", "idempotency_key", where="idempotency_key IS NOT NULL", unique=True),
+    _partial("calls_open", "status", "skill", "id", where="finished_at IS NULL"),
+    _partial("calls_due", "run_at", where="run_at IS NOT NULL"),
+    _partial("calls_unresolved", "arguments_digest", where="status = 'outcome_unknown'"),
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    _of_call(),
+    Column("number", Integer, primary_key=True),
+    required("worker", Text),
+    moment("started_at", nullable=False),
+    moment("finished_at"),
+    Column("error_code", Text),
+    Column("traceback", Text),
+    required("log", Text),
+)
+
+steps = Table(
+    "steps",
+    metadata,
+    _of_call(),
+    Column("name", Text, primary_key=True),
+    Column("occurrence", Integer, primary_key=True),
+    required("value", Text),
+)
+
+approvals = Table(
+    "approvals",
+    metadata,
+    _of_call(),
+    moment("expires_at", nullable=False),
+    Column("decision", Text),
+    Column("decided_by", Text),
+    moment("decided_at"),
+    Column("reason", Text),
+    Column("original_arguments", Text),
+)
+
+breakers = Table(
+    "breakers",
+    metadata,
+    Column("version_id", BigInteger, primary_key=True, autoincrement=False),
+    required("failures", Integer),
+    moment("open_until"),
+    Column("probe_id", Uuid),
+)
+
+rate_turns = Table(
+    "rate_turns",
+    metadata,
+    _of_call(),
+    Column("claim", Integer, primary_key=True),
+    required("skill", Text),
+    moment("at", nullable=False),
+    required("taken", Boolean),
+    Index("rate_turns_in_order", "skill", "at"),
+)
+
+cached_results = Table(
+    "cached_results",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    required("result", Text),
+    stamped("stored_at"),
+    moment("expires_at", nullable=False),
+    Index("cached_results_by_expiry", "expires_at"),
+)
+
+memories = Table(
+    "memories",
+    metadata,
+    Column("caller", Text, primary_key=True),
+    Column("skill", Text, primary_key=True),
+    Column("owner", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    required("value", Text),
+    required("search_text", Text),
+    stamped("updated_at"),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("name", Text, primary_key=True),
+    required("queues", ARRAY(Text)),
+    required("slots", Integer),
+    required("busy", Integer),
+    required("unenforced", ARRAY(Text)),
+    moment("alive_until", nullable=False),
+)

@@ -1,0 +1,159 @@
+"""A worker's hold on a call, from taking it to giving it back."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from uuid import UUID
+
+from skillyard.calls import lookups, transitions
+from skillyard.calls.edits import Edit, announce_end, editing
+from skillyard.calls.policies import breaker, limits
+from skillyard.calls.policies.effects import TryAgain
+from skillyard.calls.records import AttemptEnd, Call, Error, Outcome, Status
+from skillyard.errors import Code, Rejection
+from skillyard.registry.catalog import SkillVersion
+from skillyard.store.database import Queries, until_available
+
+if TYPE_CHECKING:
+    from skillyard.calls.engine import Engine
+
+
+@dataclass(slots=True)
+class Claim:
+    call: Call
+    skill: SkillVersion
+    lease_until: float  # on this process's monotonic clock, and never later than the database's
+    has_policies: bool  # a breaker or a limit took part in the claim
+
+
+class Claims:
+    def __init__(
+        self, engine: "Engine", worker: str, warm_up: Callable[[SkillVersion], Awaitable[None]]
+    ) -> None:
+        self._engine = engine
+        self._worker = worker
+        self._warm_up = warm_up
+        self._lease = engine.settings.lease_seconds
+
+    async def take(self, call_id: UUID) -> Claim | None:
+        """None if the call is not there to take: it is taken, not due, held back, or has just been refused."""
+        began = time.monotonic()
+        if call := await transitions.claim(self._engine.database, call_id, self._worker, self._lease):
+            return Claim(call, await self._skill_of(call), began + self._lease, has_policies=False)
+        found = await lookups.where(
+            self._engine.database, "id = %(id)s AND status = 'queued'", {"id": call_id}
+        )
+        return await self._take_under_policies(found[0]) if found else None
+
+    async def conclude(self, claim: Claim, verdict: Outcome | TryAgain, attempt: AttemptEnd) -> Call:
+        """Record the attempt's end, and give the call as it then stands. Safe to repeat."""
+        call = claim.call
+        # Most calls succeed with no policy to tell, and one statement does it all.
+        if (
+            isinstance(verdict, Outcome)
+            and not (verdict.error or claim.has_policies or call.cache_key)
+            and (ended := await transitions.end(self._engine.database, call, verdict, attempt))
+        ):
+            announce_end(self._engine, ended)
+            return ended.call
+        async with editing(self._engine, call) as edit:
+            if edit.call.claims == call.claims and edit.call.status == Status.RUNNING:
+                latest = await edit.conclude(verdict, attempt)
+            else:
+                latest = await self._report_late(edit, call, verdict, attempt)
+        await self._return_permit(claim)
+        return latest
+
+    async def suspend(self, claim: Claim, awaited: list[UUID], needed: int, log: str) -> Call | None:
+        async with self._engine.database.transaction() as transaction:
+            call = await transitions.suspend(transaction, claim.call, awaited, needed, log)
+        if call and call.status == Status.QUEUED:
+            self._engine.broker.publish(call)
+        await self._return_permit(claim)
+        return call
+
+    async def _take_under_policies(self, call: Call) -> Claim | None:
+        skill = await self._skill_of(call)
+        if skill.manifest.rate_limit and call.is_due:
+            await self._warm_up(skill)  # or a slow load would push this start into the next window
+        began = time.monotonic()
+        async with editing(self._engine, call) as edit:
+            if edit.call.status != Status.QUEUED:
+                return None
+            try:
+                if not await self._may_start(edit, skill):
+                    return None
+            except Rejection as rejection:
+                await edit.stop(Error.of(rejection))
+                return None
+            taken = await transitions.claim(
+                edit.transaction, call.id, self._worker, self._lease, policies_agree=True
+            )
+        return Claim(taken, skill, began + self._lease, has_policies=True) if taken else None
+
+    async def _may_start(self, edit: Edit, skill: SkillVersion) -> bool:
+        call = edit.call
+        await refuse_if_overtaken(edit.transaction, call)
+        if not call.is_due:
+            return False
+        if skill.manifest.breaker and call.attempts == 0:
+            await breaker.pass_through(edit.transaction, call)
+        return not (call.limited and await limits.hold_back(edit.transaction, call, skill.manifest))
+
+    async def _report_late(
+        self, edit: Edit, mine: Call, verdict: Outcome | TryAgain, attempt: AttemptEnd
+    ) -> Call:
+        """Someone else ended this attempt. If they could not know its outcome and we do, ours stands."""
+        call = edit.call
+        await transitions.report_late(edit.transaction, mine, attempt)
+        if (
+            call.claims == mine.claims
+            and call.status == Status.OUTCOME_UNKNOWN
+            and call.error
+            and call.stops_by
+        ):
+            if isinstance(verdict, Outcome) and verdict.status != Status.OUTCOME_UNKNOWN:
+                return await edit.settle(verdict)
+            if isinstance(verdict, TryAgain) and not verdict.cut_off and call.effects == "once":
+                error = Error(
+                    call.error.code, f"{call.skill} was interrupted, and did not take effect.", True
+                )
+                return await edit.settle(Outcome(Status.FAILED, error=error))
+        return await lookups.get(edit.transaction, call.id)
+
+    async def _return_permit(self, claim: Claim) -> None:
+        if permits := claim.skill.manifest.max_concurrency:
+            for call in await limits.release_for_free_permits(
+                self._engine.database, claim.call.skill, permits
+            ):
+                self._engine.broker.publish(call)
+
+    async def _skill_of(self, call: Call) -> SkillVersion:
+        version_id = call.version_id
+        assert version_id
+        return await until_available(lambda: self._engine.catalog.version(version_id))
+
+
+async def refuse_if_overtaken(queries: Queries, call: Call) -> None:
+    """Admission may be long past. Raise if something has happened since that forbids the call."""
+    sql = """
+        SELECT EXISTS (SELECT FROM skills WHERE name = %(skill)s AND disabled) AS disabled,
+               NOT EXISTS (SELECT FROM api_keys WHERE id = %(key_id)s AND revoked_at IS NULL) AS revoked"""
+    [row] = await queries.fetch(sql, {"skill": call.skill, "key_id": call.key_id})
+    if row["disabled"]:
+        raise Rejection(
+            Code.SKILL_DISABLED, f"{call.skill} has been disabled by an operator. Do not call it again."
+        )
+    if row["revoked"]:
+        raise Rejection(Code.FORBIDDEN, "The API key that made this call has been revoked.")
+    if call.status != Status.QUEUED or call.seconds_until(call.last_start) > 0:
+        return
+    if call.held_for:
+        raise limits.no_turn_in_time(call)
+    if call.last_start != call.deadline:
+        message = f"No worker could start {call.skill} before its caller's timeout."
+        raise Rejection(Code.OVERLOADED, message, retryable=True)
+    raise Rejection(
+        Code.DEADLINE_EXCEEDED, f"The deadline passed while {call.skill} was waiting to run.", retryable=True
+    )

@@ -1,0 +1,137 @@
+"""What people decide about a call: cancel, approve, deny, resolve."""
+
+import json
+import math
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from skillyard.calls import arguments, lookups, transitions
+from skillyard.calls.edits import Edit, editing
+from skillyard.calls.policies import approval
+from skillyard.calls.records import Call, Error, Outcome, Status
+from skillyard.calls.secrets import Scrubber, Sealed, unmask
+from skillyard.calls.submissions import Submission
+from skillyard.errors import Code, Conflict, Forbidden, Invalid, Rejection
+from skillyard.jsonvalues import encode, storable
+from skillyard.keys import Key
+from skillyard.registry.catalog import SkillVersion
+from skillyard.store.audit import audit
+
+if TYPE_CHECKING:
+    from skillyard.calls.engine import Engine
+
+
+class Decisions:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+
+    async def cancel(self, key: Key, call_id: UUID) -> None:
+        """Stops the call and all below it. One that has ended stays as it is."""
+        key.require("call")
+        call = await lookups.get(self._engine.database, call_id, key)
+        if call.caller != key.caller and not key.is_admin:
+            raise Forbidden("Only its caller or an admin may cancel a call.")
+        async with editing(self._engine, call) as edit:
+            if not edit.call.has_ended:
+                await edit.stop(Error(Code.CANCELLED, f"{call.skill} was cancelled by {key.caller}."))
+
+    async def approve(self, key: Key, call_id: UUID, edited: dict[str, Any] | None = None) -> None:
+        call = await self._for_approver(key, call_id)
+        if call.caller == key.caller and not key.is_admin:
+            raise Forbidden("A key cannot approve its own calls. Ask another approver, or an admin.")
+        skill, original = await self._skill_of(call), call.arguments
+        async with editing(self._engine, call) as edit:
+            _require_pending(edit.call)
+            [row] = await edit.transaction.fetch(
+                "SELECT secrets FROM calls WHERE id = %(id)s", {"id": call.id}
+            )
+            call.secrets = row["secrets"]
+            if edited is not None:
+                self._edit_arguments(call, skill, edited)
+            await transitions.restart_clocks(edit.transaction, edit.call)
+            if (approved := await transitions.approve(edit.transaction, call)) is None:
+                raise _expired()
+            before = None if edited is None else original
+            await approval.record(
+                edit.transaction, call, "approved", by=key.caller, original_arguments=before
+            )
+        self._engine.broker.publish(approved)
+
+    async def deny(self, key: Key, call_id: UUID, reason: str | None = None) -> None:
+        call = await self._for_approver(key, call_id)
+        reason = storable(reason) if reason else None
+        because = f" Their reason: {reason}" if reason else ""
+        message = f"A person refused {call.skill}, so it did not run. Do not send it again as it is.{because}"
+        async with editing(self._engine, call) as edit:
+            _require_pending(edit.call)
+            await approval.record(edit.transaction, call, "denied", by=key.caller, reason=reason)
+            await edit.stop(Error(Code.APPROVAL_DENIED, message, details={"reason": reason}))
+
+    async def resolve(self, key: Key, call_id: UUID, happened: bool, result: Any = None) -> None:
+        call = await self._for_approver(key, call_id)
+        if not happened and result is not None:
+            raise Invalid("What did not happen has no result. Leave `result` out.")
+        text = await self._checked_result(call, result) if happened else None
+        async with editing(self._engine, call) as edit:
+            if edit.call.status != Status.OUTCOME_UNKNOWN:
+                raise Conflict(
+                    f"Only an unknown outcome can be resolved, and this call is {edit.call.status}."
+                )
+            await edit.settle(Outcome(Status.SUCCEEDED, text) if happened else await _did_not_happen(edit))
+            details = {"skill": call.skill, "happened": happened}
+            await audit(edit.transaction, key.caller, "resolve", {str(call.id): details})
+
+    async def _for_approver(self, key: Key, call_id: UUID) -> Call:
+        key.require("approve")
+        return await lookups.get(self._engine.database, call_id, key)
+
+    def _edit_arguments(self, call: Call, skill: SkillVersion, edited: dict[str, Any]) -> None:
+        assert call.arguments
+        sealed = Sealed.parse(call.secrets) if call.secrets else Sealed(call.arguments, [])
+        real = unmask(edited, json.loads(call.arguments), json.loads(sealed.arguments))
+        submission = Submission(skill=call.skill, arguments=real).read(self._engine.settings)
+        secrets = Scrubber(sealed.values)
+        try:
+            arguments.attach(call, submission, skill, self._engine.digests, secrets)
+        except Rejection as rejection:
+            raise Invalid(f"The call still awaits approval. {secrets.text(str(rejection))}") from None
+
+    async def _checked_result(self, call: Call, result: Any) -> str:
+        settings, schema = self._engine.settings, (await self._skill_of(call)).output
+        text = encode(result, "result", max_bytes=settings.max_result_bytes, max_nesting=settings.max_nesting)
+        if result is not None and schema and (problem := schema.problem(result)):
+            raise Invalid(f"The result does not fit the output_schema of {call.skill}: {problem}")
+        return text
+
+    async def _skill_of(self, call: Call) -> SkillVersion:
+        if call.version_id is None:
+            raise Conflict(
+                f"This call was rejected, so there is nothing to decide: {call.error and call.error.code}."
+            )
+        return await self._engine.catalog.version(call.version_id)
+
+
+async def _did_not_happen(edit: Edit) -> Outcome:
+    call = edit.call
+    assert call.error
+    if (seconds := call.seconds_until(call.stops_by)) > 0:
+        raise Conflict(
+            f"The attempt could still be running. Check again in {math.ceil(seconds)} s, and then say so."
+        )
+    below = "request_id = %(request_id)s AND %(id)s = ANY(ancestors) AND status = 'outcome_unknown'"
+    if unknown := await lookups.where(
+        edit.transaction, below, {"request_id": call.request_id, "id": call.id}
+    ):
+        deepest = max(unknown, key=lambda child: child.depth)
+        raise Conflict(f"Resolve its child first: {deepest.skill}, call {deepest.id}.")
+    message = f"A person has checked that {call.skill} did not take effect. It may be sent again."
+    return Outcome(Status.FAILED, error=Error(call.error.code, message, retryable=True))
+
+
+def _require_pending(call: Call) -> None:
+    if call.status != Status.AWAITING_APPROVAL:
+        raise Conflict(f"This call is not awaiting approval; it is {call.status}.")
+
+
+def _expired() -> Conflict:
+    return Conflict("The time to approve this call has run out.")

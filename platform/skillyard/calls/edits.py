@@ -1,0 +1,139 @@
+"""Changing a call under lock, with all that follows for its children, its parent and its policies."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from skillyard.calls import transitions
+from skillyard.calls.policies import approval, breaker, cache, effects, limits
+from skillyard.calls.policies.effects import TryAgain
+from skillyard.calls.records import AttemptEnd, Call, Error, Outcome, Status
+from skillyard.errors import Code
+from skillyard.store.database import Transaction
+
+if TYPE_CHECKING:
+    from skillyard.calls.engine import Engine
+
+MAX_EFFECTS_LISTED = 100
+
+
+@asynccontextmanager
+async def editing(engine: "Engine", call: Call) -> AsyncIterator["Edit"]:
+    """Lock a call and its ancestors. What was done is announced once it is committed."""
+    async with engine.database.transaction() as transaction:
+        edit = Edit(engine, transaction, await transitions.lock(transaction, [*call.ancestors, call.id]))
+        yield edit
+    for announce in edit.afterwards:
+        announce()
+
+
+def announce_end(engine: "Engine", ended: transitions.Ended) -> None:
+    call = ended.call
+    engine.announcer.ended(call)
+    if ended.parent_lane and call.parent_id and call.finished_at:
+        engine.broker.nudge(call.parent_id, ended.parent_lane, call.finished_at)
+
+
+class Edit:
+    def __init__(self, engine: "Engine", transaction: Transaction, line: list[Call]) -> None:
+        self._engine = engine
+        self.transaction = transaction
+        *self._ancestors, self.call = line
+        self.afterwards: list[Callable[[], None]] = []
+
+    async def stop(self, error: Error) -> Call:
+        """End the call from outside. If it is running, its worker hears of this and kills the runner."""
+        return await self._stop(self.call, error, is_top=True)
+
+    async def conclude(self, verdict: Outcome | TryAgain, attempt: AttemptEnd) -> Call:
+        """Record the end of the running attempt."""
+        if isinstance(verdict, Outcome):
+            return await self._end(self.call, verdict, attempt, is_top=True)
+        queued = await transitions.requeue(
+            self.transaction, self.call, attempt, verdict.delay, verdict.cut_off
+        )
+        assert queued
+        self.afterwards.append(
+            partial(self._engine.announcer.will_retry, queued, attempt.error_code, verdict.delay)
+        )
+        return queued
+
+    async def settle(self, outcome: Outcome) -> Call:
+        """Settle an unknown outcome, and those of the ancestors that were unknown only because of it."""
+        settled = child = await self._settle(self.call, outcome)
+        for parent in reversed(self._ancestors):
+            cause = parent.error.details.get("child", {}).get("id") if parent.error else None
+            if parent.status != Status.OUTCOME_UNKNOWN or not parent.error or cause != str(child.id):
+                break
+            message = f"{parent.skill} stopped part-way, when the outcome of {child.skill} was still unknown."
+            error = Error(
+                parent.error.code, message, parent.effects != "once", {"child": parent.error.details["child"]}
+            )
+            child = await self._settle(parent, Outcome(Status.FAILED, error=error))
+        return settled
+
+    async def _settle(self, call: Call, outcome: Outcome) -> Call:
+        settled = await transitions.settle(self.transaction, call, await self._with_effects(call, outcome))
+        assert settled
+        self.afterwards.append(partial(self._engine.announcer.settled, settled))
+        return settled
+
+    async def _stop(self, call: Call, error: Error, *, is_top: bool) -> Call:
+        attempt = AttemptEnd(error.code, runner_stopped=False) if call.status == Status.RUNNING else None
+        return await self._end(call, effects.when_stopped(call, error), attempt, is_top=is_top)
+
+    async def _end(self, call: Call, outcome: Outcome, attempt: AttemptEnd | None, *, is_top: bool) -> Call:
+        assert call.version_id
+        transaction, manifest = (
+            self.transaction,
+            (await self._engine.catalog.version(call.version_id)).manifest,
+        )
+        if manifest.uses:
+            for child in await transitions.lock_open_children(transaction, call):
+                await self._stop(child, _parent_ended(call, outcome), is_top=False)
+            outcome = await self._with_effects(call, outcome)
+        if call.status == Status.AWAITING_APPROVAL:
+            await approval.record(transaction, call, "withdrawn")
+            await transitions.restart_clocks(transaction, call)
+        if call.held_for == limits.TURN:
+            await limits.give_up_turn(transaction, call)
+        if manifest.breaker and outcome.is_fault:
+            await breaker.count_fault(transaction, call, manifest.breaker)
+        elif manifest.breaker and outcome.status == Status.SUCCEEDED:
+            await breaker.count_success(transaction, call)
+        if manifest.cache and call.cache_key:
+            outcome = await cache.apply(transaction, call, outcome, manifest.cache)
+        ended = await transitions.end(transaction, call, outcome, attempt, wake_parent=is_top)
+        assert ended
+        self.afterwards.append(partial(announce_end, self._engine, ended))
+        return ended.call
+
+    async def _with_effects(self, call: Call, outcome: Outcome) -> Outcome:
+        """A failure must not hide what the call's descendants have done, or invite doing it again."""
+        if outcome.error is None:
+            return outcome
+        sql = """
+            SELECT id::text, skill, status FROM calls
+            WHERE request_id = %(request_id)s AND %(id)s = ANY(ancestors) AND effects <> 'none'
+              AND status IN ('succeeded', 'outcome_unknown') ORDER BY created_at LIMIT %(limit)s"""
+        parameters = {"request_id": call.request_id, "id": call.id, "limit": MAX_EFFECTS_LISTED}
+        if not (done := await self.transaction.fetch(sql, parameters)):
+            return outcome
+        names = (
+            row["skill"] + (" (outcome unknown)" if row["status"] != "succeeded" else "") for row in done
+        )
+        message = (
+            f"{outcome.error.message} Already run, and not to be repeated: {', '.join(dict.fromkeys(names))}."
+        )
+        return replace(
+            outcome,
+            error=Error(outcome.error.code, message, False, {**outcome.error.details, "effects": done}),
+        )
+
+
+def _parent_ended(parent: Call, outcome: Outcome) -> Error:
+    if outcome.error and outcome.error.code == Code.DEADLINE_EXCEEDED:
+        return Error(Code.DEADLINE_EXCEEDED, "The deadline passed.")
+    return Error(Code.CANCELLED, f"It was stopped because its parent, {parent.skill}, ended.")

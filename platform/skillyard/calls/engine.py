@@ -1,0 +1,93 @@
+"""The parts that every orchestrator and worker has, put together."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+from skillyard.calls import lookups
+from skillyard.calls.admission import Admission
+from skillyard.calls.announcer import Announcer
+from skillyard.calls.broker import Broker
+from skillyard.calls.decisions import Decisions
+from skillyard.calls.records import Call
+from skillyard.calls.requests import Requests
+from skillyard.calls.sessions import Sessions
+from skillyard.calls.submissions import Digests
+from skillyard.calls.watchers import Watchers
+from skillyard.errors import Unavailable
+from skillyard.keys import Keys
+from skillyard.registry.catalog import Catalog
+from skillyard.settings import Settings
+from skillyard.store.database import Database
+from skillyard.telemetry.traces import Traces
+
+
+class Engine:
+    def __init__(self, settings: Settings, database: Database, broker: Broker, digests: Digests) -> None:
+        self.settings = settings
+        self.database = database
+        self.broker = broker
+        self.digests = digests
+        self.catalog = Catalog(database)
+        self.keys = Keys(database)
+        self.sessions = Sessions(database, self.catalog)
+        self.requests = Requests(database, self.catalog, self.sessions)
+        self.watchers = Watchers(database)
+        self.traces = Traces()
+        self.announcer = Announcer(broker, self.traces)
+        self.admission = Admission(self)
+        self.decisions = Decisions(self)
+        self.is_closing = False
+
+    async def wait(self, call: Call, seconds: float) -> Call:
+        """The call once it has ended or needs a person, or as it stands after `seconds`."""
+        async for call in self.follow(call, seconds):  # noqa: B007, B020
+            pass
+        return call
+
+    async def follow(self, call: Call, seconds: float) -> AsyncIterator[Call]:
+        """The call each time that it may have changed, for as long as `wait` would wait."""
+        if call.has_ended or call.needs_approval or seconds <= 0:
+            return
+        until = time.monotonic() + seconds
+        with self.watchers.watch(call.id) as watch:
+            while not (call.has_ended or call.needs_approval or self.is_closing):
+                if (left := until - time.monotonic()) <= 0:
+                    return
+                await watch.changed(left)
+                try:
+                    call = await lookups.get(self.database, call.id)
+                except Unavailable:
+                    continue  # it was accepted, and a 503 now would suggest otherwise
+                yield call
+
+    def stop_waiting(self) -> None:
+        """Lets waiting callers go with their calls still open, so that a shutdown is prompt."""
+        self.is_closing = True
+        self.watchers.wake_all()
+
+
+@asynccontextmanager
+async def open_engine(settings: Settings) -> AsyncIterator[Engine]:
+    async with (
+        Database(settings.address("database_url"), connections=settings.database_connections) as database,
+        Broker(settings.address("broker_url")) as broker,
+    ):
+        engine = Engine(settings, database, broker, await Digests.of_installation(database))
+        await engine.catalog.refresh()
+        try:
+            yield engine
+        finally:
+            await engine.traces.flush()
+
+
+@asynccontextmanager
+async def in_background(*jobs: Coroutine[Any, Any, Any]) -> AsyncIterator[None]:
+    """Runs `jobs` beside the block. If one fails, so does the block: half a process is worse than none."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(job) for job in jobs]
+        yield
+        for task in tasks:
+            task.cancel()

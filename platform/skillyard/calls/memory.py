@@ -1,0 +1,80 @@
+"""`ctx.memory`: a small durable store for one caller, one skill, and one user or session."""
+
+import json
+import re
+from typing import Any, Literal
+
+from skillyard.calls.records import Call
+from skillyard.errors import Invalid, TooLarge
+from skillyard.jsonvalues import storable
+from skillyard.store.database import Transaction
+
+MAX_KEYS = 10_000
+MAX_VALUE_BYTES = 256 * 1024
+MAX_TERMS = 64
+
+Scope = Literal["user", "session", "caller"]
+
+_MINE = "caller = %(caller)s AND skill = %(skill)s AND owner = %(owner)s"
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+# Words, and every pair of characters in the scripts that put no space between words.
+_TERM = re.compile(
+    rf"(?=([{_UNSPACED}]{{2}}))|((?<![{_UNSPACED}])[{_UNSPACED}](?![{_UNSPACED}])|[^\W{_UNSPACED}]+)"
+)
+
+
+class Memory:
+    def __init__(self, transaction: Transaction, call: Call, scope: Scope) -> None:
+        self._transaction = transaction
+        self._mine = {"caller": call.caller, "skill": call.skill, "owner": _owner(call, scope)}
+
+    async def get(self, key: str) -> dict[str, Any]:
+        sql = f"SELECT value FROM memories WHERE {_MINE} AND key = %(key)s"
+        row = await self._transaction.fetch_one(sql, {**self._mine, "key": key})
+        return {"found": row is not None, "value": json.loads(row["value"]) if row else None}
+
+    async def set(self, key: str, value: str) -> None:
+        text = storable(" ".join([key, *_words_in(json.loads(value))]).casefold())
+        sql = f"""
+            INSERT INTO memories (caller, skill, owner, key, value, search_text)
+            SELECT %(caller)s, %(skill)s, %(owner)s, %(key)s, %(value)s, %(text)s
+            WHERE (SELECT count(*) FROM memories WHERE {_MINE} AND key <> %(key)s) < {MAX_KEYS}
+            ON CONFLICT (caller, skill, owner, key) DO UPDATE
+            SET value = excluded.value, search_text = excluded.search_text, updated_at = now() RETURNING 1"""
+        if not await self._transaction.fetch(sql, {**self._mine, "key": key, "value": value, "text": text}):
+            raise TooLarge(f"This memory already holds {MAX_KEYS:,} keys. Delete some first.")
+
+    async def delete(self, key: str) -> bool:
+        sql = f"DELETE FROM memories WHERE {_MINE} AND key = %(key)s RETURNING 1"
+        return bool(await self._transaction.fetch(sql, {**self._mine, "key": key}))
+
+    async def search(self, text: str, limit: int) -> list[dict[str, Any]]:
+        """Entries that hold the most of the text's terms, newest first. With no text, simply the newest."""
+        terms = list(dict.fromkeys(pair or word for pair, word in _TERM.findall(text.casefold())))[:MAX_TERMS]
+        sql = f"""
+            SELECT key, value FROM memories,
+                LATERAL (SELECT count(*) AS hits FROM unnest(%(terms)s::text[]) term
+                         WHERE strpos(search_text, term) > 0) found
+            WHERE {_MINE} AND (hits > 0 OR %(everything)s)
+            ORDER BY hits DESC, updated_at DESC, key LIMIT %(limit)s"""
+        parameters = {**self._mine, "terms": terms, "everything": not text.strip(), "limit": limit}
+        rows = await self._transaction.fetch(sql, parameters)
+        return [{"key": row["key"], "value": json.loads(row["value"])} for row in rows]
+
+
+def _owner(call: Call, scope: Scope) -> str:
+    if scope == "caller":
+        return "caller"
+    if scope == "user" and call.user_id is not None:
+        return f"user:{call.user_id}"
+    if call.session_id:
+        return f"session:{call.session_id}"
+    # One memory for all nameless users would show each what the others had said.
+    needs = "a user_id or a session" if scope == "user" else "a session"
+    raise Invalid(f"{call.skill} keeps a memory for each {scope}, so it must be called with {needs}.")
+
+
+def _words_in(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [word for item in value for word in _words_in(item)] if isinstance(value, list) else [str(value)]

@@ -1,0 +1,53 @@
+"""What a key may call within a request, and what to offer it in place of a name that does not exist."""
+
+from collections.abc import Iterable
+
+from rapidfuzz import fuzz, process, utils
+
+from skillyard.calls.requests import Request
+from skillyard.errors import Code, Rejection
+from skillyard.keys import Key, ungranted
+from skillyard.registry.catalog import Catalog, SkillVersion
+
+
+def missing_actions(actions: Iterable[str], key: Key, request: Request) -> list[str]:
+    return sorted({*ungranted(actions, key.actions), *ungranted(actions, request.actions)})
+
+
+def require_actions(skill: str, actions: frozenset[str], key: Key, request: Request) -> None:
+    if actions and (missing := missing_actions(actions, key, request)):
+        raise Rejection(
+            Code.FORBIDDEN,
+            f"{skill} needs {', '.join(missing)}, which is not granted here. Do not try again: tell the user.",
+            actions=missing,
+        )
+
+
+async def nearest_skills(catalog: Catalog, name: str, key: Key, request: Request) -> list[str]:
+    """Names like `name` that the caller may use, best first."""
+    matches = process.extract(
+        name[:128],
+        catalog.names(request.pin),
+        scorer=fuzz.ratio,
+        processor=utils.default_process,
+        score_cutoff=60,
+    )
+    usable = []
+    for match, _, _ in matches:
+        resolved = await catalog.resolve(match, request.pin)
+        if not missing_actions(resolved.actions, key, request):
+            usable.append(match)
+    return usable[:3]
+
+
+async def likely_meant(catalog: Catalog, name: str, request: Request) -> list[SkillVersion]:
+    """The skills that a rejected call may have been written for, whether or not they can be called."""
+    matches = process.extract(
+        name[:128],
+        list(catalog.index.timelines),
+        scorer=fuzz.ratio,
+        processor=utils.default_process,
+        score_cutoff=60,
+    )
+    outlines = (catalog.index.choose(match, request.pin) for match, _, _ in matches)
+    return [await catalog.version(outline.id) for outline in outlines if outline]

@@ -1,0 +1,48 @@
+"""Whether a person must agree before a call runs, and the record of what they said."""
+
+from functools import lru_cache
+from typing import Any
+
+from skillyard.calls.records import Call
+from skillyard.registry.manifest import Approval
+from skillyard.store.database import Transaction
+
+
+def is_needed(approval: Approval, arguments: dict[str, Any]) -> bool:
+    """Only a condition that is plainly false lets a call through. One that cannot be evaluated asks."""
+    if approval.when is None:
+        return True
+    try:
+        return _program(approval.when).execute({"args": arguments}) is not False
+    except Exception:
+        return True
+
+
+async def ask(transaction: Transaction, call: Call) -> None:
+    sql = "INSERT INTO approvals (call_id, expires_at) VALUES (%(id)s, %(expires_at)s)"
+    await transaction.fetch(sql, {"id": call.id, "expires_at": call.run_at})
+
+
+async def record(
+    transaction: Transaction,
+    call: Call,
+    decision: str,
+    *,
+    by: str | None = None,
+    reason: str | None = None,
+    original_arguments: str | None = None,
+) -> None:
+    """Only the first decision stands."""
+    sql = """
+        UPDATE approvals SET decision = %(decision)s, decided_by = %(by)s, decided_at = now(),
+            reason = %(reason)s, original_arguments = %(original)s
+        WHERE call_id = %(id)s AND decision IS NULL"""
+    parameters = {"id": call.id, "decision": decision, "by": by, "reason": reason}
+    await transaction.fetch(sql, {**parameters, "original": original_arguments})
+
+
+@lru_cache(maxsize=1024)
+def _program(condition: str) -> Any:
+    import cel  # a fifth of a second, which most processes never need
+
+    return cel.compile(condition)

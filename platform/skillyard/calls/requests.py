@@ -1,0 +1,140 @@
+"""A request is one user turn. It owns the budget, the depth limit and the trace."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from uuid import UUID
+
+from skillyard.calls.records import new_id
+from skillyard.calls.sessions import Session, Sessions
+from skillyard.errors import Conflict, Invalid, NotFound
+from skillyard.keys import Key
+from skillyard.registry.catalog import Catalog, Pin
+from skillyard.store.database import Database, Row
+
+DEFAULT_MAX_CALLS = 25
+DEFAULT_MAX_DEPTH = 3
+DEFAULT_DEADLINE_SECONDS = 3600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """What a caller says about the request that a call belongs to."""
+
+    request_id: UUID | None = None
+    session_id: UUID | None = None
+    user_id: str | None = None
+    max_calls: int | None = None
+    max_depth: int | None = None
+    deadline_seconds: float | None = None
+
+
+@dataclass(slots=True)
+class Request:
+    id: UUID
+    caller: str
+    session: Session | None
+    user_id: str | None
+    pin: Pin
+    max_calls: int
+    max_depth: int
+    deadline_seconds: float
+    traceparent: str | None = None
+    calls_used: int = 0
+    created_at: datetime | None = None
+
+    @property
+    def is_stored(self) -> bool:
+        return self.created_at is not None
+
+    @property
+    def session_id(self) -> UUID | None:
+        return self.session.id if self.session else None
+
+    @property
+    def actions(self) -> list[str] | None:
+        return self.session.actions if self.session else None
+
+
+class Requests:
+    def __init__(self, database: Database, catalog: Catalog, sessions: Sessions) -> None:
+        self._database = database
+        self._catalog = catalog
+        self._sessions = sessions
+
+    async def for_scope(self, key: Key, scope: Scope) -> Request:
+        """The request that `scope` names or, if none, one that is stored along with its first call."""
+        if scope.request_id is None:
+            return await self._draft(key, scope, new_id())
+        request = await self.get(scope.request_id, None if key.is_admin else key.caller)
+        if name := _first_difference(scope, request):
+            raise Invalid(
+                f"{name} differs from that of request {request.id}. Leave it out, or open a new request."
+            )
+        return request
+
+    async def open(self, key: Key, scope: Scope, traceparent: str | None) -> Request:
+        """Opening a `scope.request_id` again gives the same request, so a client may resend."""
+        await self._catalog.refresh()
+        draft = await self._draft(key, scope, scope.request_id or new_id())
+        sql = """
+            INSERT INTO requests (id, caller, session_id, user_id, revision, max_calls, max_depth,
+                                  deadline_seconds, traceparent)
+            VALUES (%(id)s, %(caller)s, %(session_id)s, %(user_id)s, %(revision)s, %(max_calls)s,
+                    %(max_depth)s, %(deadline_seconds)s, %(traceparent)s)
+            ON CONFLICT (id) DO UPDATE SET id = excluded.id RETURNING *"""
+        parameters = {name: getattr(draft, name) for name in Request.__slots__}
+        parameters.update(session_id=draft.session_id, revision=draft.pin.revision, traceparent=traceparent)
+        [row] = await self._database.fetch(sql, parameters)
+        request = await self._from_row(row)
+        if request.caller != key.caller or _first_difference(scope, request):
+            raise Conflict(
+                f"The id {request.id} belongs to another request. Leave it out, or make a new one."
+            )
+        return request
+
+    async def get(self, request_id: UUID, caller: str | None = None) -> Request:
+        """With a caller, only a request that is theirs."""
+        row = await self._database.fetch_one("SELECT * FROM requests WHERE id = %(id)s", {"id": request_id})
+        if row is None or caller not in (None, row["caller"]):
+            raise NotFound(f"There is no request {request_id}. Open one with POST /v1/requests.")
+        return await self._from_row(row)
+
+    async def adopt_trace(self, request: Request, traceparent: str) -> str:
+        """A request's trace is that of its first call, unless it was opened with one."""
+        if request.traceparent is None and request.is_stored:
+            sql = """
+                UPDATE requests SET traceparent = coalesce(traceparent, %(traceparent)s)
+                WHERE id = %(id)s RETURNING traceparent"""
+            [row] = await self._database.fetch(sql, {"id": request.id, "traceparent": traceparent})
+            traceparent = row["traceparent"]
+        request.traceparent = request.traceparent or traceparent
+        return request.traceparent
+
+    async def _draft(self, key: Key, scope: Scope, request_id: UUID) -> Request:
+        session = await self._sessions.get(scope.session_id, key) if scope.session_id else None
+        user_id = scope.user_id
+        if session and session.user_id is not None:
+            if user_id not in (None, session.user_id):
+                raise Invalid(f"Session {session.id} belongs to another user_id. Open one for this user.")
+            user_id = session.user_id
+        return Request(
+            request_id,
+            key.caller,
+            session,
+            user_id,
+            session.pin if session else Pin(self._catalog.revision, {}, str(request_id)),
+            scope.max_calls or DEFAULT_MAX_CALLS,
+            scope.max_depth or DEFAULT_MAX_DEPTH,
+            scope.deadline_seconds or DEFAULT_DEADLINE_SECONDS,
+        )
+
+    async def _from_row(self, row: Row) -> Request:
+        session = await self._sessions.get(row["session_id"]) if row["session_id"] else None
+        pin = session.pin if session else Pin(row["revision"], {}, str(row["id"]))
+        stored = {name: row[name] for name in Request.__slots__ if name in row}
+        return Request(**stored, session=session, pin=pin)
+
+
+def _first_difference(scope: Scope, request: Request) -> str | None:
+    names = ("session_id", "user_id", "max_calls", "max_depth", "deadline_seconds")
+    return next((name for name in names if getattr(scope, name) not in (None, getattr(request, name))), None)

@@ -1,0 +1,65 @@
+"""A session is one conversation. It pins versions, and may narrow what its key grants."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from uuid import UUID
+
+from cachetools import LRUCache
+
+from skillyard.calls.records import new_id
+from skillyard.errors import NotFound
+from skillyard.jsonvalues import dumps
+from skillyard.keys import Key
+from skillyard.registry.catalog import Catalog, Pin
+from skillyard.store.database import Database, Row
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    id: UUID
+    caller: str
+    user_id: str | None
+    pin: Pin
+    actions: list[str] | None
+    created_at: datetime
+
+
+class Sessions:
+    def __init__(self, database: Database, catalog: Catalog) -> None:
+        self._database = database
+        self._catalog = catalog
+        self._recent: LRUCache[UUID, Session] = LRUCache(10_000)  # a session never changes
+
+    async def open(
+        self, key: Key, user_id: str | None, pins: dict[str, str], actions: list[str] | None
+    ) -> Session:
+        await self._catalog.refresh()
+        session_id = new_id()
+        pin = Pin(self._catalog.revision, pins, str(session_id))
+        if pins:
+            await self._catalog.check_pins(pin)
+        sql = """
+            INSERT INTO sessions (id, caller, user_id, revision, pins, actions)
+            VALUES (%(id)s, %(caller)s, %(user_id)s, %(revision)s, %(pins)s, %(actions)s) RETURNING *"""
+        parameters = {"id": session_id, "caller": key.caller, "user_id": user_id, "actions": actions}
+        [row] = await self._database.fetch(sql, {**parameters, "revision": pin.revision, "pins": dumps(pins)})
+        return self._remember(row)
+
+    async def get(self, session_id: UUID, key: Key | None = None) -> Session:
+        """With a key, only a session that is its caller's, unless it is an admin's."""
+        session = self._recent.get(session_id)
+        if session is None:
+            row = await self._database.fetch_one(
+                "SELECT * FROM sessions WHERE id = %(id)s", {"id": session_id}
+            )
+            session = self._remember(row) if row else None
+        if session is None or (key and key.caller != session.caller and not key.is_admin):
+            raise NotFound(f"There is no session {session_id}. Open one with POST /v1/sessions.")
+        return session
+
+    def _remember(self, row: Row) -> Session:
+        pin = Pin(row["revision"], json.loads(row["pins"]), str(row["id"]))
+        session = Session(row["id"], row["caller"], row["user_id"], pin, row["actions"], row["created_at"])
+        self._recent[session.id] = session
+        return session

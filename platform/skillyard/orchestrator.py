@@ -1,0 +1,84 @@
+"""`skillyard serve`: the API, with the reconciler beside it. It holds no state, so run as many as needed."""
+
+import asyncio
+import gc
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import structlog
+import uvicorn
+import uvloop
+
+from skillyard.calls.engine import in_background, open_engine
+from skillyard.calls.reconciler import Reconciler
+from skillyard.calls.watchers import CHANGES, ROOTS_ENDED
+from skillyard.errors import SkillyardError
+from skillyard.protocols.http.app import create_app
+from skillyard.registry.watch import publish_and_watch
+from skillyard.settings import Settings
+from skillyard.store.migrate import require_current_schema
+from skillyard.telemetry.logs import configure_logging
+
+log = structlog.get_logger()
+
+
+def serve(settings: Settings, host: str, port: int, skills: Path | None) -> None:
+    configure_logging(settings)
+    require_current_schema(settings.address("database_url"))
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise SkillyardError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    try:
+        uvloop.run(_serve(settings, listener, skills))
+    except* SkillyardError as failures:
+        raise failures.exceptions[0] from None
+
+
+async def _serve(settings: Settings, listener: socket.socket, skills: Path | None) -> None:
+    async with open_engine(settings) as engine:
+        ready = asyncio.Event()
+        jobs = [
+            engine.catalog.follow(),
+            engine.watchers.listen(ROOTS_ENDED, CHANGES),
+            Reconciler(engine).run(),
+        ]
+        if skills:
+            jobs.append(publish_and_watch(engine.database, engine.catalog, settings, skills, ready))
+        else:
+            ready.set()
+        config = uvicorn.Config(
+            create_app(engine, ready),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=5,
+        )
+        server = _Server(config)
+
+        def stop() -> None:
+            server.should_exit = True
+            engine.stop_waiting()
+
+        for stopping in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(stopping, stop)
+        gc.freeze()
+        log.info("orchestrator_listening", port=listener.getsockname()[1])
+        async with in_background(*jobs):
+            await server.serve([listener])
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Uvicorn would raise the signal again once it has stopped, before spans and events are sent."""
+        yield

@@ -1,0 +1,86 @@
+"""What every route starts from: the engine, the caller's key and a checked body."""
+
+import json
+from difflib import get_close_matches
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel, ValidationError
+
+from skillyard.calls.engine import Engine
+from skillyard.errors import Invalid, TooLarge, Unauthenticated
+from skillyard.jsonvalues import shorten, storable
+from skillyard.keys import Key
+
+Body = TypeVar("Body", bound=BaseModel)
+
+_bearer = HTTPBearer(auto_error=False, description="An API key from `skillyard keys create`.")
+
+
+async def _engine(request: Request) -> Engine:
+    engine: Engine = request.app.state.engine
+    return engine
+
+
+async def _key(
+    request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+) -> Key:
+    if given is None:
+        raise Unauthenticated("Send an API key in the header `Authorization: Bearer KEY`.")
+    return await (await _engine(request)).keys.authenticate(given.credentials)
+
+
+Services = Annotated[Engine, Depends(_engine)]
+Caller = Annotated[Key, Depends(_key)]
+
+
+async def read_body(request: Request, model: type[Body], *, max_bytes: int = 256 * 1024) -> Body:
+    """Read here, not by FastAPI, so that the key is checked first and a long body is refused unread."""
+    too_large = TooLarge(f"The request's body is over the limit of {max_bytes:,} bytes.")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > max_bytes:
+            raise too_large
+    try:
+        return model.model_validate(json.loads(body or "{}"))
+    except RecursionError:
+        raise TooLarge("The request's body is nested too deeply.") from None
+    except ValidationError as error:
+        raise Invalid(describe(error.errors(), list(model.model_fields))) from None
+    except ValueError as error:
+        raise Invalid(f"The request's body is not JSON: {error}.") from None
+
+
+def describe(errors: Any, known: list[str]) -> str:
+    """Names each bad field, and never its value."""
+    problems = []
+    for error in errors[:10]:
+        field = shorten(storable(".".join(map(str, error["loc"]))), 80) or "body"
+        if error["type"] == "extra_forbidden":
+            nearest = get_close_matches(field, known, 1)
+            problems.append(f"{field}: unknown field" + (f"; did you mean {nearest[0]}?" if nearest else ""))
+        elif error["type"] == "model_type":
+            problems.append(f"{field}: should be a JSON object")
+        else:
+            problems.append(f"{field}: {error['msg']}")
+    return "; ".join(problems)
+
+
+def documents(model: type[BaseModel]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads `model` with `read_body`."""
+    schema = model.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, dict):
+            if isinstance(node.get("$ref"), str):
+                return inline(definitions[node["$ref"].rpartition("/")[2]])
+            return {name: inline(item) for name, item in node.items()}
+        return [inline(item) for item in node] if isinstance(node, list) else node
+
+    content = {"application/json": {"schema": inline(schema)}}
+    return {"requestBody": {"required": bool(schema.get("required")), "content": content}}

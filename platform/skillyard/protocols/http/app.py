@@ -1,0 +1,68 @@
+"""The orchestrator's routes, and how failures look over HTTP."""
+
+import asyncio
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from skillyard import errors
+from skillyard.calls.engine import Engine
+from skillyard.jsonvalues import storable
+from skillyard.protocols.http import call_routes, key_routes, registry_routes, session_routes
+from skillyard.protocols.http.access import describe
+
+_FAILURES: dict[type[Exception], tuple[int, str]] = {
+    errors.TooLarge: (413, "too_large"),
+    errors.Unauthenticated: (401, "unauthenticated"),
+    errors.Forbidden: (403, "forbidden"),
+    errors.NotFound: (404, "not_found"),
+    errors.Conflict: (409, "conflict"),
+    errors.Unavailable: (503, "unavailable"),
+    errors.SkillyardError: (422, "invalid"),
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+
+def create_app(engine: Engine, ready: asyncio.Event) -> FastAPI:
+    # The interactive pages are off because they load scripts from a CDN.
+    app = FastAPI(title="Skillyard", version=version("skillyard"), docs_url=None, redoc_url=None)
+    app.state.engine = engine
+    for routes in (call_routes, session_routes, registry_routes, key_routes):
+        app.include_router(routes.router)
+    for failure in (errors.SkillyardError, RequestValidationError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(failure, _explain)
+
+    @app.get("/healthz", tags=["health"])
+    async def is_alive() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/readyz", tags=["health"])
+    async def is_ready() -> dict[str, str]:
+        """200 once calls can be accepted. That takes Postgres, but not Redis or a worker."""
+        if not ready.is_set():
+            raise errors.Unavailable("The skills folder is still being published.")
+        try:
+            await engine.database.fetch("SELECT 1")
+        except errors.Unavailable:
+            # Anyone may ask, so the cause, which names the host, stays out.
+            raise errors.Unavailable("Postgres is not answering.") from None
+        return {"status": "ok"}
+
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        code = "not_found" if error.status_code == 404 else "invalid"
+        message = f"{error.detail}. The routes are described at /openapi.json."
+        return JSONResponse({"error": {"code": code, "message": message}}, error.status_code, error.headers)
+    if isinstance(error, RequestValidationError):
+        error = errors.Invalid(describe(error.errors(), []))
+    status, code = next((how for kind, how in _FAILURES.items() if isinstance(error, kind)), (400, "invalid"))
+    return JSONResponse(
+        {"error": {"code": code, "message": storable(str(error))}}, status, _HEADERS.get(status)
+    )

@@ -1,0 +1,134 @@
+"""One run of one attempt: get a runner, execute, and record what came of it."""
+
+import asyncio
+import time
+from typing import TYPE_CHECKING
+
+from skillyard.calls import lookups, transitions
+from skillyard.calls.claims import Claim
+from skillyard.calls.records import Call, Status
+from skillyard.calls.secrets import Scrubber, Sealed
+from skillyard.errors import Code
+from skillyard.store.database import until_available
+from skillyard_worker import verdicts
+from skillyard_worker.children import Children
+from skillyard_worker.isolation.jobs import Job, LoadFailed, Report
+from skillyard_worker.isolation.runner import Runner
+from skillyard_worker.operations import Operations
+from skillyard_worker.slot import Slot
+
+if TYPE_CHECKING:
+    from skillyard_worker.supervisor import Supervisor
+
+
+class Attempt:
+    def __init__(self, supervisor: "Supervisor", claim: Claim, slot: Slot) -> None:
+        self.supervisor = supervisor
+        self.engine = supervisor.engine
+        self.claim = claim
+        self.call, self.skill = claim.call, claim.skill
+        self.slot = slot
+        self.runner: Runner | None = None
+        self.secrets = Scrubber()
+        self.children = Children(self)
+        self.operations = Operations(self)
+        self._claimed_at = time.monotonic()
+        self._is_interrupted = False
+        self._checking: asyncio.Task[None] | None = None
+        self._must_check = False
+        self.ends_in = 0.0  # seconds from the claim to the timeout
+        self.is_cut_by_deadline = False
+
+    async def run(self) -> Call | None:
+        self.engine.announcer.started(self.call)
+        with self.engine.watchers.calling(self.call.id, self.check_standing):
+            try:
+                report: Report | LoadFailed = await self._execute()
+            except LoadFailed as failure:
+                report = failure
+            finally:
+                self.runner = None
+                await self.children.close()
+                if self._checking:
+                    self._checking.cancel()
+        # A result in hand is kept until it can be written.
+        if isinstance(report, Report) and report.kind == "stopped" and (wait := self.children.suspension):
+            log = verdicts.recordable(self, report.log)
+            if suspended := await until_available(
+                lambda: self.supervisor.claims.suspend(self.claim, *wait, log)
+            ):
+                return suspended
+        verdict, end = verdicts.judge(self, report)
+        return await until_available(lambda: self.supervisor.claims.conclude(self.claim, verdict, end))
+
+    def interrupt(self) -> None:
+        self._is_interrupted = True
+        if self.runner:
+            self.runner.stop()
+
+    def check_standing(self) -> None:
+        """Look at whether the call is still ours, because of a notice or a lease that was not renewed."""
+        self._must_check = True
+        if self._checking is None or self._checking.done():
+            self._checking = asyncio.create_task(self._stop_if_lost())
+
+    async def _stop_if_lost(self) -> None:
+        while self._must_check:
+            self._must_check = False
+            [now] = await until_available(
+                lambda: lookups.where(self.engine.database, "id = %(id)s", {"id": self.call.id})
+            )
+            is_mine = now.claims == self.call.claims
+            # Nobody will run a `once` call again, so its late result is the best that can be had.
+            is_given_up = (
+                now.status == Status.OUTCOME_UNKNOWN and now.error and now.error.code == Code.WORKER_LOST
+            )
+            if not (is_mine and (now.status == Status.RUNNING or (is_given_up and now.effects == "once"))):
+                self.interrupt()
+
+    async def _execute(self) -> Report:
+        call, runners = self.call, self.supervisor.runners
+        assert call.arguments
+        sealed = Sealed.parse(call.secrets) if call.secrets else Sealed(call.arguments, [])
+        secrets = runners.secrets(self.skill)
+        self.secrets = Scrubber([*sealed.values, *filter(None, secrets.values())])
+        is_slow_to_start = not runners.is_warm(self.skill) or call.claims > 1
+        if is_slow_to_start and not await self._mark_started(False):
+            return Report("stopped", started=False)
+        await self.children.load_record()
+        runner = await runners.acquire(self.skill)
+        if (is_slow_to_start and not await self._mark_started(True)) or self._is_interrupted:
+            runner.release()
+            return Report("stopped", started=False)
+        self.runner = runner
+        return await runner.run(self._job(sealed.arguments, secrets), self.operations.answer)
+
+    async def _mark_started(self, started: bool) -> bool:
+        lease = self.engine.settings.lease_seconds
+
+        async def mark() -> bool:
+            self.claim.lease_until = time.monotonic() + lease
+            return await transitions.mark_code_started(self.engine.database, self.call, started, lease)
+
+        return await until_available(mark)
+
+    def _job(self, arguments: str, secrets: dict[str, str]) -> Job:
+        call, elapsed = self.call, time.monotonic() - self._claimed_at
+        own_end = elapsed + self.skill.manifest.execute.timeout_seconds
+        self.ends_in = min(own_end, call.seconds_until(call.deadline))
+        self.is_cut_by_deadline = self.ends_in < own_end
+        timeout = max(self.ends_in - elapsed, 0.001)
+        return Job(
+            call_id=str(call.id),
+            request_id=str(call.request_id),
+            session_id=str(call.session_id) if call.session_id else None,
+            user_id=call.user_id,
+            idempotency_key=str(call.id),
+            attempt=call.attempts,
+            deadline=time.time() + timeout,
+            arguments=arguments,
+            secrets=secrets,
+            timeout=timeout,
+            lease_until=self.claim.lease_until,
+            rerunnable=call.effects != "once",
+        )

@@ -1,0 +1,28 @@
+"""One unit of a worker's concurrency, which a waiting parent lends to its children."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+
+class Slot:
+    """It stays taken until all that was started in it is done: a child outlives its parent's attempt."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def run_to_the_end(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await `work`, which goes on even if the wait is cancelled."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return await asyncio.shield(task)

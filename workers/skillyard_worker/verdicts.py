@@ -1,0 +1,94 @@
+"""From a runner's report to what goes on record."""
+
+import json
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from skillyard.calls.policies import effects
+from skillyard.calls.policies.effects import Fault, TryAgain
+from skillyard.calls.records import AttemptEnd, Error, Outcome, Status
+from skillyard.errors import Code
+from skillyard.jsonvalues import storable
+from skillyard_worker.isolation.jobs import LoadFailed, Report
+
+if TYPE_CHECKING:
+    from skillyard_worker.attempt import Attempt
+
+
+def judge(attempt: "Attempt", report: Report | LoadFailed) -> tuple[Outcome | TryAgain, AttemptEnd]:
+    if isinstance(report, LoadFailed):
+        message = f"{attempt.call.skill} could not be started: {report.message}"
+        finding: Outcome | Fault = Fault(report.code, message, may_have_acted=False)
+    else:
+        finding = _read(attempt, report)
+    verdict: Outcome | TryAgain
+    if isinstance(finding, Fault):
+        fault = replace(finding, message=attempt.secrets.text(finding.message))
+        code: Code | None = fault.code
+        verdict = effects.after_fault(attempt.call, fault, attempt.skill.manifest.retry)
+    else:
+        code, verdict = finding.error.code if finding.error else None, finding
+    traceback = report.traceback or (finding.message if isinstance(finding, Fault) else None)
+    return verdict, AttemptEnd(
+        code, traceback and recordable(attempt, traceback), recordable(attempt, report.log)
+    )
+
+
+def recordable(attempt: "Attempt", text: str) -> str:
+    return storable(attempt.secrets.text(text))
+
+
+def _read(attempt: "Attempt", report: Report) -> Outcome | Fault:
+    call, children = attempt.call, attempt.children
+    if children.mismatch:
+        return _stopped(attempt, report, Error(Code.REPLAY_MISMATCH, children.mismatch))
+    match report.kind:
+        case "result":
+            assert report.result is not None
+            return _accept(attempt, report.result)
+        case "skill_error":
+            return _failed(Code.SKILL_ERROR, attempt.secrets.text(report.message))
+        case "retry":
+            message = f"{call.skill} could not do its work just now. {report.message}".strip()
+            return Fault(Code.EXCEPTION, message, may_have_acted=False, retry_after=report.retry_after)
+        case "child_failed" if child := children.failed.get(report.child_id or ""):
+            return effects.after_child_error(call, child)
+        case "child_failed" if attempt.operations.refusal:
+            return _failed(Code.FORBIDDEN, attempt.operations.refusal)
+        case "child_failed" | "exception":
+            message = f"{call.skill} raised {report.exception_type or 'CallFailed'}."
+            hint = report.message if report.kind == "exception" else ""
+            return Fault(Code.EXCEPTION, f"{message} {hint}".strip(), report.started)
+        case "timeout" if attempt.is_cut_by_deadline:
+            message = f"The deadline passed while {call.skill} was running."
+            return _stopped(attempt, report, Error(Code.DEADLINE_EXCEEDED, message))
+        case "timeout":
+            message = f"{call.skill} was stopped at its timeout of {call.timeout_seconds:g} s."
+            return Fault(Code.TIMEOUT, message, report.started, is_own=not children.were_awaited)
+        case "invalid_output" | "crashed" | "out_of_memory":
+            return Fault(
+                Code(report.kind), f"{call.skill} failed: {report.message.rstrip('.')}.", report.started
+            )
+        case "stopped":
+            return Fault(Code.CANCELLED, f"{call.skill} was stopped.", report.started, is_own=False)
+        case "lease_lost":
+            return effects.worker_lost(call, report.started)
+
+
+def _accept(attempt: "Attempt", result: str) -> Outcome | Fault:
+    schema = attempt.skill.output
+    if schema and (problem := schema.problem(json.loads(result))):
+        return Fault(
+            Code.INVALID_OUTPUT,
+            f"The result of {attempt.call.skill} does not fit its output_schema: {problem}",
+        )
+    return Outcome(Status.SUCCEEDED, attempt.secrets.json(result), stale=attempt.children.any_stale)
+
+
+def _failed(code: Code, message: str) -> Outcome:
+    return Outcome(Status.FAILED, error=Error(code, message))
+
+
+def _stopped(attempt: "Attempt", report: Report, error: Error) -> Outcome:
+    acted = report.started and error.code != Code.REPLAY_MISMATCH
+    return effects.when_stopped(replace(attempt.call, code_started=acted), error)
