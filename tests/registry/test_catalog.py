@@ -7,7 +7,7 @@ import pytest
 from skillyard.errors import Conflict, Invalid, NotFound, Rejection, Unavailable
 from skillyard.registry import catalog as catalog_module
 from skillyard.registry.catalog import Catalog, Pin
-from support.registry import Registry, build
+from support.registry import Registry, build, until
 
 pytestmark = pytest.mark.anyio
 
@@ -25,12 +25,6 @@ class Observed:
         rows = await self.database.fetch(sql, parameters)
         self.rows += len(rows)
         return rows
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def test_a_resolution_gathers_what_the_skill_can_reach(registry):

@@ -1,5 +1,7 @@
 """A registry on a real database, with builds made in memory."""
 
+import asyncio
+
 from skillyard.errors import Rejection
 from skillyard.registry import releases
 from skillyard.registry.bundle import Build, pack
@@ -26,6 +28,12 @@ def build(label, *uses, code="def run(ctx): ...", lock=None, **fields):
 
 def takes(required=(), **properties):
     return {"type": "object", "properties": properties, "required": list(required)}
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.01)
 
 
 class Registry:
