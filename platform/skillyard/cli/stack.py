@@ -22,7 +22,7 @@ def up(
     ] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The API's port; 0 picks a free one.")] = 8400,
     workers: Annotated[int, typer.Option(min=0, max=16, help="Worker processes.")] = 1,
-    concurrency: Annotated[int, typer.Option(min=1, help="Calls that each worker runs at once.")] = 8,
+    concurrency: Annotated[int, typer.Option(min=1, max=5000, help="Calls at once in each worker.")] = 32,
     home: Home = None,
 ) -> None:
     """Run the whole stack on this machine, until Ctrl-C."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import httpx
 
+from skillyard.errors import SkillyardError
 from skillyard.stack.part import Part
 from skillyard.stack.ports import HOST
 
@@ -21,6 +22,11 @@ class Command(Part):
 
     def spawn(self) -> None:
         self._launch([*SKILLYARD, *self.arguments], self.env)
+
+    def failure(self, what: str) -> SkillyardError:
+        """A command that says what is wrong needs no log around it."""
+        _, says, message = f"\n{self.log_since_start()}".partition("\nerror: ")
+        return SkillyardError(f"{self.name} {what}: {message.rstrip()}") if says else super().failure(what)
 
 
 class Orchestrator(Command):

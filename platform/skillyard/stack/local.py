@@ -35,7 +35,7 @@ class LocalStack:
         skills: Path | None = None,
         port: int | None = None,
         workers: int = 1,
-        concurrency: int = 8,
+        concurrency: int = 32,
     ) -> None:
         self.home = StackHome(settings.home)
         self.addresses: dict[str, str] = {}
