@@ -1,0 +1,124 @@
+"""Drives a `Runners` pool directly, from plain synchronous tests."""
+
+import asyncio
+import itertools
+import json
+import textwrap
+import threading
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+from skillyard.registry import bundle
+from skillyard.registry.catalog import SkillVersion
+from skillyard.registry.manifest import Manifest
+from skillyard.settings import Settings
+from skillyard_worker.isolation.jobs import Job
+from skillyard_worker.isolation.pool import Runners
+
+_IDS = itertools.count(1)
+# Most test skills need a few of these, and none is slow to import.
+_IMPORTS = "import os, signal, socket, subprocess, sys, threading, time\n"
+
+
+async def refuse(request):
+    return {"refused": "Nothing answers in this test."}
+
+
+def job(arguments=None, **overrides):
+    fields = {
+        "call_id": str(uuid.uuid4()),
+        "request_id": "request",
+        "session_id": None,
+        "user_id": "u-17",
+        "idempotency_key": "key",
+        "attempt": 1,
+        "deadline": time.time() + 3600,
+        "arguments": json.dumps(arguments or {}, ensure_ascii=False),
+        "secrets": {},
+        "timeout": 60,
+        "lease_until": time.monotonic() + 120,
+        "rerunnable": True,
+    }
+    return Job(**fields | overrides)
+
+
+def is_dead(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Pool:
+    """A pool whose event loop runs in a thread."""
+
+    def __init__(self, folder, concurrency=4, **settings):
+        folder = Path(folder)
+        self.settings = Settings(**{"home": folder / "home", "cache_dir": folder / "cache", **settings})
+        self.runners = Runners(self.settings, self._fetch, concurrency=concurrency)
+        self.fetches = 0
+        self._bundles = {}
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        self.wait(self.runners.__aenter__())
+        self.watchdog = psutil.Process(self.runners._host.watchdog._process.pid)
+        return self
+
+    def __exit__(self, *error):
+        self.wait(self.runners.__aexit__(*error))
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def skill(self, code, *, name=None, files=None, lock=None, schema=None, **execute):
+        number = next(_IDS)
+        manifest = Manifest.model_validate(
+            {
+                "name": name or f"skill_{number}",
+                "version": f"1.0.{number}",
+                "description": "Does what its test needs.",
+                "input_schema": schema or {"type": "object"},
+                "execute": json.loads(json.dumps(execute, default=str)),
+            }
+        )
+        sources = {
+            manifest.execute.entry.partition(":")[0]: _IMPORTS + textwrap.dedent(code),
+            **(files or {}),
+        }
+        packed = bundle.pack({path: text.encode() for path, text in sources.items()})
+        self._bundles[bundle.digest(packed)] = packed
+        return SkillVersion(number, manifest.name, manifest.version, manifest, bundle.digest(packed), lock)
+
+    def start(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def wait(self, coroutine):
+        return self.start(coroutine).result()
+
+    async def attempt(self, skill, arguments=None, answer=refuse, **overrides):
+        runner = await self.runners.acquire(skill)
+        return await runner.run(job(arguments, **overrides), answer)
+
+    def run(self, skill, arguments=None, answer=refuse, **overrides):
+        return self.wait(self.attempt(skill, arguments, answer, **overrides))
+
+    def result(self, skill, arguments=None, answer=refuse, **overrides):
+        report = self.run(skill, arguments, answer, **overrides)
+        assert report.kind == "result", report
+        return json.loads(report.result)
+
+    def processes(self):
+        """Templates, runners and what they started."""
+        found = self.watchdog.children(recursive=True)
+        inner = {process.pid for process in self.watchdog.children()}
+        return [process for process in found if process.pid not in inner and not is_dead(process.pid)]
+
+    async def _fetch(self, digest):
+        self.fetches += 1
+        return self._bundles[digest]

@@ -1,0 +1,136 @@
+"""A runner's one socket, and the line that `ctx` has on it during an attempt."""
+
+import itertools
+import json
+import os
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+from skillyard import jsonvalues
+from skillyard.errors import SkillyardError, TooLarge
+from skillyard_worker.isolation.wire import HEADER, MAX_REQUESTS_IN_FLIGHT, Frame
+
+Message = dict[str, Any]
+OnReply = Callable[[Message], object]
+
+_ENDED = "This call has ended, so its ctx can no longer be used."
+
+
+class Channel:
+    """The main thread reads it until a skill first asks for something; from then on a thread does."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(True)
+        self._input = self._socket.makefile("rb")
+        self._jobs: SimpleQueue[Frame] = SimpleQueue()
+        self.listener: threading.Thread | None = None
+        self.line: Line | None = None
+
+    def send(self, frame: Frame) -> None:
+        self._socket.sendall(frame.pack())
+
+    def receive(self) -> Frame:
+        return self._jobs.get() if self.listener else self._read()
+
+    def listen(self) -> None:
+        if self.listener is None:
+            self.listener = threading.Thread(target=self._route, name="skillyard-channel", daemon=True)
+            self.listener.start()
+
+    def close(self) -> None:
+        self._input.close()
+        self._socket.close()
+
+    def _route(self) -> None:
+        try:
+            while True:
+                frame = self._read()
+                if "reply" not in frame.message:
+                    self._jobs.put(frame)
+                elif (line := self.line) and line.token == frame.token:
+                    line.deliver(frame.message["reply"], json.loads(frame.payload))
+        finally:
+            os._exit(1)
+
+    def _read(self) -> Frame:
+        header = self._input.read(HEADER.size)
+        if len(header) < HEADER.size:
+            os._exit(0)
+        token, message, payload = HEADER.unpack(header)
+        return Frame(token, json.loads(self._input.read(message)), self._input.read(payload))
+
+
+class Line:
+    """Closed when its attempt ends, so that a thread left over from one call cannot speak in the next."""
+
+    def __init__(self, channel: Channel, token: bytes, max_request_bytes: int) -> None:
+        self.token = token
+        self._channel, self._max_request_bytes = channel, max_request_bytes
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._numbers = itertools.count()
+        self._asked: dict[int, OnReply] = {}
+        self._waiting: deque[tuple[bytes, OnReply]] = deque()
+        self._closed = self._progress_in_flight = False
+        self._unsent_progress: Message | None = None
+
+    def ask(self, request: Message, on_reply: OnReply) -> None:
+        if os.getpid() != self._pid:
+            raise SkillyardError("ctx works in the skill's own process and its threads, not in a subprocess.")
+        payload = jsonvalues.dumps(request).encode()
+        if len(payload) > self._max_request_bytes:
+            raise TooLarge(
+                f"This ctx request is {len(payload):,} bytes; the limit is {self._max_request_bytes:,}. "
+                "Split it into several."
+            )
+        with self._lock:
+            if self._closed:
+                raise SkillyardError(_ENDED)
+            self._channel.listen()
+            self._waiting.append((payload, on_reply))
+            self._send_waiting()
+
+    def progress(self, request: Message) -> None:
+        """One is in flight at a time, and the worker sets the pace by when it replies."""
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._unsent_progress = request
+                if not self._progress_in_flight:
+                    self._send_progress()
+
+    def deliver(self, number: int, reply: Message) -> None:
+        with self._lock:
+            if on_reply := self._asked.pop(number, None):
+                on_reply(reply)
+                self._send_waiting()
+
+    def close(self) -> Message | None:
+        """Gives the last progress, if it has not been sent."""
+        with self._lock:
+            self._closed = True
+            for on_reply in [*self._asked.values(), *(on_reply for _, on_reply in self._waiting)]:
+                on_reply({"refused": _ENDED})
+            self._asked.clear()
+            self._waiting.clear()
+            return self._unsent_progress
+
+    def _send_progress(self, _reply: Message | None = None) -> None:
+        self._progress_in_flight = False
+        if self._unsent_progress and not self._closed:
+            request, self._unsent_progress = self._unsent_progress, None
+            with suppress(TooLarge):
+                self.ask(request, self._send_progress)
+                self._progress_in_flight = True
+
+    def _send_waiting(self) -> None:
+        while self._waiting and len(self._asked) < MAX_REQUESTS_IN_FLIGHT:
+            number = next(self._numbers)
+            payload, self._asked[number] = self._waiting.popleft()
+            self._channel.send(Frame(self.token, {"request": number}, payload))

@@ -1,0 +1,41 @@
+"""One event loop for all of a runner's async calls, so that a connection made in one works in the next."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+_GRACE_SECONDS = 0.1
+
+
+class EventLoop:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        self._renew_executor()
+
+    def run(self, start: Callable[[], Awaitable[Any]]) -> Any:
+        async def call() -> Any:
+            return await start()
+
+        return self._loop.run_until_complete(call())
+
+    def settle(self) -> bool:
+        """Cancel what the call left running. Whether all of it ended."""
+        if tasks := asyncio.all_tasks(self._loop):
+            for task in tasks:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(tasks, timeout=_GRACE_SECONDS))
+        # Idle threads of `to_thread` and of DNS look-ups would count as leftovers and cost the runner.
+        if threads := self._executor._threads:
+            self._executor.shutdown(wait=False, cancel_futures=True)
+            give_up = time.monotonic() + _GRACE_SECONDS
+            for thread in threads:
+                thread.join(max(give_up - time.monotonic(), 0))
+            self._renew_executor()
+        return not asyncio.all_tasks(self._loop)
+
+    def _renew_executor(self) -> None:
+        self._executor = ThreadPoolExecutor(thread_name_prefix="asyncio")
+        self._loop.set_default_executor(self._executor)

@@ -1,0 +1,84 @@
+"""Turns what a skill raised into the fields of a report."""
+
+import os
+import traceback
+from collections.abc import Collection
+from typing import Any
+
+import skillyard
+import skillyard_worker
+from skillyard.errors import CallFailed, Retry, SkillError
+from skillyard_worker.isolation.excerpts import excerpt
+from skillyard_worker.isolation.sandbox import refusals
+from skillyard_worker.isolation.sandbox.landlock import Policy
+
+_MESSAGE_LENGTH, _TRACEBACK_LENGTH = 8_000, 32_000
+_PLUMBING = (
+    *(os.path.join(folder, "") for package in (skillyard, skillyard_worker) for folder in package.__path__),
+    os.path.join(os.path.dirname(os.__file__), "asyncio", ""),
+    "<frozen importlib",
+)
+
+
+def describe(error: BaseException, policy: Policy | None, secrets: Collection[str]) -> dict[str, Any]:
+    report = _classify(error, policy)
+    report["message"] = excerpt(report.get("message", ""), _MESSAGE_LENGTH, secrets)
+    report["traceback"] = excerpt(_traceback(error), _TRACEBACK_LENGTH, secrets)
+    report["exception_type"] = type(error).__name__[:200]
+    return report
+
+
+def describe_load(error: BaseException, policy: Policy | None) -> dict[str, Any]:
+    report = describe(error, policy, ())
+    advice = refusals.explain(error, policy)
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        advice = f"There is no module {error.name[:200]}; add its package to execute.requirements."
+    report["message"] = f"Loading the skill raised {report['exception_type']}. {advice}".strip()
+    return report
+
+
+def _classify(error: BaseException, policy: Policy | None) -> dict[str, Any]:
+    leaves = _leaves(error)
+    if len(failures := [leaf for leaf in leaves if isinstance(leaf, CallFailed)]) == len(leaves):
+        first = min(failures, key=lambda failure: failure.status != "outcome_unknown")
+        child = str(first.call_id) if first.call_id else None
+        return {"kind": "child_failed", "child_id": child, "message": str(first.message)}
+    if isinstance(error, SkillError):
+        return {"kind": "skill_error", "message": _text(error)}
+    if isinstance(error, Retry):
+        return {"kind": "retry", "message": _text(error), "retry_after": _seconds(error.after)}
+    if isinstance(error, MemoryError):
+        return {"kind": "out_of_memory", "message": "The skill ran out of memory."}
+    if isinstance(error, SystemExit):
+        status = error.code if isinstance(error.code, int) else int(error.code is not None)
+        return {"kind": "crashed", "message": f"The skill called sys.exit with status {status}."}
+    return {"kind": "exception", "message": refusals.explain(error, policy)}
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
+    return [error]
+
+
+def _seconds(after: Any) -> float | None:
+    """`after` is often a Retry-After header's text, or a timedelta."""
+    try:
+        seconds = float(after.total_seconds() if hasattr(after, "total_seconds") else after)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return max(seconds, 0) if abs(seconds) < float("inf") else None
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return type(error).__name__
+
+
+def _traceback(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_PLUMBING):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))

@@ -1,0 +1,22 @@
+"""Becomes uv, inside a sandbox, because installing a package can run its build script."""
+
+import os
+import sys
+from typing import NoReturn
+
+from skillyard_worker.isolation import kernel
+from skillyard_worker.isolation.inside.channel import Channel
+from skillyard_worker.isolation.sandbox.landlock import confine
+
+
+def main() -> NoReturn:
+    watchdog, descriptor = map(int, sys.argv[1:])
+    kernel.die_with_parent(watchdog)
+    kernel.adopt_orphans()
+    os.setsid()
+    channel = Channel(descriptor)
+    plan = channel.receive().message
+    os.chdir(plan["folder"])
+    if plan["policy"]:
+        confine(plan["policy"], [plan["folder"]])
+    os.execve(plan["command"][0], plan["command"], {**os.environ, **plan["variables"]})

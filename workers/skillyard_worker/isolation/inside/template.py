@@ -1,0 +1,117 @@
+"""A template: enters the sandbox, imports one version of a skill, and then does nothing but fork runners."""
+
+import faulthandler
+import gc
+import os
+import resource
+import site
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from skillyard_worker.isolation import kernel
+from skillyard_worker.isolation.inside import failures, leftovers
+from skillyard_worker.isolation.inside.channel import Channel
+from skillyard_worker.isolation.inside.runner import Runner
+from skillyard_worker.isolation.sandbox.landlock import confine
+from skillyard_worker.isolation.wire import FORK, LOADING, ORDER, Frame
+from skillyard_worker.runtimes import Entry, load_entry
+
+Plan = dict[str, Any]
+
+
+def main() -> NoReturn:
+    watchdog, channel_descriptor, orders_descriptor = map(int, sys.argv[1:])
+    del sys.argv[1:]
+    _detach(watchdog)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.enable()
+    channel, orders = Channel(channel_descriptor), socket.socket(fileno=orders_descriptor)
+    orders.set_inheritable(False)
+    orders.setblocking(True)
+    plan = channel.receive().message
+    if plan["policy"]:
+        confine(plan["policy"], [plan["folder"]])
+    _use_environment(plan["environment"])
+
+    entry, before = None, leftovers.open_files()
+    if plan["preload"]:
+        entry = _load(channel, plan, plan["import_folder"])
+    forkable = not (leftovers.has_threads() or leftovers.has_children() or leftovers.open_files() != before)
+    kernel.adopt_orphans(False)  # what a dead runner leaves must fall to the watchdog
+    gc.freeze()  # or each runner's first collection would copy every page
+    channel.send(Frame(LOADING, {"forkable": forkable}))
+    _fork_on_order(orders, channel, plan, entry)
+
+
+def _detach(parent: int) -> None:
+    kernel.die_with_parent(parent)
+    kernel.adopt_orphans()
+    os.setsid()
+
+
+def _use_environment(folder: str | None) -> None:
+    """The skill's requirements come before the platform's own packages, in its subprocesses too."""
+    programs = [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
+    if folder:
+        position = next(index for index, path in enumerate(sys.path) if path.endswith("lib-dynload")) + 1
+        sys.path.insert(position, folder)
+        site.addsitedir(folder)
+        os.environ["PYTHONPATH"] = folder
+        programs.insert(0, os.path.join(folder, "bin"))
+    os.environ["PATH"] = os.pathsep.join(programs)
+
+
+def _load(channel: Channel, plan: Plan, folder: str) -> Entry:
+    leftovers.move_into(folder)
+    try:
+        entry = load_entry(plan["bundle"], plan["manifest"])
+    except BaseException as error:
+        channel.send(Frame(LOADING, {"report": failures.describe_load(error, plan["policy"])}))
+        os._exit(1)
+    if entry.is_async:
+        import skillyard_worker.isolation.inside.eventloop  # noqa: F401  (once here, not in each runner)
+    return entry
+
+
+def _fork_on_order(orders: socket.socket, channel: Channel, plan: Plan, entry: Entry | None) -> NoReturn:
+    template = os.getpid()
+    while True:
+        order, descriptors, _, _ = socket.recv_fds(orders, ORDER.size, 2)
+        if not order:
+            os._exit(0)
+        with suppress(OSError):  # a failed fork closes the new channel, and the worker reports that
+            if (pid := ORDER.unpack(order)[0]) != FORK:
+                # Only on order: until then the pid cannot be reused, and the watchdog can read its status.
+                os.waitpid(pid, os.WNOHANG)
+            elif os.fork() == 0:
+                try:
+                    orders.close()
+                    channel.close()
+                    _become_runner(template, plan, entry, *descriptors)
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os._exit(1)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _become_runner(template: int, plan: Plan, entry: Entry | None, log: int, descriptor: int) -> NoReturn:
+    _detach(template)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    channel = Channel(descriptor)
+    channel.send(Frame(LOADING, {"pid": os.getpid()}))
+    folders = channel.receive().message  # comes once the watchdog has been told of this process
+    if plan["policy"]:
+        confine(plan["policy"], [folders["scratch"], folders["import_folder"]])
+    entry = entry or _load(channel, plan, folders["import_folder"])
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()  # unlike `random`, it would repeat the same numbers in every fork
+    runner = Runner(channel, entry, plan, folders["scratch"])
+    channel.send(Frame(LOADING, {}))
+    runner.serve()

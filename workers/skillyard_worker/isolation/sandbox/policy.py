@@ -1,0 +1,150 @@
+"""Which paths a skill is granted, and which it never is."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from glob import glob
+from pathlib import Path
+
+from skillyard.registry.manifest import Execute
+from skillyard.settings import Settings
+from skillyard_worker.isolation.interpreter import PACKAGES, library_folders
+from skillyard_worker.isolation.jobs import LoadFailed
+from skillyard_worker.isolation.sandbox import landlock
+from skillyard_worker.isolation.sandbox.landlock import CONNECT, LIST, READ, WRITE, Policy
+
+# Never all of /etc or /usr: root owns /etc/shadow even without capabilities, and apps live in /usr/src.
+_SYSTEM = """
+    /bin /sbin /lib /lib32 /lib64 /usr/bin /usr/sbin /usr/lib /usr/lib32 /usr/lib64 /usr/libexec /usr/share
+    /usr/include /usr/local/bin /usr/local/lib /usr/local/lib64 /usr/local/libexec /usr/local/share /nix/store
+    /etc/ld.so.cache /etc/os-release /etc/passwd /etc/group /etc/localtime /etc/timezone /etc/locale.alias
+    /etc/mime.types /etc/magic /etc/fonts /var/cache/fontconfig /etc/python3* /etc/java* /etc/gitconfig
+    /etc/resolv.conf /etc/hosts /etc/host.conf /etc/nsswitch.conf /etc/gai.conf /etc/services /etc/protocols
+    /etc/ssl/certs /etc/ssl/cert.pem /etc/ssl/openssl.cnf /etc/ca-certificates /etc/crypto-policies
+    /etc/pki/ca-trust /etc/pki/tls/certs /etc/pki/tls/openssl.cnf
+    /proc /sys/devices/system /sys/fs/cgroup /sys/kernel/mm
+"""
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+_RESOLVERS = ("/run/nscd", "/run/systemd/resolve")
+_USE_FILE = landlock.READ_FILE | landlock.WRITE_FILE | landlock.TRUNCATE | landlock.IOCTL
+# Behind multiprocessing's locks. Without the right to list it, other programs' random names stay unknown.
+_SHARED_MEMORY = ("/dev/shm", _USE_FILE | landlock.MAKE_FILE | landlock.REMOVE_FILE)
+
+
+def unenforced(settings: Settings) -> list[str]:
+    """What the sandbox does not enforce on this machine, one sentence each."""
+    if not settings.sandbox:
+        return ["everything: SKILLYARD_SANDBOX is off"]
+    return landlock.gaps(landlock.abi())
+
+
+class Policies:
+    def __init__(self, settings: Settings, cache: Path) -> None:
+        self._enabled = settings.sandbox
+        self._private = {
+            _real(settings.home): "the stack's home",
+            _real(cache): "the workers' cache",
+            **({_real(settings.secrets_dir): "the secrets directory"} if settings.secrets_dir else {}),
+        }
+        self._python = _existing([*library_folders(), *PACKAGES, *_installation()])
+        certificates = [os.environ.get(name, "") for name in ("SSL_CERT_FILE", "SSL_CERT_DIR")]
+        system = [path for pattern in _SYSTEM.split() for path in glob(pattern)]
+        self._shared = _existing([*system, *":".join(certificates).split(":")]) + self._python
+
+    def for_skill(self, execute: Execute, own: Iterable[Path]) -> Policy | None:
+        """`own` is the skill's bundle and environment."""
+        if not self._enabled:
+            return None
+        private = self._find_private()
+        read = [_declared(path, "read_paths", private) for path in execute.read_paths]
+        write = [self._writable(path, private) for path in execute.write_paths]
+        paths = [(str(part), READ) for path in [*self._shared, *read] for part in _carve(path, private)]
+        paths += [(str(_real(path)), READ) for path in own]
+        paths += [(str(path), WRITE) for path in write]
+        # A subprocess finds the platform's packages by listing the folder that holds them.
+        paths += [(str(path.parent), LIST) for path in PACKAGES if not _inside(path.parent, private)]
+        return Policy(paths=paths + _devices(execute.network), network=execute.network)
+
+    def for_installer(self) -> Policy | None:
+        """uv's configuration, indexes and compilers may be anywhere, so it reads all but the private."""
+        if not self._enabled:
+            return None
+        parts = _carve(Path("/"), {**self._find_private(), Path("/dev"): "devices"})
+        return Policy(paths=[(str(part), READ) for part in parts] + _devices(True), network=True)
+
+    def _find_private(self) -> dict[Path, str]:
+        starts = (Path.cwd(), *self._private, *PACKAGES)
+        folders = {folder for start in starts for folder in (start, *start.parents)}
+        files = (folder / name for folder in folders for name in glob(".env*", root_dir=folder))
+        return {_real(file): "a .env file" for file in files if os.path.isfile(file)} | self._private
+
+    def _writable(self, given: str, private: dict[Path, str]) -> Path:
+        path = _declared(given, "write_paths", private, create=True)
+        # Landlock only grants: a folder cannot take new files while something beneath it stays shut.
+        guarded = private | dict.fromkeys(self._python, "the worker's own code")
+        for other, what in guarded.items():
+            if other.is_relative_to(path) or path.is_relative_to(other):
+                raise LoadFailed(
+                    f"execute.write_paths: {given} overlaps {what}. Name a folder apart from it."
+                )
+        return path
+
+
+def _declared(given: str, key: str, private: dict[Path, str], *, create: bool = False) -> Path:
+    path = _real(os.path.expanduser(given))
+    for other, what in private.items():
+        if path.is_relative_to(other):
+            raise LoadFailed(
+                f"execute.{key}: {given} is in {what}, which no skill may use. Name another path."
+            )
+    try:
+        if create and not path.suffix and not path.exists():
+            path.mkdir(parents=True, exist_ok=True)
+        path.stat()
+    except OSError as error:
+        raise LoadFailed(
+            f"execute.{key}: {given} cannot be used on this worker ({error.strerror}). "
+            "Create it, or name the folder that holds it."
+        ) from None
+    return path
+
+
+def _carve(path: Path, private: dict[Path, str]) -> Iterator[Path]:
+    """The largest parts of `path` that hold nothing private."""
+    if not _inside(path, private):
+        yield path
+    elif path not in private and os.access(path, os.R_OK):
+        for child in path.iterdir():
+            if not child.is_symlink():
+                yield from _carve(child, private)
+
+
+def _inside(folder: Path, paths: Iterable[Path]) -> bool:
+    prefix = os.path.join(folder, "")
+    return any(os.path.join(path, "").startswith(prefix) for path in paths)
+
+
+def _devices(network: bool) -> list[tuple[str, int]]:
+    resolvers = [(str(path), READ | CONNECT) for path in _existing(_RESOLVERS if network else ())]
+    return [
+        *((path, _USE_FILE) for path in _DEVICES),
+        (str(_real(_SHARED_MEMORY[0])), _SHARED_MEMORY[1]),
+        *resolvers,
+    ]
+
+
+def _installation() -> list[Path]:
+    """Not the prefix itself, since a virtual environment may have been made at the top of a project."""
+    parts = ("bin", "lib", "lib64", "include", "share", "ssl", "pyvenv.cfg")
+    return [
+        Path(sys.executable),
+        *(Path(top, part) for top in (sys.prefix, sys.base_prefix) for part in parts),
+    ]
+
+
+def _existing(paths: Iterable[str | Path]) -> list[Path]:
+    return list(dict.fromkeys(_real(path) for path in paths if os.path.exists(path)))
+
+
+def _real(path: str | Path) -> Path:
+    return Path(os.path.realpath(path))

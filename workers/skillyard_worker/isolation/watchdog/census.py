@@ -1,0 +1,126 @@
+"""Which processes descend from this one, under which ward, and how much memory they hold.
+
+It reads /proc directly: this runs twenty times a second over hundreds of runners, and psutil costs several
+times as much. Other systems fall back on psutil.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
+
+from skillyard_worker.isolation.kernel import LINUX
+
+STRAY, _FOREIGN = 0, -1
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+class Status(NamedTuple):
+    parent: int
+    born: float  # tells a process from a later one with the same pid
+    dead: bool
+    wait_status: int | None
+
+
+class Census:
+    """Remembers each process's ward, so that a count reads only the processes that are new."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int], int] = {}
+
+    def take(self, wards: Collection[int]) -> dict[int, list[int]]:
+        """Descendants by the pid of the nearest ward above them, or under STRAY. Wards are left out."""
+        members: dict[int, list[int]] = defaultdict(list)
+        known = {}
+        for identity in _identities():
+            pid = identity[0]
+            if pid in wards:
+                continue
+            owner = self._known.get(identity)
+            owner = known[identity] = _owner(pid, wards) if owner is None else owner
+            if owner != _FOREIGN:
+                members[owner if owner in wards else STRAY].append(pid)
+        self._known = known if LINUX else {}
+        return members
+
+
+def status(pid: int) -> Status | None:
+    if not LINUX:
+        return _portable_status(pid)
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if not fields:
+        return None
+    # A zombie whose other threads still run is not dead.
+    dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
+    return Status(int(fields[1]), int(fields[19]), dead, int(fields[49]))
+
+
+def resident(pid: int) -> int:
+    if not LINUX:
+        return _portable_resident(pid)
+    fields = _read(f"/proc/{pid}/statm").split()
+    return int(fields[1]) * _PAGE if fields else 0
+
+
+def proportional(pid: int) -> int:
+    """Resident memory with each shared page divided among its users. It takes milliseconds a gigabyte."""
+    fields = _read(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split()
+    return int(fields[0]) * 1024 if fields else resident(pid)
+
+
+def _owner(pid: int, wards: Collection[int]) -> int:
+    ancestor, lost = pid, None
+    while True:
+        found = status(ancestor)
+        if found is None:
+            if ancestor in (pid, lost):
+                return _FOREIGN
+            # An ancestor ended while we climbed, so the line has a new parent: climb again.
+            ancestor, lost = pid, ancestor
+        elif found.parent in wards:
+            return found.parent
+        elif found.parent == os.getpid():
+            return STRAY
+        elif found.parent <= 1:
+            return _FOREIGN
+        else:
+            ancestor = found.parent
+
+
+def _identities() -> list[tuple[int, int]]:
+    if not LINUX:
+        import psutil
+
+        return [(pid, 0) for pid in psutil.pids()]
+    # A reused pid gets a new inode.
+    return [(int(entry.name), entry.inode()) for entry in os.scandir("/proc") if entry.name.isdigit()]
+
+
+def _read(path: str) -> bytes:
+    try:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(file, 4096)
+        finally:
+            os.close(file)
+    except OSError:
+        return b""
+
+
+def _portable_status(pid: int) -> Status | None:
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return Status(process.ppid(), process.create_time(), process.status() == psutil.STATUS_ZOMBIE, None)
+    except psutil.Error:
+        return None
+
+
+def _portable_resident(pid: int) -> int:
+    import psutil
+
+    try:
+        return int(psutil.Process(pid).memory_info().rss)
+    except psutil.Error:
+        return 0

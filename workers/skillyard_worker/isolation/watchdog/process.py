@@ -1,0 +1,117 @@
+"""The watchdog itself. It has one thread, takes orders from the worker, and never waits for it."""
+
+import json
+import math
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from skillyard_worker.isolation import kernel
+from skillyard_worker.isolation.folders import remove_tree
+from skillyard_worker.isolation.watchdog.wards import Wards, kill_descendants
+
+
+def main() -> None:
+    """Runs as two processes, so that whichever is killed, the other is left to kill every runner."""
+    orders, events, lock = map(int, sys.argv[1:4])
+    for descriptor in (orders, events, lock):
+        os.set_inheritable(descriptor, False)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)  # the worker may be draining; unlike SIG_IGN, not inherited
+    kernel.adopt_orphans()
+    keeper_gone, _held_by_keeper = os.pipe()
+    try:
+        if inner := os.fork():
+            os.close(orders)
+            os.waitpid(inner, 0)
+        else:
+            os.close(_held_by_keeper)
+            os.setsid()
+            kernel.adopt_orphans()
+            with suppress(ConnectionError):
+                _Watch(socket.socket(fileno=orders), socket.socket(fileno=os.dup(events))).serve(keeper_gone)
+    finally:
+        kill_descendants()
+        remove_tree(sys.argv[4])
+
+
+class _Watch:
+    def __init__(self, orders: socket.socket, events: socket.socket) -> None:
+        self._orders, self._events = orders, events
+        orders.setblocking(False)
+        events.setblocking(False)
+        self._unread, self._unsent = b"", bytearray()
+        self._descriptors: deque[int] = deque()
+        self._wards = Wards()
+
+    def serve(self, keeper_gone: int) -> None:
+        poll = select.poll()
+        poll.register(self._orders, select.POLLIN)
+        poll.register(keeper_gone, select.POLLIN)
+        while True:
+            wait = min(self._wards.due() - time.monotonic(), 0.01 if self._unsent else 3600)
+            if keeper_gone in dict(poll.poll(max(wait, 0) * 1000)):
+                return
+            # The time first, then the orders: a limit that was lifted before it fell due is never enforced.
+            now = time.monotonic()
+            self._take_orders()
+            for event in self._wards.tend(now):
+                self._tell(event)
+            if self._unsent:
+                with suppress(BlockingIOError):
+                    del self._unsent[: self._events.send(self._unsent)]
+
+    def _take_orders(self) -> None:
+        while True:
+            try:
+                data, descriptors, _, _ = socket.recv_fds(self._orders, 65536, 8)
+            except BlockingIOError:
+                return
+            if not data:
+                raise ConnectionResetError("the worker is gone")
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            self._descriptors += descriptors
+            *lines, self._unread = (self._unread + data).split(b"\n")
+            for line in lines:
+                self._obey(*json.loads(line))
+
+    def _obey(self, order: str, number: int, *details: Any) -> None:
+        if order == "spawn":
+            self._spawn(number, *details)
+        elif order == "adopt":
+            pid, template = details[0], self._wards.get(details[1])
+            if not (template and self._wards.add(number, pid, template.pid)):
+                self._tell({"ward": number, "reason": "exited", "wait_status": None})
+        elif ward := self._wards.get(number):
+            if order == "kill":
+                self._wards.kill(ward, *details)
+            elif order == "renew":
+                self._wards.limit(ward, ward.deadline, details[0], ward.memory)
+            else:
+                self._wards.limit(ward, *(math.inf if limit is None else limit for limit in details))
+
+    def _spawn(self, number: int, command: list[str], count: int) -> None:
+        log, *kept = (self._descriptors.popleft() for _ in range(count))
+        for descriptor in kept:
+            os.set_inheritable(descriptor, True)
+        output = [(os.POSIX_SPAWN_DUP2, log, 1), (os.POSIX_SPAWN_DUP2, log, 2)]
+        arguments = [*command, *map(str, (os.getpid(), *kept))]
+        try:
+            pid = os.posix_spawn(command[0], arguments, os.environ, file_actions=output)
+            self._wards.add(number, pid, os.getpid())
+        except OSError as error:
+            os.write(log, f"{error}\n".encode())
+            self._tell({"ward": number, "reason": "exited", "wait_status": None})
+        finally:
+            for descriptor in (log, *kept):
+                os.close(descriptor)
+
+    def _tell(self, event: dict[str, Any]) -> None:
+        self._unsent += json.dumps(event).encode() + b"\n"
