@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from skillyard.cli import authoring, calls, keys, parts, registry, stack
+from skillyard.cli import authoring, calls, demo, keys, parts, registry, stack
 from skillyard.cli.terminal import visible
 from skillyard.errors import SkillyardError
 
@@ -14,6 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(demo.app)
 app.add_typer(stack.app)
 app.add_typer(parts.app)
 app.add_typer(authoring.app)
