@@ -1,4 +1,4 @@
-"""Commands that run calls, inspect them and decide on them."""
+"""Commands that run calls and inspect them."""
 
 import shlex
 import sys
@@ -9,9 +9,9 @@ from uuid import uuid4
 
 import typer
 
-from skillyard.cli.json_input import read_arguments, read_json
+from skillyard.cli.json_input import read_arguments
 from skillyard.cli.options import AsJson, Home, print_json
-from skillyard.cli.terminal import draw, one_line, visible
+from skillyard.cli.terminal import draw, visible
 from skillyard.errors import Forbidden, Invalid, NotFound
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def call(
         raise Invalid("Give --session or --request, not both: a request already knows its session.")
     arguments = {} if args is None else read_arguments(args)
     key = str(uuid4()) if idempotency_key is None else idempotency_key
-    with _connect(home) as client:
+    with connect(home) as client:
         scope = (
             client.reopen_session(session)
             if session
@@ -113,7 +113,7 @@ def tree(
     """Draw a request's calls, with their statuses and times."""
     from skillyard.cli.trees import draw_request
 
-    with _connect(home) as client:
+    with connect(home) as client:
         request = _find_tree(client, identifier).raw
     if as_json:
         print_json(request)
@@ -136,7 +136,7 @@ def calls(
     """List calls, newest first."""
     from skillyard.cli.trees import draw_calls
 
-    with _connect(home) as client:
+    with connect(home) as client:
         found = client.calls(
             skill=skill,
             status=status,
@@ -161,7 +161,7 @@ def show(call_id: CallId, as_json: AsJson = False, home: Home = None) -> None:
     """Show one call: its arguments, its outcome, and each attempt's log and traceback."""
     from skillyard.cli.trees import draw_call
 
-    with _connect(home) as client:
+    with connect(home) as client:
         found = client.get(call_id).raw
         try:
             attempts = [attempt.raw for attempt in client.attempts(call_id)]
@@ -174,54 +174,7 @@ def show(call_id: CallId, as_json: AsJson = False, home: Home = None) -> None:
         draw(draw_call(found, attempts or []))
 
 
-@app.command()
-def cancel(call_id: CallId, as_json: AsJson = False, home: Home = None) -> None:
-    """Stop a call and all the calls below it."""
-    with _connect(home) as client:
-        _report(client.cancel(call_id), as_json)
-
-
-@app.command()
-def approve(call_id: CallId, args: Arguments = None, as_json: AsJson = False, home: Home = None) -> None:
-    """Let a call that awaits approval run, with its own arguments or with yours."""
-    arguments = None if args is None else read_arguments(args)
-    with _connect(home) as client:
-        _report(client.approve(call_id, arguments), as_json)
-
-
-@app.command()
-def deny(
-    call_id: CallId,
-    reason: Annotated[str | None, typer.Option(help="Why not. It reaches the model.")] = None,
-    as_json: AsJson = False,
-    home: Home = None,
-) -> None:
-    """Reject a call that awaits approval."""
-    with _connect(home) as client:
-        _report(client.deny(call_id, reason), as_json)
-
-
-@app.command()
-def resolve(
-    call_id: CallId,
-    happened: Annotated[
-        bool, typer.Option("--happened/--not-happened", help="Whether its effect took place.")
-    ],
-    result: Annotated[
-        str | None, typer.Option(metavar="JSON", help="Its result: JSON, @FILE, or - for stdin.")
-    ] = None,
-    as_json: AsJson = False,
-    home: Home = None,
-) -> None:
-    """Settle a call whose outcome is unknown, after looking at the system that it acts on."""
-    if result is not None and not happened:
-        raise Invalid("A call that did not happen has no result: leave --result out, or say --happened.")
-    value = None if result is None else read_json("--result", result)
-    with _connect(home) as client:
-        _report(client.resolve(call_id, happened=happened, result=value), as_json)
-
-
-def _connect(home: Path | None) -> "Client":
+def connect(home: Path | None) -> "Client":
     from skillyard.client import Client
 
     return Client(home=home, retry_seconds=10)
@@ -262,13 +215,6 @@ def _explain(made: "Call") -> int:
     elif made.status == "failed":
         _note(f"For the log and traceback: skillyard show {made.id}")
     return EXIT_FAILED
-
-
-def _report(decided: "Call", as_json: bool) -> None:
-    if as_json:
-        print_json(decided.raw)
-    else:
-        print(one_line(f"Call {decided.id} of {decided.skill} is {decided.status}."))
 
 
 def _note(text: str) -> None:

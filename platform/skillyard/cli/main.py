@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from skillyard.cli import authoring, calls, demo, keys, parts, registry, stack
+from skillyard.cli import authoring, calls, decisions, demo, keys, parts, registry, stack
 from skillyard.cli.terminal import visible
 from skillyard.errors import SkillyardError
 
@@ -20,6 +20,7 @@ app.add_typer(parts.app)
 app.add_typer(authoring.app)
 app.add_typer(registry.app)
 app.add_typer(calls.app)
+app.add_typer(decisions.app)
 app.add_typer(keys.app)
 
 
