@@ -1,0 +1,17 @@
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_the_benchmark_measures_every_row_beside_bare_celery():
+    command = [sys.executable, "-m", "benchmarks", "--peers", "skillyard,celery", "--quick", "--seconds", "0"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    table = [
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines() if "|" in line
+    ]
+    measured = {(row, system): (int(calls), ratio) for row, system, *_, calls, ratio in table[2:]}
+    for row, least in {"single": 1, "chain": 1, "throughput": 32}.items():
+        assert measured[row, "skillyard"] == (least, "")
+        assert measured[row, "celery"][0] == least
+        assert float(measured[row, "celery"][1]) > 0
