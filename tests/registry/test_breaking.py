@@ -4,6 +4,7 @@ from skillyard.registry.breaking import breaking_changes
 from support.registry import takes
 
 TEXT, INTEGER, NUMBER, NULL = ({"type": name} for name in ("string", "integer", "number", "null"))
+CONDITION = {"if": {"required": ["b"]}, "then": {"properties": {"a": {"minimum": 1}}}}
 
 
 def array(items):
@@ -48,6 +49,7 @@ def tree(**fields):
         ),
         (with_model(takes(email=TEXT)), with_model(takes(mail=TEXT)), "`guest.email` is removed or renamed"),
         (with_model(takes(a=TEXT)), with_model(takes(["a"], a=TEXT)), "`guest.a` is newly required"),
+        (takes(a=NUMBER) | CONDITION, takes(a=TEXT) | CONDITION, "`a` is retyped from number to string"),
         (tree(size=NUMBER), tree(size=TEXT), "`size` is retyped from number to string"),
     ],
 )
@@ -69,6 +71,7 @@ def test_a_breaking_change_names_its_field(old, new, change):
         (with_model(takes(["a"], a=TEXT)), with_model(takes(["a"], a=TEXT), "Renamed")),
         (takes(guest=takes(["a"], a=TEXT)), with_model(takes(["a"], a=TEXT))),
         (tree(), tree(size=NUMBER)),
+        (takes(a=NUMBER) | CONDITION, takes(a=NUMBER)),
     ],
 )
 def test_a_change_that_old_callers_survive_is_not_breaking(old, new):

@@ -93,6 +93,17 @@ async def test_a_named_version_runs_only_if_it_is_sound_with_todays_children(reg
         await registry.catalog.resolve("top", await registry.pin(), version="1.0.0")
 
 
+async def test_naming_an_old_version_is_no_way_round_a_guard_added_since(registry):
+    await registry.publish("pay", "helper")
+    opened = await registry.pin()
+    await registry.publish(build("pay@1.1.0", approval=True), build("helper@1.1.0", exposure="internal"))
+    for name, cause in [("pay", "needs no approval"), ("helper", "is not internal")]:
+        assert await registry.version(name, opened) == "1.0.0"
+        assert await registry.version(name, version="1.0.0") == "unknown_skill"
+        with pytest.raises(Invalid, match=cause):
+            await registry.catalog.check_pins(await registry.pin(**{name: "1.0.0"}))
+
+
 async def test_a_warm_resolve_does_no_sql_and_a_refresh_reads_only_what_is_new(registry):
     await registry.publish(build("top", "s0"), *(f"s{number}" for number in range(100)))
     observed = Observed(registry.database)

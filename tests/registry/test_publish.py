@@ -15,12 +15,13 @@ from support.registry import Registry, build, takes
 pytestmark = pytest.mark.anyio
 
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
+LOCK = "tzdata==2025.2 ; sys_platform == 'win32' \\\n    --hash=sha256:0a \\\n    --hash=sha256:1b\n"
 CACHE = {"fresh_seconds": 60}
 
 
 async def test_a_version_comes_back_exactly_as_it_was_published(registry):
     schema = takes(z={"const": "纪要\0😀"}, a={"maximum": 10**30 + 1})
-    sent = build("a", input_schema=schema, owner="团队", lock="icalendar==7.3.0\n")
+    sent = build("a", input_schema=schema, owner="团队", lock=LOCK)
     await registry.publish(sent)
 
     skill = (await registry.catalog.resolve("a", await registry.pin())).skill

@@ -43,7 +43,9 @@ def breaking_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def _types(place: Place) -> frozenset[str]:
-    return frozenset().union(*(node.types for node in place))
+    """A part that names no type only adds a constraint, as under `then`, to those that do."""
+    named = [node.types for node in place if node.types != ALL_TYPES]
+    return frozenset().union(*named) if named else ALL_TYPES
 
 
 def _required(place: Place) -> set[str]:

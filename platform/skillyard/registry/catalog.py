@@ -122,7 +122,8 @@ class Catalog:
             for name, version in pin.versions.items()
             if self.index.choose(name, pin) is None
         ]
-        if found := absent or self.index.problems(pin.versions, pin):
+        found = absent + self.index.evasions(pin.versions, pin.revision)
+        if found := found or self.index.problems(pin.versions, pin):
             raise Invalid(graph.refusal("These versions cannot be pinned:", found))
 
     async def listing(self, pin: Pin) -> list[Resolved]:
@@ -163,8 +164,9 @@ class Catalog:
                 f"{name} has no version {shorten(version, 64)!r}, or had none when this session or request "
                 f"began. Leave `version` out to get {outline.version}.",
             )
+        found = self.index.evasions({name: version}, pin.revision)
         # No publish has checked this version against the children that it would get now.
-        if not self._recall(other, pin) and (found := graph.problems([other], self._targets(pin))):
+        if found := found or graph.problems([other], self._targets(pin)):
             raise Rejection(Code.UNKNOWN_SKILL, graph.refusal(f"{other} cannot run any more:", found))
         return other
 

@@ -72,6 +72,19 @@ class Index:
         roots = [root for name in self._with_users(changed) for root in self.release(name, pin).choices]
         return graph.problems(roots, cache(lambda name, wanted: self.possibilities(name, pin, wanted)))
 
+    def evasions(self, versions: Mapping[str, str], revision: int) -> list[str]:
+        """Naming a version must not be a way round a guard that the live one has."""
+        found = []
+        for name, version in versions.items():
+            timeline = self.timeline(name)
+            release, named = timeline.release_at(revision), timeline.version_at(revision, version)
+            if release.live and named and named not in release.choices:
+                if release.live.needs_approval and not named.needs_approval:
+                    found.append(f"{named} needs no approval, but {release.live} does. Use the live version.")
+                if release.live.internal and not named.internal:
+                    found.append(f"{named} is not internal, but {release.live} is. Use the live version.")
+        return found
+
     def users(self, name: str) -> list[str]:
         """The skills of which some version uses this one."""
         return sorted(self._users.get(name, ()))

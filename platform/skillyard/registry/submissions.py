@@ -21,10 +21,8 @@ from skillyard.store.database import Row, Transaction
 NOTHING_PUBLISHED = "Nothing was published:"
 
 # No option, path or URL: the installer runs on the workers, outside the sandbox.
-_PINNED = re.compile(
-    r"""[A-Za-z0-9][\w.-]*(\[[\w,. -]+\])?==[\w.!+]+(\s*;[\w\s.'"=<>!~*()]+?)?(\s+--hash=\w+:[0-9a-f]+)*""",
-    re.ASCII,
-)
+_PINNED = re.compile(r"""\w[\w.-]*(\[[\w,.-]+\])?==[\w.!+]+( ?;[\w .'"=<>!~*()]+)?""", re.ASCII)
+_HASH = re.compile(r"--hash=\w+:[0-9a-f]+")
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,8 @@ def _problems(build: Build, settings: Settings) -> Iterator[str]:
     if manifest.execute.requirements and build.lock is None:
         yield "it has `requirements` but no lock. `skillyard publish` makes one."
     for line in (build.lock or "").replace("\\\n", " ").splitlines():
-        if line.strip() and not _PINNED.fullmatch(line.strip()):
+        pinned = " ".join(word for word in line.split() if not _HASH.fullmatch(word))
+        if pinned and not _PINNED.fullmatch(pinned):
             yield f"its lock may hold only NAME==VERSION lines, not {shorten(line, 60)!r}."
 
 

@@ -29,6 +29,11 @@ class View:
     def _is_publisher(self) -> bool:
         return self.key.has("publish")
 
+    @property
+    def _sees_rollouts(self) -> bool:
+        """A session has one version of each skill, whatever is in rollout."""
+        return self._is_publisher and not self.pin.seed
+
     async def skills(self, *, retired: bool = False) -> list[Document]:
         visible = await self._visible(sorted(self.catalog.index.timelines), retired=retired)
         return [self._describe(resolved) for resolved in visible.values()]
@@ -55,13 +60,13 @@ class View:
         roots = [outline for outline in shown if name in (None, outline.name)]
         if name is not None and not roots:
             raise no_such_skill(name)
-        if self._is_publisher and not pin.seed:
+        if self._sees_rollouts:
             roots = [choice for root in roots for choice in index.release(root.name, pin).choices]
 
         names = {outline.name for outline in shown}
 
         def targets(used: str, wanted: str | None) -> Sequence[Outline | None]:
-            if self._is_publisher and not pin.seed:
+            if self._sees_rollouts:
                 return index.possibilities(used, pin, wanted)
             return [index.choose(used, pin, wanted)] if used in names else []
 
@@ -107,7 +112,9 @@ class View:
             "output_schema": manifest.output_schema,
         }
         if self._is_publisher:
-            document |= {"uses": manifest.uses, "release": summary(release)}
+            document["uses"] = manifest.uses
+        if self._sees_rollouts:
+            document["release"] = summary(release)
         return document
 
     async def _versions(self, name: str, database: Database) -> list[Document]:
