@@ -1,7 +1,7 @@
 """Memory belongs to one skill, so the skill that sends and the one that reads share this third one."""
 
 import datetime as dt
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -25,7 +25,8 @@ def outbox(
     """Keep and list a user's notifications where there is no webhook, as in "keep this for later".
     Not for models: they use send_project_notification and read_outbox.
     """
+    scope: Literal["user", "caller"] = "user" if ctx.user_id or ctx.session_id else "caller"
     if add:
         kept_at = dt.datetime.now(dt.UTC).isoformat(timespec="seconds")
-        ctx.memory.set(f"notification {add.id}", {**add.model_dump(), "kept_at": kept_at})
-    return [found["value"] for found in ctx.memory.search("notification", limit=limit)] if limit else []
+        ctx.memory.set(add.id, {**add.model_dump(), "kept_at": kept_at}, scope=scope)
+    return [found["value"] for found in ctx.memory.search("", limit, scope=scope)] if limit else []

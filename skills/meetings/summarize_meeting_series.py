@@ -1,10 +1,11 @@
 import datetime as dt
+import hashlib
 
 from lib import markdown
 from lib.fields import ActionItem, Findings, MeetingDate, Title, Transcript, ZoneName
 from pydantic import BaseModel, Field
 
-from skillyard import Context, skill
+from skillyard import Context, SkillError, skill
 
 EARLIER_MEETINGS = 5
 SEARCHED = 100
@@ -37,6 +38,10 @@ def summarize_meeting_series(
     sync and remind me what we said before", and remember it for next time. It lists decisions and action
     items, found by rules. Not for booking or notifying, or for meetings that it was never given.
     """
+    if ctx.user_id is None and ctx.session_id is None:
+        raise SkillError(
+            "Meetings are remembered for each user, so call this with a user_id or in a session."
+        )
     found = Findings.model_validate(
         ctx.call(
             "extract_actionable_items",
@@ -47,8 +52,9 @@ def summarize_meeting_series(
     )
     meeting = Meeting(title=title, date=meeting_date, decisions=found.decisions, items=found.items)
     earlier = _earlier(ctx, meeting)
-    # One key a title and day, so a retry or a corrected transcript replaces the entry.
-    ctx.memory.set(f"{_series(title)} {meeting_date}", meeting.model_dump(mode="json"))
+    kept = meeting.model_dump(mode="json", exclude={"items": {"__all__": {"quote"}}}, exclude_defaults=True)
+    # One key a series and day, so a retry or a corrected transcript replaces the entry.
+    ctx.memory.set(f"{_series(title)} {meeting_date}", kept)
     blocks = [f"# {markdown.text(title)}", *_section(meeting, "This meeting")]
     blocks += markdown.bullets("### Open questions", (f"{q.task}: {q.question}" for q in found.questions))
     blocks += markdown.action_table("### Due since the last meeting", _fallen_due(earlier, meeting_date))
@@ -57,13 +63,14 @@ def summarize_meeting_series(
 
 
 def _series(title: str) -> str:
-    return " ".join(title.casefold().split())
+    """One word, so that a search for it finds this series and no title that shares a word with it."""
+    return hashlib.sha256(" ".join(title.casefold().split()).encode()).hexdigest()
 
 
 def _earlier(ctx: Context, meeting: Meeting) -> list[Meeting]:
     series = _series(meeting.title)
     recalled = (Meeting.model_validate(hit["value"]) for hit in ctx.memory.search(series, limit=SEARCHED))
-    before = (each for each in recalled if _series(each.title) == series and each.date < meeting.date)
+    before = (each for each in recalled if each.date < meeting.date)
     return sorted(before, key=lambda each: each.date, reverse=True)[:EARLIER_MEETINGS]
 
 

@@ -33,6 +33,9 @@ def demo(
 ) -> None:
     """Start a stack, run the example pack, and show what happened."""
     from skillyard.demo.meeting import read_meeting
+
+    meeting = read_meeting(transcript, day.date() if day else None, timezone)
+
     from skillyard.demo.staging import run_demo
 
-    run_demo(read_meeting(transcript, day.date() if day else None, timezone), home=home, keep=keep)
+    run_demo(meeting, home=home, keep=keep)

@@ -61,6 +61,7 @@ class Tour:
         skills = Counter(call.skill for call in request.tree().calls)
         _require(skills["extract_actionable_items"] == skills[asking[0].skill] == 1, "a call was repeated")
         screen.show(draw_request(request.tree().raw))
+        screen.say("A skill's first call includes the time to load it.", "dim")
         self._show_findings(result)
         self._check_outbox(result["notification"])
 
@@ -72,7 +73,8 @@ class Tour:
         if not rows:
             self._screen.say("The rules found no action item in this transcript.")
         for each in result["questions"]:
-            self._screen.say(f"Asked, not guessed: {each['question']}", "yellow")
+            self._screen.say(f"Unclear, so it asks: {each['task']}. {each['question']}", "yellow")
+        self._screen.say(f"In the result: the minutes, and calendar files ({len(result['events'])}).")
 
     def _check_outbox(self, delivery: dict[str, Any]) -> None:
         _require(delivery["delivered_to"] == "outbox", f"the notification was not kept: {delivery['reason']}")
@@ -138,7 +140,7 @@ def _expect(call: Call, outcome: str) -> Call:
 
 def _require(holds: bool, otherwise: str) -> None:
     if not holds:
-        raise SkillyardError(f"The demo stopped: {otherwise.rstrip('.')}.")
+        raise SkillyardError(f"The demo stopped: {otherwise.rstrip('.')}. With --home DIR it keeps its logs.")
 
 
 def _when(item: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import datetime as dt
 from collections.abc import Iterator
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import icalendar
@@ -54,7 +55,7 @@ def _check(event: icalendar.Component) -> None:
             raise ValueError(f"{name} cannot be read: {problem}")
     if "DTSTART" not in event:
         raise ValueError(f"{name} has no DTSTART")
-    start = event["DTSTART"]
+    start: Any = event["DTSTART"]
     if "TZID" in start.params and isinstance(start.dt, dt.datetime) and not start.dt.tzinfo:
         raise ValueError(f"{name} is in the unknown time zone {start.params['TZID']!r}")
 
