@@ -5,6 +5,7 @@ import os
 import signal
 import struct
 import sys
+from contextlib import suppress
 
 LINUX = sys.platform == "linux"
 libc = ctypes.CDLL(None, use_errno=True)
@@ -28,6 +29,12 @@ def die_with_parent(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def volunteer_for_oom_killer() -> None:
+    """If the machine itself runs out of memory, a skill should die before the worker or the database."""
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
 
 
 def drop_privileges() -> None:

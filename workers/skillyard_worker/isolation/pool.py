@@ -46,6 +46,7 @@ class Runners:
         self, settings: Settings, fetch_bundle: Callable[[str], Awaitable[bytes]], *, concurrency: int
     ) -> None:
         self._settings, self._fetch_bundle = settings, fetch_bundle
+        self._untrimmed = False  # versions in use were passed over, and may yet exceed the bounds
         self._max_idle = settings.warm_versions + 2 * concurrency
         # Both in order of last use, oldest first.
         self._versions: dict[int, _Version] = {}
@@ -77,6 +78,8 @@ class Runners:
 
     async def acquire(self, skill: SkillVersion) -> Runner:
         """A runner ready for a job. It never waits for another to come free: nested calls would deadlock."""
+        if self._host.watchdog.gone.done():
+            raise LoadFailed("The worker's watchdog has ended, so no runner can start.", code=Code.CRASHED)
         version = self._versions.pop(skill.id, None)
         if version is None or version.is_broken():
             if version:
@@ -126,7 +129,7 @@ class Runners:
             child.kill()
         if len(self._idle) > self._max_idle:
             self._retire(next(iter(self._idle)))
-        if not version.users and len(self._versions) > _WARM_VERSIONS_OF_A_SKILL:
+        if not version.users and self._untrimmed:
             self._trim_versions()
 
     def _trim_versions(self, unused_since: float = 0) -> None:
@@ -144,6 +147,7 @@ class Runners:
             else:
                 kept += 1
                 names[version.skill.name] += 1
+        self._untrimmed = kept < len(self._versions)
 
     def _evict(self, version: _Version) -> None:
         for child in list(version.idle):

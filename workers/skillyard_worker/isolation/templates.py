@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -25,7 +25,7 @@ class Template:
         self._host, self.child = host, child
         self._memory = skill.manifest.execute.memory_mb * MIB
         self._import_folder: Path | None = None
-        self._reaping: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     @classmethod
     async def start(cls, host: Host, skill: SkillVersion) -> "Template":
@@ -45,10 +45,10 @@ class Template:
 
     async def fork(self) -> Child:
         workspace, runner = self._host.workspace, await self._host.new_child()
+        # A fork is seen through even if its caller gives up, or nobody would know the pid to reap.
+        forking = self._in_background(self._fork(runner))
         try:
-            pid = await self._fork(runner)
-            runner.adopt(pid, self.child)
-            runner.death.add_done_callback(lambda _: self._reap(pid))
+            await asyncio.shield(forking)
             runner.limit(self._load_deadline(), None, self._memory)
             folders = {"scratch": workspace.new_folder(self._folder)}
             if not self.preloaded:
@@ -59,7 +59,7 @@ class Template:
             runner.send(Frame(LOADING, {name: str(path) for name, path in paths.items()}))
             await runner.loaded()
         except BaseException:
-            runner.kill()
+            forking.add_done_callback(lambda _: runner.kill())
             raise
         runner.limit(None, None, None)
         return runner
@@ -85,7 +85,7 @@ class Template:
         self.child.limit(None, None, None)
         return forkable
 
-    async def _fork(self, runner: Child) -> int:
+    async def _fork(self, runner: Child) -> None:
         try:
             async with asyncio.timeout(self._host.settings.load_timeout_seconds):
                 await self._order(FORK, runner.far_ends)
@@ -96,7 +96,8 @@ class Template:
         if not isinstance(pid, int) or not 0 < pid < 2**31:
             self.child.kill()
             raise LoadFailed("The skill's template stopped answering.", code=Code.CRASHED)
-        return pid
+        runner.adopt(pid, self.child)
+        runner.death.add_done_callback(lambda _: self._in_background(self._order(pid)))
 
     async def _order(self, order: int, descriptors: Sequence[int] = ()) -> None:
         with suppress(OSError):  # it is dead, which a runner's closed channel will show
@@ -109,10 +110,11 @@ class Template:
                     return
                 await asyncio.sleep(0.01)
 
-    def _reap(self, pid: int) -> None:
-        task = asyncio.create_task(self._order(pid))
-        self._reaping.add(task)
-        task.add_done_callback(self._reaping.discard)
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     def _discard(self, folder: Path, _death: object) -> None:
         self._host.workspace.discard(folder)

@@ -13,7 +13,7 @@ from typing import Any
 
 from skillyard import jsonvalues
 from skillyard.errors import SkillyardError, TooLarge
-from skillyard_worker.isolation.wire import HEADER, MAX_REQUESTS_IN_FLIGHT, Frame
+from skillyard_worker.isolation.wire import ENVELOPE_BYTES, HEADER, MAX_REQUESTS_IN_FLIGHT, Frame
 
 Message = dict[str, Any]
 OnReply = Callable[[Message], object]
@@ -112,14 +112,15 @@ class Line:
                 self._send_waiting()
 
     def close(self) -> Message | None:
-        """Gives the last progress, if it has not been sent."""
+        """Gives the last progress, if it has not been sent and is small enough to go with the report."""
         with self._lock:
             self._closed = True
             for on_reply in [*self._asked.values(), *(on_reply for _, on_reply in self._waiting)]:
                 on_reply({"refused": _ENDED})
             self._asked.clear()
             self._waiting.clear()
-            return self._unsent_progress
+            last = self._unsent_progress
+            return last if last and len(jsonvalues.dumps(last)) < ENVELOPE_BYTES // 8 else None
 
     def _send_progress(self, _reply: Message | None = None) -> None:
         self._progress_in_flight = False

@@ -27,6 +27,7 @@ def main() -> NoReturn:
     del sys.argv[1:]
     _detach(watchdog)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    kernel.volunteer_for_oom_killer()
     faulthandler.enable()
     channel, orders = Channel(channel_descriptor), socket.socket(fileno=orders_descriptor)
     orders.set_inheritable(False)

@@ -49,7 +49,8 @@ class Policies:
         self._python = _existing([*library_folders(), *PACKAGES, *_installation()])
         certificates = [os.environ.get(name, "") for name in ("SSL_CERT_FILE", "SSL_CERT_DIR")]
         system = [path for pattern in _SYSTEM.split() for path in glob(pattern)]
-        self._shared = _existing([*system, *":".join(certificates).split(":")]) + self._python
+        self._shared = _outermost(_existing([*system, *":".join(certificates).split(":")]))
+        self._shared += _outermost(self._python)
 
     def for_skill(self, execute: Execute, own: Iterable[Path]) -> Policy | None:
         """`own` is the skill's bundle and environment."""
@@ -58,7 +59,8 @@ class Policies:
         private = self._find_private()
         read = [_declared(path, "read_paths", private) for path in execute.read_paths]
         write = [self._writable(path, private) for path in execute.write_paths]
-        paths = [(str(part), READ) for path in [*self._shared, *read] for part in _carve(path, private)]
+        private = _env_files(read) | private
+        paths = [rule for path in [*self._shared, *read] for rule in _carve(path, private)]
         paths += [(str(_real(path)), READ) for path in own]
         paths += [(str(path), WRITE) for path in write]
         # A subprocess finds the platform's packages by listing the folder that holds them.
@@ -69,14 +71,12 @@ class Policies:
         """uv's configuration, indexes and compilers may be anywhere, so it reads all but the private."""
         if not self._enabled:
             return None
-        parts = _carve(Path("/"), {**self._find_private(), Path("/dev"): "devices"})
-        return Policy(paths=[(str(part), READ) for part in parts] + _devices(True), network=True)
+        rules = _carve(Path("/"), {**self._find_private(), Path("/dev"): "devices"})
+        return Policy(paths=[*rules, *_devices(True)], network=True)
 
     def _find_private(self) -> dict[Path, str]:
         starts = (Path.cwd(), *self._private, *PACKAGES)
-        folders = {folder for start in starts for folder in (start, *start.parents)}
-        files = (folder / name for folder in folders for name in glob(".env*", root_dir=folder))
-        return {_real(file): "a .env file" for file in files if os.path.isfile(file)} | self._private
+        return _env_files({folder for start in starts for folder in (start, *start.parents)}) | self._private
 
     def _writable(self, given: str, private: dict[Path, str]) -> Path:
         path = _declared(given, "write_paths", private, create=True)
@@ -109,11 +109,25 @@ def _declared(given: str, key: str, private: dict[Path, str], *, create: bool = 
     return path
 
 
-def _carve(path: Path, private: dict[Path, str]) -> Iterator[Path]:
-    """The largest parts of `path` that hold nothing private."""
+def _env_files(folders: Iterable[Path]) -> dict[Path, str]:
+    files = (folder / name for folder in folders for name in glob(".env*", root_dir=folder))
+    return {_real(file): "a .env file" for file in files if os.path.isfile(file)}
+
+
+def _outermost(paths: list[Path]) -> list[Path]:
+    """Every runner adds each rule again as it starts, so leave out those that another covers."""
+    given = set(paths)
+    return [path for path in given if given.isdisjoint(path.parents)]
+
+
+def _carve(path: Path, private: dict[Path, str]) -> Iterator[tuple[str, int]]:
+    """Rules to read the largest parts of `path` that hold nothing private."""
     if not _inside(path, private):
-        yield path
+        yield str(path), READ
     elif path not in private and os.access(path, os.R_OK):
+        # The right to list reaches all the way down, so it is given only above private files, not folders.
+        if not _inside(path, (other for other in private if not os.path.isfile(other))):
+            yield str(path), LIST
         for child in path.iterdir():
             if not child.is_symlink():
                 yield from _carve(child, private)

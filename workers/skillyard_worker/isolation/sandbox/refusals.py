@@ -5,12 +5,12 @@ import os
 import socket
 from collections.abc import Iterator
 
-from skillyard_worker.isolation.sandbox.landlock import Policy
+from skillyard_worker.isolation.sandbox.landlock import Policy, abi
 
 
 def explain(error: BaseException, policy: Policy | None) -> str:
     """Empty for other errors. It names no path, since callers see it; the traceback has that."""
-    if policy is None:
+    if policy is None or not abi():
         return ""
     for cause in _causes(error):
         denied = isinstance(cause, OSError) and cause.errno == errno.EACCES
