@@ -101,6 +101,9 @@ class Pool:
     def wait(self, coroutine):
         return self.start(coroutine).result()
 
+    def call(self, function):
+        self._loop.call_soon_threadsafe(function)
+
     async def attempt(self, skill, arguments=None, answer=refuse, **overrides):
         runner = await self.runners.acquire(skill)
         return await runner.run(job(arguments, **overrides), answer)
