@@ -37,7 +37,8 @@ def test_flower_does_not_show_the_brokers_password(make_cluster):
     cluster.start_worker()
     flower = cluster.start_flower()
     with httpx.Client(base_url=flower.url, trust_env=False, timeout=30) as http:
-        [worker] = wait_until(lambda: http.get("/api/workers?refresh=1&status=1").json())
+        wait_until(lambda: "broker_url" in http.get("/api/workers?refresh=1").text)
+        [worker] = http.get("/api/workers").json()
         pages = [http.get(path).text for path in ["/broker", f"/worker/{worker}", "/api/workers"]]
     for url in (cluster.broker_url, cluster.database_url):
         assert not [page for page in pages if urlsplit(url).password in page]

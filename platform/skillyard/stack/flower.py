@@ -1,5 +1,6 @@
 """Flower, read-only and with every route behind a password."""
 
+import logging
 import os
 import signal
 import threading
@@ -70,6 +71,8 @@ def run_flower(broker_url: str, login: Login, *, host: str, port: int) -> None:
     options.address, options.port = host, port
     options.basic_auth = [f"{login.user}:{login.password}"]
     options.read_only = True
+    # It warns once for each question that no worker answers, as when it starts before them.
+    logging.getLogger("flower.inspector").setLevel(logging.ERROR)
     celery, loop = celery_app(broker_url), IOLoop.current()
     events = _Events(celery, loop, enable_events=False, max_tasks_in_memory=options.max_tasks)
     flower = Flower(capp=celery, options=options, events=events, io_loop=loop, **application_settings)

@@ -1,0 +1,79 @@
+"""The package as a user gets it: installed outside the checkout, with nothing cached."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from uv import find_uv_bin
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+NOBODY = 65534
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def run(*command, **options):
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def as_user(uid):
+    return {} if uid == os.geteuid() else {"user": uid, "group": uid, "extra_groups": []}
+
+
+def python_for(uid):
+    """Ours may live under /root, where another user cannot read it."""
+    for python in (Path(sys.executable).resolve(), "/usr/bin/python3"):
+        try:
+            run(python, "-c", "import sys; assert sys.version_info >= (3, 11)", cwd="/", **as_user(uid))
+        except (OSError, AssertionError):
+            continue
+        return python
+    pytest.skip("there is no Python 3.11 that an ordinary user can run")
+
+
+def wheel(folder):
+    run(find_uv_bin(), "build", "--python", sys.executable, "--out-dir", folder, CHECKOUT)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    if not (CHECKOUT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    return f"git+{CHECKOUT.as_uri()}"
+
+
+@pytest.fixture
+def outside():
+    """pytest's own folders are closed to other users."""
+    folder = Path(tempfile.mkdtemp(prefix="skillyard-installed-"))
+    folder.chmod(0o755)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(("source", "user"), [(wheel, "root"), (git_url, "ordinary")])
+def test_the_demo_runs_from_an_installed_package(outside, source, user):
+    # Without root, both sources are tried as the user at hand.
+    uid = os.geteuid() or {"root": 0, "ordinary": NOBODY}[user]
+    venv, home = outside / "venv", outside / "a user's home"
+    run(find_uv_bin(), "venv", "--python", python_for(uid), venv, cwd=outside)
+    run(find_uv_bin(), "pip", "install", "--python", venv, source(outside), cwd=outside)
+    home.mkdir(mode=0o700)
+    # Folders only: the files are links into uv's cache.
+    for folder in [home, *(folder for folder, _, _ in os.walk(venv))]:
+        os.chown(folder, uid, -1)
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SKILLYARD_", "OTEL_", "XDG_", "PYTHON"))}
+    env |= {"HOME": str(home), "TMPDIR": str(home)}
+
+    output = run(venv / "bin" / "skillyard", "demo", cwd=home, env=env, **as_user(uid))
+
+    for shown in ["extract_actionable_items", "succeeded", "budget_exceeded", "crashed"]:
+        assert shown in output
+    assert any(home.glob(".cache/skillyard/*/bin/postgres"))
+    assert home.stat().st_mode & 0o777 == 0o700
