@@ -89,7 +89,8 @@ def _node(call: Json, ids: bool) -> Text:
     if ids:
         node.append(f"  {call['id']}", "dim")
     if call["error"]:
-        node.append("\n" + one_line(shorten(call["error"]["message"], _MESSAGE_LENGTH)), "italic")
+        message = " ".join(call["error"]["message"].split())
+        node.append("\n" + one_line(shorten(message, _MESSAGE_LENGTH)), "italic")
     return node
 
 
