@@ -1,5 +1,6 @@
 """Puts the commands together, and turns failures into one clear line."""
 
+import io
 import sys
 
 import typer
@@ -25,6 +26,8 @@ app.add_typer(keys.app)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # JSON is UTF-8 in any locale.
     try:
         app()
     except SkillyardError as error:
