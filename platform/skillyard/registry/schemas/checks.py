@@ -10,7 +10,8 @@ from skillyard.errors import Code, Rejection
 from skillyard.registry.schemas import explain
 from skillyard.registry.schemas.convert import Conversion
 from skillyard.registry.schemas.masking import Masks
-from skillyard.registry.schemas.nodes import Node, matcher, spell
+from skillyard.registry.schemas.nodes import Node, spell
+from skillyard.registry.schemas.patterns import matcher
 
 _MOST_FIELDS = 30
 _MOST_IN_A_RESULT = 5
@@ -36,7 +37,7 @@ class InputSchema:
         undeclared = self._undeclared(arguments)
         if undeclared or not self._root.accepts(arguments):
             conversion = Conversion()
-            arguments = conversion.apply(self._root, arguments)
+            arguments = conversion.apply([self._root], arguments)
             if undeclared or not self._root.accepts(arguments):
                 raise self._rejection(arguments, undeclared)
             if repairs is not None:

@@ -11,6 +11,7 @@ from skillyard.registry.schemas.nodes import Node, Path, spell, type_of
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,4299})(?P<inexact>(\.[0-9]+)?([eE][+-]?[0-9]+)?)")
 _MAX_NESTING = 100
+_MOST_HOPELESS = 20
 
 
 class Conversion:
@@ -22,51 +23,57 @@ class Conversion:
 
     @property
     def notes(self) -> list[str]:
-        return [f"{spell(path)}: {what}" for path, what in self._notes]
+        return [f"{spell(path)}: {_note(kind)}" for path, kind in self._notes]
 
-    def apply(self, node: Node, value: Any, path: Path = ()) -> Any:
-        if node.accepts(value):
+    def apply(self, nodes: list[Node], value: Any, path: Path = ()) -> Any:
+        """The value, converted for all the nodes at once: one at a time would be exponential in its depth."""
+        if all(node.accepts(value) for node in nodes):
             return value
-        if (
-            isinstance(value, str)
-            and (read := _read(value, node.types, _MAX_NESTING - len(path))) is not None
-        ):
-            self._notes[path, f"read a string as {_article(type_of(read))}"] = None
-            value = read
-        if isinstance(value, dict):
-            return self._fields(node.applying(value), value, path)
-        if isinstance(value, list):
-            return self._items(node.applying(value), value, (*path, "*"))
-        return value
+        if isinstance(value, str):
+            read = _read(
+                value, frozenset.intersection(*(node.types for node in nodes)), _MAX_NESTING - len(path)
+            )
+            if read is not None:
+                self._notes[path, type_of(read)] = None
+                value = read
+        if not isinstance(value, dict | list):
+            return value
+        parts = list(dict.fromkeys(part for node in nodes for part in node.applying(value)))
+        return (
+            self._fields(parts, value, path) if isinstance(value, dict) else self._items(parts, value, path)
+        )
 
     def _items(self, parts: list[Node], items: list[Any], path: Path) -> list[Any]:
-        items = list(items)
-        for part in parts:
-            for index, item in enumerate(items):
-                if isinstance(item, str | dict | list):
-                    for child in part.children(index):
-                        items[index] = self.apply(child, items[index], path)
-        return items
+        converted, hopeless = list(items), 0
+        for index, item in enumerate(items):
+            nodes = [child for part in parts for child in part.children(index)]
+            if all(node.accepts(item) for node in nodes):
+                continue
+            converted[index] = self.apply(nodes, item, (*path, "*"))
+            hopeless += not all(node.accepts(converted[index]) for node in nodes)
+            if hopeless > _MOST_HOPELESS:
+                break  # The call is refused anyway, and its error lists fewer items than these.
+        return converted
 
     def _fields(self, parts: list[Node], fields: dict[str, Any], path: Path) -> dict[str, Any]:
         required = {name for part in parts for name in part.required}
-        converted = dict(fields)
-        for part in parts:
-            for name in list(converted):
-                declared = part.properties.get(name)
-                if converted[name] is not None:
-                    for child in part.children(name):
-                        converted[name] = self.apply(
-                            child, converted[name], (*path, name if declared else "*")
-                        )
-                elif declared and name not in required and not declared.accepts(None):
-                    self._notes[(*path, name), "dropped null for an optional field"] = None
-                    del converted[name]
+        converted = {}
+        for name, value in fields.items():
+            nodes = [child for part in parts for child in part.children(name)]
+            is_declared = any(name in part.properties for part in parts)
+            if value is not None:
+                converted[name] = self.apply(nodes, value, (*path, name if is_declared else "*"))
+            elif is_declared and name not in required and not all(node.accepts(None) for node in nodes):
+                self._notes[(*path, name), "null"] = None
+            else:
+                converted[name] = None
         return converted
 
 
-def _article(kind: str) -> str:
-    return f"an {kind}" if kind[0] in "aio" else f"a {kind}"
+def _note(kind: str) -> str:
+    if kind == "null":
+        return "dropped null for an optional field"
+    return f"read a string as {'an' if kind[0] in 'aio' else 'a'} {kind}"
 
 
 def _read(text: str, types: frozenset[str], levels: int) -> Any:

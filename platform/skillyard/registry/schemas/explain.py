@@ -88,6 +88,9 @@ def expectation(node: Node) -> str:
         return listed if len(choices) == 1 else f"one of {listed}"
     unions = [branches for part in node.certain for branches in part.unions]
     kind = _either(unions[0]) if unions and "type" not in keywords else _kind(node, keywords)
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if keywords.get(exclusive) is True:  # Draft 4's way to say it.
+            keywords[exclusive] = keywords.pop(bound, False)
     limits = [
         phrase.format(shorten(str(keywords[word]), 100))
         for word, phrase in _LIMITS.items()

@@ -5,11 +5,14 @@ conversions and masks.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
 import jsonschema_rs
+
+from skillyard.jsonvalues import dumps
+from skillyard.registry.schemas.patterns import LINEAR, Pattern, matcher
 
 Path = tuple[str | int, ...]
 
@@ -22,11 +25,10 @@ _ONE = (*_FOR_FIELDS, *_FOR_ITEMS, "not", "if", "then", "else")
 _LISTS = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
 _MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
 
-# `soundness` admits only patterns that this engine matches in linear time; the limit is a second guard.
-OPTIONS: dict[str, Any] = {
+_OPTIONS: dict[str, Any] = {
     "offline": True,
     "validate_formats": True,
-    "pattern_options": jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000),
+    "pattern_options": LINEAR,
     "email_options": jsonschema_rs.EmailOptions(require_tld=True, allow_display_text=False),
 }
 
@@ -37,11 +39,6 @@ def _fetch_nothing(uri: str) -> NoReturn:
 
 def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "array")
-
-
-@lru_cache(maxsize=1024)
-def matcher(pattern: str) -> Callable[[str], bool]:
-    return jsonschema_rs.validator_for({"pattern": pattern}, **OPTIONS).is_valid
 
 
 class Node:
@@ -63,9 +60,17 @@ class Node:
     @cached_property
     def accepts(self) -> Callable[[Any], bool]:
         if not self.path:
-            return jsonschema_rs.validator_for(self.schema, **OPTIONS).is_valid
+            return jsonschema_rs.validator_for(self.schema, **self.root.options).is_valid
         pointer = "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in self.path)
-        return jsonschema_rs.validator_at(_URI, pointer, registry=self.root._registry, **OPTIONS).is_valid
+        return jsonschema_rs.validator_at(
+            _URI, pointer, registry=self.root._registry, **self.root.options
+        ).is_valid
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        # A keyword written in Python is slower, so only a schema that may need it gets it.
+        text = dumps(self.schema)
+        return (_OPTIONS | {"keywords": {"pattern": Pattern}}) if "(?=" in text or "(?!" in text else _OPTIONS
 
     @cached_property
     def _registry(self) -> jsonschema_rs.Registry:

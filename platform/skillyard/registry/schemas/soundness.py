@@ -1,6 +1,5 @@
 """Refuses a schema that is invalid, leads outside itself, or could stall whoever checks values with it."""
 
-import re
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -8,14 +7,13 @@ import jsonschema_rs
 
 from skillyard import jsonvalues
 from skillyard.errors import Invalid
-from skillyard.registry.schemas.nodes import ALL_TYPES, OPTIONS, Node, Path
+from skillyard.registry.schemas.nodes import ALL_TYPES, Node, Path
+from skillyard.registry.schemas.patterns import conditions, matcher
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 64
 MAX_COMBINED = 10_000
 MAX_CHAIN = 50
-
-_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?[=!]|.", re.DOTALL)
 
 
 class Misplaced(ValueError):
@@ -47,7 +45,7 @@ def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
     _check_identifiers(nodes)
     _check_combinations(nodes)
     try:
-        jsonschema_rs.validator_for(schema, **OPTIONS)
+        jsonschema_rs.validator_for(schema, **nodes[0].options)
     except jsonschema_rs.ValidationError as error:
         raise Misplaced(tuple(error.instance_path), _cause(error)) from None
     except ValueError as error:
@@ -111,32 +109,16 @@ def _check_combinations(nodes: list[Node]) -> None:
 
 
 def _check_patterns(node: Node) -> None:
-    patterns: dict[Path, Any] = {("patternProperties", pattern): pattern for pattern in node.patterns}
-    patterns["pattern",] = node.keywords.get("pattern")
-    for place, pattern in patterns.items():
-        if isinstance(pattern, str) and not _is_linear(pattern):
+    patterns: dict[Path, list[str]] = {("patternProperties", pattern): [pattern] for pattern in node.patterns}
+    if isinstance(pattern := node.keywords.get("pattern"), str):
+        patterns["pattern",] = [part for part, _ in conditions(pattern)]
+    for place, parts in patterns.items():
+        try:
+            for part in parts:
+                matcher(part)
+        except ValueError:
             raise Misplaced(
                 node.path + place,
-                "is not a regular expression that can be matched in linear time; check its syntax, "
-                "and use no back-reference, look-behind, or look-ahead except right after ^",
-            )
-
-
-def _is_linear(pattern: str) -> bool:
-    tokens = _TOKEN.findall(pattern)
-    # A look-ahead right after ^ runs once, so it costs no more than the plain group that stands for it here.
-    if tokens[:1] == ["^"]:
-        depth = 0
-        for index, token in enumerate(tokens[1:], 1):
-            if depth == 0:
-                if token not in ("(?=", "(?!"):
-                    break
-                tokens[index] = "(?:"
-            depth += token.startswith("(") - (token == ")")
-    try:
-        jsonschema_rs.validator_for(
-            {"pattern": "".join(tokens)}, pattern_options=jsonschema_rs.RegexOptions()
-        )
-    except ValueError:
-        return False
-    return True
+                "is not a regular expression that can be matched in linear time; check its syntax, and use "
+                "no back-reference or look-around, other than look-aheads right after the ^ of a `pattern`",
+            ) from None
