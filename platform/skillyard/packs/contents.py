@@ -1,6 +1,5 @@
 """Chooses the files of a bundle, and refuses too many or too much before reading any."""
 
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,16 +35,6 @@ def pack(source: Source, files: Files, max_bytes: int) -> bytes:
     if len(packed) > max_bytes:
         raise _too_large(source.file, files, max_bytes)
     return packed
-
-
-def shadows(files: Files) -> Iterator[Problem]:
-    """Modules that Python would import in place of its own."""
-    for path, file in files.items():
-        name = path.removeprefix("lib/").removesuffix(".py")
-        if path.endswith(".py") and name in sys.stdlib_module_names:
-            yield Problem(
-                file, 1, f"hides Python's own `{name}` module from everything that needs it; rename it"
-            )
 
 
 def _add_library(selection: "_Selection", source: Source, library: Path, ignores: Ignores) -> None:

@@ -24,7 +24,9 @@ def main() -> None:
     request = json.loads(sys.argv[1])
     signal.alarm(request["seconds"])  # Ends this process even if the one that waits for it has died.
     root = Path.cwd()
-    sys.path[:0] = [str(root), str(root / "lib"), *request["packages"]]
+    # As in a runner, after the standard library: a bundle's calendar.py must not stand in for the real one.
+    position = next(index for index, path in enumerate(sys.path) if path.endswith("lib-dynload")) + 1
+    sys.path[position:position] = [str(root), str(root / "lib"), *request["packages"]]
     try:
         module = _import(root / request["file"])
         report = {"skills": [_describe(*found, request["options"]) for found in _skills(module)]}
@@ -35,7 +37,8 @@ def main() -> None:
 
 
 def _import(file: Path) -> ModuleType:
-    name = "skillyard_entry"
+    is_taken = file.stem in sys.stdlib_module_names or file.stem in sys.modules
+    name = f"skill_{file.stem}" if is_taken else file.stem
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

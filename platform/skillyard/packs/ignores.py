@@ -1,6 +1,7 @@
 """Which files are no part of a skill: secrets, environments, caches, and what git is told to ignore."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -54,9 +55,10 @@ class Ignores:
 
     def _git_ignores(self, path: Path, is_folder: bool) -> bool:
         for folder, spec in reversed(self.rules):
-            verdict = spec.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
-            if verdict is not None:
-                return verdict
+            relative = path.relative_to(folder).as_posix()
+            for pattern in reversed(spec.patterns):
+                if _names(pattern, relative, is_folder):
+                    return bool(pattern.include)
         return False
 
     def _sparing(self, folder: Path) -> Self:
@@ -66,6 +68,18 @@ class Ignores:
             path = f"{folder.relative_to(base).as_posix()}/"
             rules.append((base, GitIgnoreSpec([one for one in spec.patterns if not one.match_file(path)])))
         return replace(self, rules=tuple(rules))
+
+
+def _names(pattern: Any, path: str, is_folder: bool) -> bool:
+    """Whether a pattern matches the path itself.
+
+    pathspec also matches whatever is below a folder, so `!logs/` would undo `*.log` there. Git does not.
+    """
+    if pattern.include is None:
+        return False
+    if is_folder and pattern.pattern.rstrip().endswith("/"):
+        path += "/"
+    return any(not match.lastgroup or match.end() == len(path) for match in pattern.regex.finditer(path))
 
 
 def _from_repository(folder: Path) -> list[Path]:
@@ -84,5 +98,6 @@ def _read(file: Path) -> GitIgnoreSpec:
     patterns: list[Any] = []
     for line in file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines():
         with suppress(ValueError):  # Git too passes over a pattern that it cannot read.
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
+            # pathspec takes a/**/ for a/, which it is not.
+            patterns += GitIgnoreSpec.from_lines([re.sub(r"/\*\*/$", "/**/*/", line)]).patterns
     return GitIgnoreSpec(patterns)

@@ -17,8 +17,8 @@ from pydantic import ValidationError
 from skillyard.errors import Invalid
 from skillyard.jsonvalues import shorten
 from skillyard.packs import code, locking
-from skillyard.packs.contents import Files, shadows
-from skillyard.packs.problems import Problem, Problems, problem
+from skillyard.packs.contents import Files
+from skillyard.packs.problems import Problem, problem
 from skillyard.packs.yamlfile import Document
 from skillyard.registry import bundle
 from skillyard.registry.manifest import Execute, Manifest
@@ -41,8 +41,6 @@ def documents(file: Path, files: Files, packed: bytes, timeout: float) -> list[D
     try:
         skills = _skills_with_requirements(file, packed, timeout)
     except _ImportFailed as error:
-        if hiding := list(shadows(files)):
-            raise Problems(hiding) from None
         advice = "; if it is a package, write it out in `requirements`" if error.is_missing_module else ""
         raise problem(
             files.get(error.file, file), error.line, f"cannot be imported: {error}{advice}"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 
-from skillyard.packs import code, contents
+from skillyard.packs import code
 from skillyard.packs.loading import Loaded
 from skillyard.packs.problems import Problem
 from skillyard.registry import graph
@@ -48,7 +48,6 @@ def graph_problems(skills: list[Loaded]) -> Iterator[Problem]:
 
 def warnings(skill: Loaded) -> Iterator[Problem]:
     manifest = skill.build.manifest
-    yield from contents.shadows(skill.files)
     root = Node(manifest.input_schema)
     for node in root.reach(Node.inner):
         for keyword, cause in _schema_doubts(node):

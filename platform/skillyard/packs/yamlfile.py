@@ -27,9 +27,12 @@ _WORDS = {
 _INTEGER = re.compile(r"[-+]?[0-9]{1,4000}|0o[0-7]{1,100}|0x[0-9a-fA-F]{1,100}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
+_WIDE = r"[\u00a0\u2002-\u200b\u3000]"
+_ODD_SPACE = re.compile(rf"^ *({_WIDE}+[\w-]+:( |$)|[A-Za-z_]+:{_WIDE})", re.MULTILINE)
 _ADVICE = {
     "mapping values are not allowed": "put text that holds ': ' in quotes, and line up the keys",
     "cannot start any token": "put text that starts with this character in quotes",
+    "character '`'": "remove a Markdown fence",
     "unknown escape character": "put text that holds a backslash in single quotes",
     "expected <block end>": "line this up with its siblings, and check the quotes",
     "could not find expected ':'": "write KEY: VALUE, with a space after the colon",
@@ -65,9 +68,9 @@ def read(file: Path) -> Document:
 @lru_cache(maxsize=2048)  # A watched folder is read again at every edit.
 def _parse(file: Path, text: str) -> Document:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if odd := re.search(r"^ *[\u00a0\u2002-\u200b\u3000]+[\w-]+:( |$)", text, re.MULTILINE):
+    if odd := _ODD_SPACE.search(text):
         line = text.count("\n", 0, odd.start()) + 1
-        raise problem(file, line, "is indented with a no-break or wide space; indent with plain spaces")
+        raise problem(file, line, "has a no-break or wide space beside a key; use plain spaces")
     try:
         return _Builder(file, YAML(typ="safe", pure=True).parse(text)).document()
     except ReaderError as error:
@@ -186,7 +189,8 @@ class _Builder:
         elif _FLOAT.fullmatch(text):
             value = float(text)
         elif _NOT_FINITE.fullmatch(text):
-            value = float(text.replace(".", ""))
+            self._note(event, f"{text} is not a finite number, which is all that JSON can hold")
+            return text
         else:
             return text
         self._document.words[place] = text
