@@ -86,7 +86,7 @@ def test_a_tree_is_found_by_any_of_its_ids_and_shows_each_outcome(run):
     assert f"request {root['request_id']}  2 of 25 calls" in drawn
     assert "\n└── client_parent 1.0.0  failed (skill_error)" in drawn
     assert "\n    └── client_refuses 1.0.0  failed (skill_error)" in drawn
-    assert rf"{SHOWN}\nforged" in drawn
+    assert f"{SHOWN} forged" in drawn
     with pytest.raises(NotFound, match="no request or call"):
         run("tree", str(uuid4()))
 
