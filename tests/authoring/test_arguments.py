@@ -301,6 +301,6 @@ def test_real_calls_pass_unchanged():
 
 
 def test_draft_4_bounds_are_explained_as_they_are_meant():
-    schema = fields(n=INTEGER | {"minimum": 1, "exclusiveMinimum": True})
+    schema = fields(["n"], n=INTEGER | {"minimum": 1, "exclusiveMinimum": True})
     schema["$schema"] = "http://json-schema.org/draft-04/schema#"
     assert problems(schema, {"n": 1}) == {"n": "expected an integer (more than 1), got 1"}
