@@ -89,7 +89,7 @@ def _node(call: Json, ids: bool) -> Text:
     if ids:
         node.append(f"  {call['id']}", "dim")
     if call["error"]:
-        message = " ".join(call["error"]["message"].split())
+        message = call["error"]["message"].replace("\n", " ")
         node.append("\n" + one_line(shorten(message, _MESSAGE_LENGTH)), "italic")
     return node
 
