@@ -57,9 +57,11 @@ def outside():
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize(("source", "user"), [(wheel, "root"), (git_url, "ordinary")])
+@pytest.mark.parametrize("user", ["root", "ordinary"])
+@pytest.mark.parametrize("source", [wheel, git_url])
 def test_the_demo_runs_from_an_installed_package(outside, source, user):
-    # Without root, both sources are tried as the user at hand.
+    if user == "root" and os.geteuid() != 0:
+        pytest.skip("needs root")
     uid = os.geteuid() or {"root": 0, "ordinary": NOBODY}[user]
     venv, home = outside / "venv", outside / "a user's home"
     run(find_uv_bin(), "venv", "--python", python_for(uid), venv, cwd=outside)
