@@ -87,4 +87,6 @@ def _check_text(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise _NotJson(f"holds a lone surrogate (U+{ord(text[error.start]):04X}), which is not text") from None
+        raise _NotJson(
+            f"holds a lone surrogate (U+{ord(text[error.start]):04X}), which is not text"
+        ) from None

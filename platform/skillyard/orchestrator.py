@@ -56,6 +56,7 @@ async def _serve(settings: Settings, listener: socket.socket, skills: Path | Non
             ready.set()
         config = uvicorn.Config(
             create_app(engine, ready),
+            lifespan="off",
             log_config=None,
             access_log=False,
             server_header=False,

@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 import threading
+import warnings
 from concurrent.futures import Future
 from typing import Any
 from uuid import UUID
@@ -13,7 +14,7 @@ from uuid import UUID
 import structlog
 import uvloop
 from celery import signals
-from celery.exceptions import Ignore
+from celery.exceptions import CPendingDeprecationWarning, Ignore, SecurityWarning
 
 from skillyard.calls.broker import TASK, celery_app, lanes_of
 from skillyard.settings import Settings
@@ -40,11 +41,12 @@ def run_worker(settings: Settings, concurrency: int, queues: list[str]) -> None:
 
     signals.setup_logging.connect(lambda **_: None, weak=False)
     signals.worker_ready.connect(lambda **_: log.info("worker_ready", name=name, queues=queues), weak=False)
-    # Celery warns of pickle when it runs as root. Only JSON is accepted, and runners drop their privileges.
-    os.environ.setdefault("C_FORCE_ROOT", "1")
+    # Neither applies: runners give up root's privileges, and Postgres, not Celery, sees to duplicates.
+    warnings.simplefilter("ignore", SecurityWarning)
+    warnings.simplefilter("ignore", CPendingDeprecationWarning)
     with thread:
         gc.freeze()
-        app.Worker(
+        worker = app.Worker(
             hostname=name,
             pool_cls="threads",
             concurrency=concurrency,
@@ -53,7 +55,9 @@ def run_worker(settings: Settings, concurrency: int, queues: list[str]) -> None:
             without_mingle=True,
             redirect_stdouts=False,
             quiet=True,
-        ).start()
+        )
+        worker.start()
+    raise SystemExit(worker.exitcode)
 
 
 class _SupervisorThread:

@@ -78,21 +78,17 @@ class Operations:
         self._engine = attempt.engine
         self._occurrences: Counter[str] = Counter()
         self._steps = 0
-        self.refusal: str | None = None  # the latest thing that the skill was forbidden
+        self.refusal: str | None = None  # the latest, in case the skill lets it through
 
     async def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         try:
             return {"value": await self._perform(_OPERATION.validate_python(request))}
         except ValidationError as error:
             first = error.errors()[0]
-            return {
-                "refused": f"ctx cannot use this {first['loc'][-1] if first['loc'] else 'request'}: {first['msg']}."
-            }
-        except Forbidden as error:
-            self.refusal = self._attempt.secrets.text(str(error))
-            return {"refused": self.refusal}
+            self.refusal = f"ctx cannot use this {(first['loc'] or ['request'])[-1]}: {first['msg']}."
         except SkillyardError as error:
-            return {"refused": str(error)}
+            self.refusal = str(error)
+        return {"refused": self.refusal}
 
     async def _perform(self, operation: Operation) -> Any:
         match operation:

@@ -53,8 +53,10 @@ def _read(attempt: "Attempt", report: Report) -> Outcome | Fault:
             return Fault(Code.EXCEPTION, message, may_have_acted=False, retry_after=report.retry_after)
         case "child_failed" if child := children.failed.get(report.child_id or ""):
             return effects.after_child_error(call, child)
-        case "child_failed" if attempt.operations.refusal:
-            return _failed(Code.FORBIDDEN, attempt.operations.refusal)
+        case "child_failed" if report.child_id is None:  # from ctx.require or ctx.secret
+            return _failed(Code.FORBIDDEN, attempt.secrets.text(report.message))
+        case "exception" if report.exception_type == "SkillyardError" and attempt.operations.refusal:
+            return Fault(Code.EXCEPTION, attempt.operations.refusal, is_own=False)
         case "child_failed" | "exception":
             message = f"{call.skill} raised {report.exception_type or 'CallFailed'}."
             hint = report.message if report.kind == "exception" else ""

@@ -83,7 +83,7 @@ class Admission:
         permissions.require_actions(call.skill, resolved.actions, case.key, case.request)
         if call.depth > case.request.max_depth:
             raise _too_deep(call, case.request)
-        final = arguments.attach(call, case.submission, resolved.skill, self._engine.digests, case.inherited)
+        final = await arguments.attach(self._engine, call, case.submission, resolved.skill, case.inherited)
 
         if not case.parent and case.request.is_stored and not manifest.polling:
             await repeats.refuse_loop(database, call)

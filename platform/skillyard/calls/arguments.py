@@ -1,34 +1,51 @@
 """Turns the arguments that were sent into those that run, and those that go on record."""
 
-from typing import Any
+import asyncio
+from typing import TYPE_CHECKING, Any
 
 from skillyard.calls.records import Call
 from skillyard.calls.secrets import MASK, Scrubber, Sealed
-from skillyard.calls.submissions import Digests, Submission
-from skillyard.errors import Code, Rejection
+from skillyard.calls.submissions import Submission, encode_arguments
+from skillyard.errors import Code, Invalid, Rejection
 from skillyard.jsonvalues import dumps
 from skillyard.registry.catalog import SkillVersion
 
+if TYPE_CHECKING:
+    from skillyard.calls.engine import Engine
+
 MAX_REJECTED_BYTES = 16 * 1024
+SLOW_TO_CHECK_BYTES = 32 * 1024
 
 
-def attach(
-    call: Call, submission: Submission, skill: SkillVersion, digests: Digests, inherited: Scrubber
+async def attach(
+    engine: "Engine", call: Call, submission: Submission, skill: SkillVersion, inherited: Scrubber
 ) -> dict[str, Any]:
     """Check the arguments, put them on the call and return them. `inherited` holds the parent's secrets."""
+    if len(submission.text or "") > SLOW_TO_CHECK_BYTES:
+        return await asyncio.to_thread(_attach, engine, call, submission, skill, inherited)
+    return _attach(engine, call, submission, skill, inherited)
+
+
+def _attach(
+    engine: "Engine", call: Call, submission: Submission, skill: SkillVersion, inherited: Scrubber
+) -> dict[str, Any]:
     if submission.problem:
         raise Rejection(Code.INVALID_ARGUMENTS, submission.problem)
     if not isinstance(submission.arguments, dict):
         raise Rejection(Code.INVALID_ARGUMENTS, "The arguments must be one JSON object, as in {}.")
     repairs: list[str] = []
     final = skill.input.check(submission.arguments, repairs)
-    text = dumps(final)
+    try:
+        # A string that became an object has not been held to the limits yet.
+        text = encode_arguments(final, engine.settings) if repairs else dumps(final)
+    except Invalid as error:
+        raise Rejection(Code.INVALID_ARGUMENTS, f"{error}.") from None
     masked, values = skill.input.mask(final) if skill.input.has_secrets else (final, [])
     scrubber = Scrubber([*values, *inherited.values]) if values else inherited
     shown = scrubber.value(masked)
     call.arguments = text if shown is final else dumps(shown)
     call.secrets = Sealed(text, scrubber.values).text() if call.arguments != text else None
-    call.arguments_digest = digests.of(final)
+    call.arguments_digest = engine.digests.of(final)
     call.repairs = repairs or None
     return final
 

@@ -13,6 +13,7 @@ from uuid import UUID
 import structlog
 from celery import Celery
 from celery.events import get_exchange
+from kombu.transport import redis
 
 from skillyard.calls.records import Call
 from skillyard.errors import Invalid, Unavailable
@@ -25,6 +26,17 @@ EVENT_BATCH_SECONDS = 0.1
 log = structlog.get_logger()
 
 
+class _Channel(redis.Channel):
+    # The reconciler replaces what a lost worker held. Kombu's own way costs two writes a message, and
+    # stops the whole worker when it runs just after Redis has gone away.
+    ack_emulation = False
+    do_restore = False
+
+
+class Transport(redis.Transport):
+    Channel = _Channel
+
+
 def celery_app(broker_url: str) -> Celery:
     if not broker_url.startswith(("redis://", "rediss://")):
         raise Invalid("SKILLYARD_BROKER_URL must look like redis://:PASSWORD@HOST:6379/0.")
@@ -34,6 +46,7 @@ def celery_app(broker_url: str) -> Celery:
         broker_read_url=broker_url,
         broker_write_url=broker_url,
         broker_url=broker_url,
+        broker_transport=f"{__name__}:Transport",
         broker_transport_options={
             "socket_timeout": 3,
             "socket_connect_timeout": 3,
@@ -113,8 +126,8 @@ class Broker:
         """When the next message in `lane` was published, or None if it is empty."""
 
         def peek(producer: Any) -> float | None:
-            with producer.channel.conn_or_acquire() as redis:
-                message = redis.lindex(lane, -1)
+            with producer.channel.conn_or_acquire() as client:
+                message = client.lindex(lane, -1)
             return float(json.loads(message)["headers"].get("published_at", 0)) if message else None
 
         return await asyncio.wrap_future(self._thread.submit(self._use_redis, peek))

@@ -47,7 +47,7 @@ class Decisions:
             )
             call.secrets = row["secrets"]
             if edited is not None:
-                self._edit_arguments(call, skill, edited)
+                await self._edit_arguments(call, skill, edited)
             await transitions.restart_clocks(edit.transaction, edit.call)
             if (approved := await transitions.approve(edit.transaction, call)) is None:
                 raise _expired()
@@ -85,14 +85,14 @@ class Decisions:
         key.require("approve")
         return await lookups.get(self._engine.database, call_id, key)
 
-    def _edit_arguments(self, call: Call, skill: SkillVersion, edited: dict[str, Any]) -> None:
+    async def _edit_arguments(self, call: Call, skill: SkillVersion, edited: dict[str, Any]) -> None:
         assert call.arguments
         sealed = Sealed.parse(call.secrets) if call.secrets else Sealed(call.arguments, [])
         real = unmask(edited, json.loads(call.arguments), json.loads(sealed.arguments))
         submission = Submission(skill=call.skill, arguments=real).read(self._engine.settings)
         secrets = Scrubber(sealed.values)
         try:
-            arguments.attach(call, submission, skill, self._engine.digests, secrets)
+            await arguments.attach(self._engine, call, submission, skill, secrets)
         except Rejection as rejection:
             raise Invalid(f"The call still awaits approval. {secrets.text(str(rejection))}") from None
 
