@@ -3,6 +3,7 @@
 import json
 import re
 from typing import Any, Literal
+from uuid import UUID
 
 from skillyard.calls.records import Call
 from skillyard.errors import Invalid, TooLarge
@@ -26,7 +27,8 @@ _TERM = re.compile(
 class Memory:
     def __init__(self, transaction: Transaction, call: Call, scope: Scope) -> None:
         self._transaction = transaction
-        self._mine = {"caller": call.caller, "skill": call.skill, "owner": _owner(call, scope)}
+        owner = owner_of(call.skill, call.user_id, call.session_id, scope)
+        self._mine = {"caller": call.caller, "skill": call.skill, "owner": owner}
 
     async def get(self, key: str) -> dict[str, Any]:
         sql = f"SELECT value FROM memories WHERE {_MINE} AND key = %(key)s"
@@ -34,7 +36,7 @@ class Memory:
         return {"found": row is not None, "value": json.loads(row["value"]) if row else None}
 
     async def set(self, key: str, value: str) -> None:
-        text = storable(" ".join([key, *_words_in(json.loads(value))]).casefold())
+        text = searchable(key, json.loads(value))
         sql = f"""
             INSERT INTO memories (caller, skill, owner, key, value, search_text)
             SELECT %(caller)s, %(skill)s, %(owner)s, %(key)s, %(value)s, %(text)s
@@ -50,28 +52,35 @@ class Memory:
 
     async def search(self, text: str, limit: int) -> list[dict[str, Any]]:
         """Entries that hold the most of the text's terms, newest first. With no text, simply the newest."""
-        terms = list(dict.fromkeys(pair or word for pair, word in _TERM.findall(text.casefold())))[:MAX_TERMS]
         sql = f"""
             SELECT key, value FROM memories,
                 LATERAL (SELECT count(*) AS hits FROM unnest(%(terms)s::text[]) term
                          WHERE strpos(search_text, term) > 0) found
             WHERE {_MINE} AND (hits > 0 OR %(everything)s)
             ORDER BY hits DESC, updated_at DESC, key LIMIT %(limit)s"""
-        parameters = {**self._mine, "terms": terms, "everything": not text.strip(), "limit": limit}
+        parameters = {**self._mine, "terms": terms_of(text), "everything": not text.strip(), "limit": limit}
         rows = await self._transaction.fetch(sql, parameters)
         return [{"key": row["key"], "value": json.loads(row["value"])} for row in rows]
 
 
-def _owner(call: Call, scope: Scope) -> str:
+def searchable(key: str, value: Any) -> str:
+    return storable(" ".join([key, *_words_in(value)]).casefold())
+
+
+def terms_of(text: str) -> list[str]:
+    return list(dict.fromkeys(pair or word for pair, word in _TERM.findall(text.casefold())))[:MAX_TERMS]
+
+
+def owner_of(skill: str, user_id: str | None, session_id: UUID | str | None, scope: Scope) -> str:
     if scope == "caller":
         return "caller"
-    if scope == "user" and call.user_id is not None:
-        return f"user:{call.user_id}"
-    if call.session_id:
-        return f"session:{call.session_id}"
+    if scope == "user" and user_id is not None:
+        return f"user:{user_id}"
+    if session_id:
+        return f"session:{session_id}"
     # One memory for all nameless users would show each what the others had said.
     needs = "a user_id or a session" if scope == "user" else "a session"
-    raise Invalid(f"{call.skill} keeps a memory for each {scope}, so it must be called with {needs}.")
+    raise Invalid(f"{skill} keeps a memory for each {scope}, so it must be called with {needs}.")
 
 
 def _words_in(value: Any) -> list[str]:

@@ -29,7 +29,7 @@ def main() -> None:
     sys.path[position:position] = [str(root), str(root / "lib"), *request["packages"]]
     try:
         module = _import(root / request["file"])
-        report = {"skills": [_describe(*found, request["options"]) for found in _skills(module)]}
+        report = {"skills": [describe(*found, request["options"]) for found in _skills(module)]}
     except BaseException as error:
         report = {"failure": _failure(error, root)}  # type: ignore[dict-item]
     Path(request["report"]).write_text(json.dumps(report))
@@ -66,7 +66,7 @@ def _skills(module: ModuleType) -> Iterator[tuple[str, Any]]:
                 yield name, target
 
 
-def _describe(name: str, target: Any, known: list[str]) -> dict[str, Any]:
+def describe(name: str, target: Any, known: list[str]) -> dict[str, Any]:
     try:
         line = inspect.getsourcelines(target)[1]
     except (OSError, TypeError):

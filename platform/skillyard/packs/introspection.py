@@ -1,5 +1,6 @@
 """Learns a Python-only skill's manifest by importing its bundle in a process that is thrown away."""
 
+import inspect
 import json
 import math
 import os
@@ -18,12 +19,14 @@ from skillyard.errors import Invalid
 from skillyard.jsonvalues import shorten
 from skillyard.packs import code, locking
 from skillyard.packs.contents import Files
+from skillyard.packs.describe import describe
 from skillyard.packs.problems import Problem, problem
 from skillyard.packs.yamlfile import Document
 from skillyard.registry import bundle
-from skillyard.registry.manifest import Execute, Manifest
+from skillyard.registry.manifest import Manifest
+from skillyard.registry.runtimes.python import PythonExecute
 
-_FLAT = [name for name in Execute.model_fields if name not in ("runtime", "entry")]
+_FLAT = [name for name in PythonExecute.model_fields if name not in ("runtime", "entry")]
 _OPTIONS = [name for name in Manifest.model_fields if name != "execute"] + _FLAT + ["sla"]
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "PYTHONPATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE")
 
@@ -48,6 +51,13 @@ def documents(file: Path, files: Files, packed: bytes, timeout: float) -> list[D
     return [_document(file, skill) for skill in skills]
 
 
+def document_of(target: Any) -> Document | Problem:
+    """The same for a `@skill` function or a `BaseSkill` that a test has imported itself."""
+    return _document(
+        Path(inspect.getfile(inspect.unwrap(target))), describe(target.__name__, target, _OPTIONS)
+    )
+
+
 def _skills_with_requirements(file: Path, packed: bytes, timeout: float) -> list[dict[str, Any]]:
     try:
         return _skills(packed, file.name, (), timeout)
@@ -56,7 +66,7 @@ def _skills_with_requirements(file: Path, packed: bytes, timeout: float) -> list
             raise
         line = error.line if error.file == file.name else 1
     try:
-        return _skills(packed, file.name, Execute(requirements=tuple(stated)).requirements, timeout)
+        return _skills(packed, file.name, PythonExecute(requirements=tuple(stated)).requirements, timeout)
     except ValidationError as error:
         raise problem(
             file, line, f"requirements: {error.errors()[0]['msg'].removeprefix('Value error, ')}"
