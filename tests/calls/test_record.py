@@ -1,0 +1,215 @@
+"""Every call shows in one trace, in the logs and in Flower; its values and its secrets show in none."""
+
+import json
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
+
+import httpx
+import pytest
+import redis
+
+from skillyard.stack.binaries import server_binaries
+from skillyard.testing.cluster import wait_until
+from support.calls import Skills, ended, outcome, submit, tree
+from support.collector import Collector
+
+TOKEN = 'tok/4f9c "made-up" secret'
+PASSWORD = "hunter2-made-up"
+SETTINGS = {"SKILLYARD_SECRET_TOKEN": TOKEN, "SKILLYARD_SECRET_OTHER": "not-for-leaky"}
+TRACE, SPAN = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+LOGIN = {
+    "type": "object",
+    "properties": {
+        "how": {"type": "string"},
+        "password": {"type": "string", "writeOnly": True, "minLength": 8},
+    },
+}
+LEAKY = """
+    import json, os, sys, urllib.parse
+    from skillyard import SkillError
+
+    def run(ctx, how, password):
+        token = ctx.secret("TOKEN")
+        both = f"{token} {password}"
+        print(both, repr(token), json.dumps(token), urllib.parse.quote(token), dict(os.environ))
+        ctx.log(both)
+        ctx.progress(1, 2, both)
+        if how == "raise":
+            raise ValueError(both)
+        if how == "refuse":
+            raise SkillError(both)
+        if how == "child":
+            return [ctx.call("leaf", said=both)["length"] == len(both)]
+        if how == "remember":
+            ctx.memory.set("k", both, scope="caller")
+        if how == "step":
+            ctx.step("token", lambda: both)
+        if how == "other":
+            ctx.secret("OTHER")
+        return {"said": both, token: len(password)}
+"""
+
+
+@pytest.fixture(scope="module")
+def watched(module_cluster, tmp_path_factory):
+    with closing(Collector()) as collector, ThreadPoolExecutor() as threads:
+        flower = threads.submit(module_cluster.start_flower)
+        worker = threads.submit(module_cluster.start_worker, env=collector.env("http/protobuf"))
+        module_cluster.start_orchestrator(collector.env("grpc"))
+        with Skills(module_cluster, tmp_path_factory.mktemp("record")) as skills:
+            skills.add("leaf", "def run(ctx, said=''):\n    return {'said': said, 'length': len(said)}")
+            skills.add("broken", "def run(ctx, **_):\n    1 / 0", retry={"attempts": 2, "backoff_seconds": 0})
+            both = "def run(ctx, said):\n    ctx.gather([('leaf', {'said': said}), ('broken', {})], return_errors=True)"
+            skills.add("branch", both, uses=["leaf", "broken"])
+            skills.add(
+                "trunk", "def run(ctx, said):\n    return ctx.call('branch', said=said)", uses=["branch"]
+            )
+            options = {"input_schema": LOGIN, "execute": {"secrets": ["TOKEN"]}, "retry": {"attempts": 1}}
+            skills.add("leaky", LEAKY, uses=["leaf"], **options)
+            skills.add("leaky_asking", LEAKY, approval=True, **options)
+        flower_url = flower.result().url
+
+        def tasks():
+            return httpx.get(f"{flower_url}/api/tasks", trust_env=False).json()
+
+        http = module_cluster.http()
+        wait_until(lambda: submit(http, "leaf")["id"] and tasks())  # Flower has subscribed
+        yield SimpleNamespace(
+            cluster=module_cluster, http=http, spans=collector, tasks=tasks, worker=worker.result()
+        )
+
+
+def test_a_request_is_one_trace_nested_as_its_tree_under_the_callers_span(watched):
+    http = watched.http
+    request = http.post("/v1/requests", headers={"traceparent": f"00-{TRACE}-{SPAN}-01"}).json()["id"]
+    root = submit(http, "trunk", {"said": "private words"}, request_id=request)
+    submit(http, "invented", request_id=request)
+    calls = tree(http, root)["calls"]
+    spans = wait_until(lambda: len(found := watched.spans.of_trace(TRACE)) == 5 and found)
+
+    def attributes(span):
+        return {item.key: item.value.string_value for item in span.attributes}
+
+    call_of = {span.span_id.hex(): attributes(span)["gen_ai.tool.call.id"] for span in spans} | {SPAN: None}
+    assert {
+        (
+            span.name,
+            call_of[span.span_id.hex()],
+            call_of[span.parent_span_id.hex()],
+            attributes(span).get("error.type"),
+        )
+        for span in spans
+    } == {(f"execute_tool {c['skill']}", c["id"], c["parent_id"], outcome(c)[1]) for c in calls}
+    assert {call["trace_id"] for call in calls} == {TRACE}
+    assert "private words" not in str(spans)
+
+
+def test_calls_without_a_traceparent_share_their_requests_trace_and_unsampled_ones_export_nothing(watched):
+    http = watched.http
+    unsampled = http.post(
+        "/v1/calls", json={"skill": "leaf"}, headers={"traceparent": f"00-{'1' * 32}-{SPAN}-00"}
+    )
+    request = http.post("/v1/requests").json()["id"]
+    [trace] = {submit(http, "leaf", request_id=request)["trace_id"] for _ in range(2)}
+    wait_until(lambda: len(watched.spans.of_trace(trace)) == 2)
+    assert (unsampled.json()["trace_id"], watched.spans.of_trace("1" * 32)) == ("1" * 32, [])
+
+
+def test_flower_shows_every_call_with_its_parent_and_true_outcome(watched):
+    root = submit(watched.http, "trunk", {"said": "private words"})
+    calls = tree(watched.http, root)["calls"]
+    expected = {c["id"]: (c["skill"], c["parent_id"], "FAILURE" if c["error"] else "SUCCESS") for c in calls}
+
+    def shown():
+        tasks = watched.tasks()
+        return {
+            id: (task["name"], task["parent_id"], task["state"])
+            for id, task in tasks.items()
+            if id in expected
+        }
+
+    wait_until(lambda: shown() == expected)
+    assert "private words" not in str(watched.tasks())
+
+
+def test_logs_describe_a_call_without_its_values(watched):
+    call = submit(watched.http, "leaf", {"said": "private words"})
+    lines = wait_until(
+        lambda: len(found := [x for x in watched.worker.log().splitlines() if call["id"] in x]) == 2 and found
+    )
+    started, finished = map(json.loads, lines)
+    assert (started["event"], started["input"]) == ("call_started", "object of 1, 24 bytes")
+    assert (finished["status"], finished["output"], finished["duration_ms"] > 0) == (
+        "succeeded",
+        "object of 2, 36 bytes",
+        True,
+    )
+    assert "private words" not in watched.worker.log()
+
+
+def test_a_secret_that_is_printed_returned_and_raised_appears_nowhere(watched):
+    cluster, http = watched.cluster, watched.http
+    hows = ["return", "raise", "refuse", "child", "remember", "step", "other"]
+    calls = {how: submit(http, "leaky", {"how": how, "password": PASSWORD}) for how in hows}
+    assert calls["return"]["result"] == {"said": "*** ***", "***": len(PASSWORD)}
+    assert calls["return"]["arguments"] == {"how": "return", "password": "***"}
+    assert calls["child"]["result"] == [True]  # the child got the real thing
+    assert outcome(calls["other"]) == ("failed", "forbidden")
+    assert "never stored" in calls["remember"]["error"]["message"]
+
+    asking = submit(http, "leaky_asking", {"how": "raise", "password": PASSWORD})
+    approved = http.post(
+        f"/v1/calls/{asking['id']}/approve", json={"arguments": {"how": "return", "password": "***"}}
+    )
+    assert ended(http, asking)["result"]["***"] == len(PASSWORD)
+    rejected = [
+        submit(http, "leaky", {"how": 5, "pasword": PASSWORD}),
+        submit(http, "leaky", {"how": "return", "password": [PASSWORD]}),
+        submit(http, "leeky", {"password": PASSWORD}),
+    ]
+    wait_until(lambda: watched.spans.of_trace(asking["trace_id"]) and asking["id"] in watched.tasks())
+
+    broker = redis.Redis.from_url(cluster.broker_url)
+    dump = subprocess.run(
+        [server_binaries() / "pg_dump", cluster.database_url], capture_output=True, text=True, check=True
+    )
+    assert calls["raise"]["id"] in dump.stdout
+    places = {
+        "replies": str([calls, asking, approved.text, rejected]),
+        "dump": dump.stdout,
+        "logs": "".join(part.log() for part in cluster.parts),
+        "spans": str(watched.spans.spans),
+        "redis": str([broker.dump(key) for key in broker.scan_iter()]),
+        "flower": str(watched.tasks()),
+    }
+    assert [
+        name
+        for name, text in places.items()
+        if any(part in text for part in ("4f9c ", "tok/4f", "hunter2", "not-for-leaky"))
+    ] == []
+
+
+def test_a_collector_that_never_answers_holds_up_no_call(make_cluster, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        endpoint = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        otel = {"EXPORTER_OTLP_ENDPOINT": endpoint, "EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+        otel |= {
+            "EXPORTER_OTLP_TIMEOUT": "600",
+            "BSP_SCHEDULE_DELAY": "1",
+            "BSP_MAX_QUEUE_SIZE": "4",
+            "BSP_MAX_EXPORT_BATCH_SIZE": "2",
+        }
+        cluster = make_cluster({f"OTEL_{name}": value for name, value in otel.items()})
+        cluster.start_orchestrator()
+        worker = cluster.start_worker()
+        with Skills(cluster, tmp_path) as skills:
+            skills.add("leaf", "def run(ctx): pass")
+        http = cluster.http()
+        submit(http, "leaf")
+        with deaf.accept()[0]:  # an export is now under way, for ten minutes
+            assert {submit(http, "leaf")["status"] for _ in range(20)} == {"succeeded"}
+            worker.stop()
+            assert cluster.sql("SELECT 1 FROM workers") == []
