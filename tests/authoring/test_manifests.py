@@ -121,7 +121,7 @@ BOMB = "a0: &a0 [x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" f
         (CLEAN + "uses: [other@latest]\neffects: none\n", 12, "range"),
         (CLEAN + "cache: {fresh_seconds: 5}\n", 12, "effects: none"),
         (CLEAN + "sla: {p95_seconds: 2}\n", 12, "not built"),
-        (CLEAN.replace("python", "http"), 10, "not built"),
+        (CLEAN.replace("python", "ruby"), 10, "is not a runtime; use python"),
         (CLEAN + "max_concurrency: true\n", 12, "whole number"),
         (CLEAN + "  timeout_seconds: .nan\n", 12, "finite"),
         (CLEAN + "  timeout_seconds: 0\n", 12, "greater than 0"),

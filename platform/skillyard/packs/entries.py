@@ -9,12 +9,17 @@ from skillyard.packs.contents import Files
 from skillyard.packs.problems import Problems, problem
 from skillyard.packs.yamlfile import Document
 from skillyard.registry.manifest import Manifest
+from skillyard.registry.runtimes.python import PythonExecute
 
 _PLACE = ("execute", "entry")
 
 
 def resolve(manifest: Manifest, document: Document, files: Files) -> Manifest:
     """The manifest with its entry relative to the bundle, once the file is known to define it."""
+    if not isinstance(manifest.execute, PythonExecute):
+        for path in set(manifest.execute.needed_files).difference(files):
+            raise Problems([document.problem(("execute",), f"execute: {_absence(path, document, files)}")])
+        return manifest
     written, _, name = manifest.execute.entry.partition(":")
     path = written if written in files else _without_own_folder(written, document.file.parent.name)
     if path not in files:

@@ -9,6 +9,7 @@ from skillyard.packs import code
 from skillyard.packs.loading import Loaded
 from skillyard.packs.problems import Problem
 from skillyard.registry import graph
+from skillyard.registry.runtimes.python import PythonExecute
 from skillyard.registry.schemas.nodes import Node, spell
 
 _KEYWORDS = [
@@ -53,6 +54,8 @@ def warnings(skill: Loaded) -> Iterator[Problem]:
         for keyword, cause in _schema_doubts(node):
             place = ("input_schema", *node.path, keyword)
             yield skill.document.problem(place, f"{spell(place)}: {cause}")
+    if not isinstance(manifest.execute, PythonExecute):
+        return
     path, _, name = manifest.execute.entry.partition(":")
     entry = code.bindings(code.parse(skill.files[path])).get(name)
     if isinstance(entry, ast.FunctionDef | ast.AsyncFunctionDef) and not entry.decorator_list:

@@ -12,7 +12,9 @@ from skillyard.jsonvalues import shorten
 from skillyard.packs.problems import Problem, Problems
 from skillyard.packs.yamlfile import Document, Place
 from skillyard.registry import semver
-from skillyard.registry.manifest import Execute, Manifest
+from skillyard.registry.manifest import Manifest
+from skillyard.registry.runtimes import RUNTIMES, section_for
+from skillyard.registry.runtimes.execute import Execute
 from skillyard.registry.schemas.nodes import spell
 from skillyard.registry.schemas.soundness import Misplaced
 
@@ -31,15 +33,18 @@ def validate(document: Document) -> Manifest:
         cause = "is empty" if document.value is None else "is not a manifest"
         raise Problems([document.problem((), f"{cause}; write keys such as `name: get_weather`, one a line")])
     problems = list(_empty_keys(document))
+    execute = section_for(document.value.get("execute")) or Execute
     try:
         manifest = Manifest.model_validate(document.value)
     except ValidationError as error:
         errors = [item for item in error.errors() if document.words.get(item["loc"]) != ""]
         meant = {
-            (*item["loc"][:-1], _nearest(item["loc"])) for item in errors if item["type"] == "extra_forbidden"
+            (*item["loc"][:-1], _nearest(item["loc"], execute))
+            for item in errors
+            if item["type"] == "extra_forbidden"
         }
         errors = [item for item in errors if not (item["type"] == "missing" and item["loc"] in meant)]
-        raise Problems(problems + [_problem(document, item) for item in errors]) from None
+        raise Problems(problems + [_problem(document, item, execute) for item in errors]) from None
     if semver.is_development(manifest.version):
         problems.append(document.problem(("version",), "version: +dev is for development builds; remove it"))
     if problems:
@@ -54,22 +59,22 @@ def _empty_keys(document: Document) -> Iterator[Problem]:
             yield document.problem(place, f"{spell(place)}: has no value; give one, or remove it")
 
 
-def _problem(document: Document, error: ErrorDetails) -> Problem:
+def _problem(document: Document, error: ErrorDetails, execute: type[Execute]) -> Problem:
     place: Place = error["loc"]
     raised = error.get("ctx", {}).get("error")
     if isinstance(raised, Misplaced):
         place, cause = place + raised.path, raised.cause
     else:
-        cause = str(raised) if raised else _cause(error, document.words.get(place))
+        cause = str(raised) if raised else _cause(error, document.words.get(place), execute)
     return document.problem(place, f"{spell(place)}: {cause}")
 
 
-def _cause(error: ErrorDetails, word: str | None) -> str:
+def _cause(error: ErrorDetails, word: str | None, execute: type[Execute]) -> str:
     place, kind = error["loc"], error["type"]
     if kind == "missing":
         return "is required; add it"
     if kind == "extra_forbidden":
-        return _unknown(place)
+        return _unknown(place, execute)
     given = word or shorten(repr(error["input"]), 50)
     if place == ("version",) and re.fullmatch(r"[0-9]+(\.[0-9]+)?", given):
         example = given + ".0" * (2 - given.count(".")) if word else "1.2.0"
@@ -78,37 +83,41 @@ def _cause(error: ErrorDetails, word: str | None) -> str:
         return f"{word} is not read as text; put it in quotes"
     if kind == "model_type":
         switch = "true, false, or " if place in (("approval",), ("breaker",)) else ""
-        return f"expected {switch}keys among {', '.join(_keys(place))}; got {given}"
+        return f"expected {switch}keys among {', '.join(_keys(place, execute))}; got {given}"
     if kind in _EXPECTED:
         quote = "; put text that holds ': ' in quotes" if isinstance(error["input"], dict) else ""
         return f"expected {_EXPECTED[kind]}, got {given}{quote if kind == 'string_type' else ''}"
     return f"{error['msg'].replace('Input should', 'must').replace('String should', 'must')}; got {given}"
 
 
-def _unknown(place: Place) -> str:
-    key, keys = place[-1], _keys(place[:-1])
+def _unknown(place: Place, execute: type[Execute]) -> str:
+    key, keys = place[-1], _keys(place[:-1], execute)
     if place == ("sla",):
         return "is not built yet; remove it"
-    if len(place) == 1 and key in Execute.model_fields:
+    if len(place) == 1 and key in execute.model_fields:
         return "unknown here; it belongs under `execute`"
     if len(place) > 1 and key in Manifest.model_fields:
         return "unknown here; it belongs at the top level"
+    if place[:-1] == ("execute",) and (
+        others := [n for n, one in RUNTIMES.items() if key in one.model_fields]
+    ):
+        return f"unknown here; it belongs to `runtime: {others[0]}`"
     if ":" in str(key) or "：" in str(key):
         return "unknown key; write KEY: VALUE, with a plain colon and a space after it"
-    if nearest := _nearest(place):
+    if nearest := _nearest(place, execute):
         return f"unknown key; did you mean {nearest}?"
     return f"unknown key; use {', '.join(keys)}"
 
 
-def _nearest(place: Place) -> str | None:
-    keys = _keys(place[:-1]) + (list(Execute.model_fields) if len(place) == 1 else [])
+def _nearest(place: Place, execute: type[Execute]) -> str | None:
+    keys = _keys(place[:-1], execute) + (list(execute.model_fields) if len(place) == 1 else [])
     return next(iter(get_close_matches(str(place[-1])[:100].lower(), keys, n=1, cutoff=0.55)), None)
 
 
-def _keys(place: Place) -> list[str]:
+def _keys(place: Place, execute: type[Execute]) -> list[str]:
     section: Any = Manifest
     for step in place:
-        hint = section.model_fields[step].annotation
+        hint = execute if step == "execute" else section.model_fields[step].annotation
         section = next(
             one for one in (hint, *get_args(hint)) if isinstance(one, type) and issubclass(one, BaseModel)
         )

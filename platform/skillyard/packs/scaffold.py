@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from skillyard.errors import Conflict, Invalid
-from skillyard.registry.manifest import NAME
+from skillyard.registry.fields import NAME
 
 _MANIFEST = """\
 name: "{name}"

@@ -67,8 +67,8 @@ def _problems(build: Build, settings: Settings) -> Iterator[str]:
     manifest = build.manifest
     if semver.is_development(manifest.version):
         yield f"version {manifest.version} has a `+` part, which marks development builds. Leave it out."
-    entry = manifest.execute.entry.rpartition(":")[0]
-    if entry not in bundle.inspect(build.bundle, settings.max_bundle_bytes):
+    bundled = bundle.inspect(build.bundle, settings.max_bundle_bytes)
+    for entry in set(manifest.execute.needed_files).difference(bundled):
         yield f"its entry {entry!r} is not in its bundle."
     if manifest.execute.requirements and build.lock is None:
         yield "it has `requirements` but no lock. `skillyard publish` makes one."

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from skillyard.registry.manifest import Execute
+from skillyard.registry.runtimes.execute import Execute
 from skillyard_worker.isolation.jobs import LoadFailed
 
 _PREFIX = "SKILLYARD_SECRET_"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from glob import glob
 from pathlib import Path
 
-from skillyard.registry.manifest import Execute
+from skillyard.registry.runtimes.execute import Execute
 from skillyard.settings import Settings
 from skillyard_worker.isolation.interpreter import PACKAGES, library_folders
 from skillyard_worker.isolation.jobs import LoadFailed

@@ -1,0 +1,51 @@
+"""The kinds of value that a manifest is made of."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictStr
+
+from skillyard.errors import Invalid
+from skillyard.jsonvalues import shorten, storable
+
+NAME = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
+YEAR = 365 * 86_400
+
+
+def rule(check: Callable[[Any], object]) -> AfterValidator:
+    def validate(value: Any) -> Any:
+        try:
+            check(value)
+        except Invalid as error:
+            raise ValueError(str(error)) from None
+        return value
+
+    return AfterValidator(validate)
+
+
+def form(pattern: str, advice: str) -> AfterValidator:
+    def check(text: str) -> None:
+        if not re.fullmatch(pattern, text):
+            raise Invalid(f"{shorten(text, 70)!r} is not allowed; {advice}")
+
+    return rule(check)
+
+
+def check_text(text: str) -> None:
+    if not text.strip():
+        raise Invalid("is empty")
+    if storable(text) != text:
+        raise Invalid("holds a NUL character or a lone surrogate, which is not text")
+
+
+Text = Annotated[StrictStr, Field(max_length=10_000), rule(check_text)]
+Label = Annotated[StrictStr, Field(max_length=200), rule(check_text)]
+Name = Annotated[StrictStr, form(NAME, "use up to 64 letters, digits, _ and -, starting with a letter")]
+Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]
+Seconds = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0, le=YEAR)]
+Period = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=0, le=YEAR)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")

@@ -1,0 +1,28 @@
+"""The `execute` section of each runtime. What runs it has the same name in `skillyard_worker.runtimes`."""
+
+from typing import Any
+
+from skillyard.jsonvalues import shorten
+from skillyard.registry.runtimes.execute import Execute
+from skillyard.registry.runtimes.python import PythonExecute
+from skillyard.registry.schemas.soundness import Misplaced
+
+RUNTIMES: dict[str, type[Execute]] = {
+    "python": PythonExecute,
+}
+
+
+def section_for(written: Any) -> type[Execute] | None:
+    """The class that reads this `execute`, or None if it names no known runtime."""
+    runtime = written.get("runtime", "python") if isinstance(written, dict) else "python"
+    return RUNTIMES.get(runtime) if isinstance(runtime, str) else None
+
+
+def read_execute(written: Any) -> Execute:
+    """Not pydantic's tagged union, which needs the tag written and puts it in the place of every error."""
+    if isinstance(written, Execute):
+        return written
+    if section := section_for(written):
+        return section.model_validate(written)
+    given = shorten(repr(written["runtime"]), 50)
+    raise Misplaced(("runtime",), f"{given} is not a runtime; use {', '.join(RUNTIMES)}")
