@@ -21,6 +21,7 @@ CREATE TABLE skillyard.sessions (
     created_at timestamptz DEFAULT now() NOT NULL,
     PRIMARY KEY (id)
 );
+CREATE INDEX sessions_in_order ON skillyard.sessions (created_at);
 
 CREATE TABLE skillyard.requests (
     id uuid NOT NULL,
@@ -38,6 +39,7 @@ CREATE TABLE skillyard.requests (
     PRIMARY KEY (id),
     CONSTRAINT budget_holds CHECK (calls_used <= max_calls)
 );
+CREATE INDEX requests_in_order ON skillyard.requests (created_at);
 
 CREATE TABLE skillyard.calls (
     id uuid NOT NULL,
@@ -103,10 +105,17 @@ CREATE TABLE skillyard.calls (
 CREATE UNIQUE INDEX calls_by_key ON skillyard.calls (caller, idempotency_key) WHERE idempotency_key
     IS NOT NULL;
 CREATE INDEX calls_due ON skillyard.calls (run_at) WHERE run_at IS NOT NULL;
+CREATE INDEX calls_gone_wrong ON skillyard.calls (status, id) WHERE status IN ('failed', 'rejected',
+    'cancelled', 'outcome_unknown');
+CREATE INDEX calls_in_order ON skillyard.calls (created_at);
 CREATE UNIQUE INDEX calls_of_parent ON skillyard.calls (parent_id, fingerprint, occurrence) WHERE
     parent_id IS NOT NULL;
 CREATE INDEX calls_of_request ON skillyard.calls (request_id, arguments_digest);
-CREATE INDEX calls_open ON skillyard.calls (status, skill, id) WHERE finished_at IS NULL;
+CREATE INDEX calls_of_session ON skillyard.calls (session_id, id) WHERE session_id IS NOT NULL;
+CREATE INDEX calls_of_skill ON skillyard.calls (skill, id);
+CREATE INDEX calls_of_user ON skillyard.calls (user_id, id) WHERE user_id IS NOT NULL;
+CREATE INDEX calls_open ON skillyard.calls (status, skill, id) WHERE finished_at IS NULL OR status
+    IN ('queued', 'running', 'waiting', 'awaiting_approval');
 CREATE INDEX calls_unresolved ON skillyard.calls (arguments_digest) WHERE status =
     'outcome_unknown';
 
@@ -200,9 +209,22 @@ VIEWS = r"""
 CREATE FUNCTION history.as_jsonb(exact text) RETURNS jsonb LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN replace(replace(exact, '\\', '\u005c'), '\u0000', '\ufffd')::jsonb;
 
+CREATE FUNCTION history.failure_class(error_code text) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN CASE
+    WHEN error_code IN ('invalid_arguments', 'skill_error', 'idempotency_conflict') THEN 'bad_arguments'
+    WHEN error_code IN ('unknown_skill', 'skill_disabled') THEN 'unknown_skill'
+    WHEN error_code IN ('timeout', 'deadline_exceeded') THEN 'timeout'
+    WHEN error_code IN ('forbidden', 'undeclared_call', 'approval_denied', 'approval_expired') THEN 'permission'
+    WHEN error_code IN ('budget_exceeded', 'depth_exceeded', 'repeated_call', 'rate_limited', 'overloaded',
+        'unresolved_outcome') THEN 'limit'
+    WHEN error_code IN ('exception', 'invalid_output', 'crashed', 'out_of_memory', 'replay_mismatch',
+        'circuit_open') THEN 'skill_fault'
+    WHEN error_code = 'worker_lost' THEN 'platform'
+END;
+
 CREATE VIEW history.calls AS
 SELECT id, request_id, session_id, user_id, caller, parent_id, cardinality(ancestors) + 1 AS depth,
-    skill, version, status, error_code,
+    skill, version, status, error_code, history.failure_class(error_code) AS failure_class,
     history.as_jsonb(error) ->> 'message' AS error_message,
     history.as_jsonb(error) -> 'details' AS error_details,
     history.as_jsonb(arguments) AS arguments, repairs, history.as_jsonb(result) AS result,

@@ -27,7 +27,7 @@ from skillyard.registry.manifest import Manifest
 from skillyard.registry.runtimes.python import PythonExecute
 
 _FLAT = [name for name in PythonExecute.model_fields if name not in ("runtime", "entry")]
-_OPTIONS = [name for name in Manifest.model_fields if name != "execute"] + _FLAT + ["sla"]
+_OPTIONS = [name for name in Manifest.model_fields if name != "execute"] + _FLAT
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "PYTHONPATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE")
 
 

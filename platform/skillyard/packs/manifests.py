@@ -92,8 +92,6 @@ def _cause(error: ErrorDetails, word: str | None, execute: type[Execute]) -> str
 
 def _unknown(place: Place, execute: type[Execute]) -> str:
     key, keys = place[-1], _keys(place[:-1], execute)
-    if place == ("sla",):
-        return "is not built yet; remove it"
     if len(place) == 1 and key in execute.model_fields:
         return "unknown here; it belongs under `execute`"
     if len(place) > 1 and key in Manifest.model_fields:

@@ -1,6 +1,7 @@
 """What a skill declares about itself, checked the same way wherever it came from."""
 
 import re
+from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -87,6 +88,25 @@ class Cache(Section):
         return self
 
 
+class Sla(Section):
+    p95_seconds: Period | None = None
+    success_rate: float | None = Field(None, strict=True, gt=0, le=1)
+    alert_after_seconds: Seconds = 600.0
+    window_seconds: float | None = Field(None, strict=True, ge=60, le=86_400)
+    min_calls: Count = 10
+
+    @property
+    def window(self) -> timedelta:
+        """By default half of `alert_after_seconds`, so that a short burst leaves it before it can alert."""
+        return timedelta(seconds=self.window_seconds or 60 * min(max(self.alert_after_seconds // 120, 1), 60))
+
+    @model_validator(mode="after")
+    def _promises_something(self) -> Self:
+        if self.p95_seconds is None and self.success_rate is None:
+            raise ValueError("promises nothing; set p95_seconds or success_rate, or remove it")
+        return self
+
+
 class Manifest(Section):
     name: Name
     version: Annotated[StrictStr, rule(semver.parse)]
@@ -105,6 +125,7 @@ class Manifest(Section):
     rate_limit: RateLimit | None = None
     max_concurrency: Count | None = None
     cache: Cache | None = None
+    sla: Sla | None = None
     polling: StrictBool = False
     execute: Annotated[SerializeAsAny[Execute], BeforeValidator(read_execute)]
 

@@ -12,6 +12,7 @@ category: travel
 effects: none
 cache: {fresh_seconds: 600, stale_seconds: 21600}
 rate_limit: {calls: 4, per_seconds: 1}
+sla: {p95_seconds: 2, success_rate: 0.995, alert_after_seconds: 7200}
 input_schema:
   type: object
   properties:

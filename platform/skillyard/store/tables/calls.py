@@ -54,6 +54,7 @@ sessions = Table(
     required("pins", Text),
     Column("actions", ARRAY(Text)),
     stamped("created_at"),
+    Index("sessions_in_order", "created_at"),
 )
 
 requests = Table(
@@ -72,6 +73,7 @@ requests = Table(
     Column("traceparent", Text),
     stamped("created_at"),
     CheckConstraint("calls_used <= max_calls", name="budget_holds"),
+    Index("requests_in_order", "created_at"),
 )
 
 calls = Table(
@@ -156,9 +158,27 @@ calls = Table(
         unique=True,
     ),
     _partial("calls_by_key", "caller", "idempotency_key", where="idempotency_key IS NOT NULL", unique=True),
-    _partial("calls_open", "status", "skill", "id", where="finished_at IS NULL"),
+    # Both sides pick the same rows. The planner can then use it for a query that says either.
+    _partial(
+        "calls_open",
+        "status",
+        "skill",
+        "id",
+        where="finished_at IS NULL OR status IN ('queued', 'running', 'waiting', 'awaiting_approval')",
+    ),
     _partial("calls_due", "run_at", where="run_at IS NOT NULL"),
     _partial("calls_unresolved", "arguments_digest", where="status = 'outcome_unknown'"),
+    # For people looking back. Ids rise with time, so each of these gives the newest first.
+    Index("calls_in_order", "created_at"),
+    Index("calls_of_skill", "skill", "id"),
+    _partial("calls_of_user", "user_id", "id", where="user_id IS NOT NULL"),
+    _partial("calls_of_session", "session_id", "id", where="session_id IS NOT NULL"),
+    _partial(
+        "calls_gone_wrong",
+        "status",
+        "id",
+        where="status IN ('failed', 'rejected', 'cancelled', 'outcome_unknown')",
+    ),
 )
 
 attempts = Table(
