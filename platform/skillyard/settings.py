@@ -45,6 +45,12 @@ class Settings(BaseSettings):
     load_timeout_seconds: PositiveFloat = 60
     install_timeout_seconds: PositiveFloat = 600
 
+    # A hub name, a folder, the URL of an OpenAI-compatible endpoint, or "none".
+    embedding_model: str = Field("Xenova/all-MiniLM-L6-v2", repr=False)
+    embedding_name: str | None = None
+    embedding_api_key: str | None = Field(None, repr=False)
+    embedding_timeout_seconds: PositiveFloat = 1.5
+
     sandbox: bool = True
     secrets_dir: Path | None = None
     cache_dir: Path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "skillyard")
