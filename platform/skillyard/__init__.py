@@ -11,15 +11,20 @@ from skillyard.errors import CallFailed, Retry, SkillError, SkillyardError
 if TYPE_CHECKING:
     from skillyard.authoring import BaseSkill, skill
     from skillyard.client import AsyncClient, Client
+    from skillyard.content import Audio, Content, File, Image
     from skillyard.context import AsyncContext, Context
 
 __all__ = [
     "AsyncClient",
     "AsyncContext",
+    "Audio",
     "BaseSkill",
     "CallFailed",
     "Client",
+    "Content",
     "Context",
+    "File",
+    "Image",
     "Retry",
     "SkillError",
     "SkillyardError",
@@ -33,6 +38,7 @@ _MODULES = {
     "Client": "client",
     "Context": "context",
     "skill": "authoring",
+    **dict.fromkeys(("Audio", "Content", "File", "Image"), "content"),
 }
 
 

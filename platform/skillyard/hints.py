@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError,
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from skillyard.content import Content
 from skillyard.errors import Invalid, SkillError
 from skillyard.jsonvalues import dumps, shorten
 
@@ -48,7 +49,8 @@ class Returns:
     """What a skill says that it returns."""
 
     def __init__(self, hint: Any) -> None:
-        self._hint = hint
+        # Content is JSON already, and has no schema of its own.
+        self._hint = Any if isinstance(hint, type) and issubclass(hint, Content) else hint
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Self:

@@ -40,6 +40,13 @@ class Settings(BaseSettings):
     max_rejections_per_request: PositiveInt = 100
     max_rejections_per_minute: PositiveInt = 1200
 
+    max_batch_calls: PositiveInt = 2000
+    max_answer_characters: int = Field(25_000, ge=1000)
+    max_answer_media_bytes: PositiveInt = 5 * MIB
+    mcp_wait_seconds: PositiveFloat = 50
+    mcp_allowed_hosts: str = ""
+    mcp_allowed_origins: str = ""
+
     lease_seconds: PositiveFloat = 10
     gather_width: PositiveInt = 8
     load_timeout_seconds: PositiveFloat = 60

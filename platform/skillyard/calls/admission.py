@@ -85,6 +85,9 @@ class Admission:
             raise _too_deep(call, case.request)
         final = await arguments.attach(self._engine, call, case.submission, resolved.skill, case.inherited)
 
+        # A budget is never refunded, so the rest of a long batch is refused without a query.
+        if case.request.is_full and case.request.calls_used >= case.request.max_calls:
+            raise await self._not_charged(case)
         if not case.parent and case.request.is_stored and not manifest.polling:
             await repeats.refuse_loop(database, call)
         if not resolved.read_only:
@@ -154,6 +157,7 @@ class Admission:
         request = case.request
         if case.parent and (await self._engine.requests.get(request.id)).calls_used < request.max_calls:
             return Rejection(Code.CANCELLED, "The attempt that made this call is over.")
+        request.calls_used = request.max_calls
         return Rejection(
             Code.BUDGET_EXCEEDED,
             f"This request has used all of its {request.max_calls} calls. Make no more: answer with what you have.",
@@ -199,10 +203,11 @@ class Admission:
         call.result, call.secrets, call.cached = None, None, False
         limit = engine.settings.max_rejections_per_request
         parent = case.parent_call
-        if self._may_record_rejection(call) and await transitions.admit(
-            engine.database, call, case.request, parent, max_rejections=limit
-        ):
-            engine.announcer.ended(call)
+        if not case.request.is_full and self._may_record_rejection(call):
+            if await transitions.admit(engine.database, call, case.request, parent, max_rejections=limit):
+                engine.announcer.ended(call)
+            elif not parent:
+                case.request.is_full = True
         return call
 
     async def _may_hold_secrets(self, case: _Case) -> bool:

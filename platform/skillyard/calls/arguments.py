@@ -29,12 +29,8 @@ async def attach(
 def _attach(
     engine: "Engine", call: Call, submission: Submission, skill: SkillVersion, inherited: Scrubber
 ) -> dict[str, Any]:
-    if submission.problem:
-        raise Rejection(Code.INVALID_ARGUMENTS, submission.problem)
-    if not isinstance(submission.arguments, dict):
-        raise Rejection(Code.INVALID_ARGUMENTS, "The arguments must be one JSON object, as in {}.")
-    repairs: list[str] = []
-    final = skill.input.check(submission.arguments, repairs)
+    repairs = list(submission.repairs)
+    final = skill.input.check(submission.fields(), repairs)
     try:
         # A string that became an object has not been held to the limits yet.
         text = encode_arguments(final, engine.settings) if repairs else dumps(final)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -23,6 +23,8 @@ from skillyard.settings import Settings
 from skillyard.store.database import Database
 from skillyard.telemetry.traces import Traces
 
+OnProgress = Callable[[Call], Awaitable[None]]
+
 
 class Engine:
     def __init__(self, settings: Settings, database: Database, broker: Broker, digests: Digests) -> None:
@@ -41,10 +43,13 @@ class Engine:
         self.decisions = Decisions(self)
         self.is_closing = False
 
-    async def wait(self, call: Call, seconds: float) -> Call:
+    async def wait(self, call: Call, seconds: float, on_progress: OnProgress | None = None) -> Call:
         """The call once it has ended or needs a person, or as it stands after `seconds`."""
-        async for call in self.follow(call, seconds):  # noqa: B007, B020
-            pass
+        reported = None
+        async for call in self.follow(call, seconds):  # noqa: B020
+            if on_progress and call.progress not in (None, reported):
+                reported = call.progress
+                await on_progress(call)
         return call
 
     async def follow(self, call: Call, seconds: float) -> AsyncIterator[Call]:

@@ -41,6 +41,7 @@ class Request:
     traceparent: str | None = None
     calls_used: int = 0
     created_at: datetime | None = None
+    is_full: bool = False  # it was seen to hold all the rejections that it may
 
     @property
     def is_stored(self) -> bool:

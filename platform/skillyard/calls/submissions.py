@@ -2,10 +2,12 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from skillyard.errors import Invalid
+from skillyard.calls import repair
+from skillyard.errors import Code, Invalid, Rejection, TooLarge
 from skillyard.jsonvalues import encode
 from skillyard.settings import Settings
 from skillyard.store.database import Database
@@ -37,19 +39,41 @@ class Submission:
     occurrence: int = 1  # among its parent's children that are otherwise the same
     problem: str | None = None  # why there are no arguments to speak of
     text: str | None = None
+    expects_text: bool = False  # its protocol sends arguments as a string, so reading one is no repair
+    repairs: list[str] = field(default_factory=list)
 
     def read(self, settings: Settings) -> Self:
         """Sets `text`, or `problem` if the arguments are not JSON within the limits."""
         if self.text is None and self.problem is None:
             try:
-                self.text = encode_arguments(self.arguments, settings)
+                value = self._from_text(settings) if isinstance(self.arguments, str) else self.arguments
+                self.arguments, self.text = value, encode_arguments(value, settings)
             except Invalid as error:
-                self.arguments, self.problem = None, f"{error}."
+                self.problem = f"{error}."
+                if isinstance(self.arguments, str):
+                    with suppress(Invalid):  # what the model wrote goes on record, if it can
+                        self.text = encode_arguments(self.arguments, settings)
+                self.arguments = self.arguments if self.text else None
         return self
+
+    def fields(self) -> dict[str, Any]:
+        """The arguments that were read, or a `Rejection`."""
+        if self.problem:
+            raise Rejection(Code.INVALID_ARGUMENTS, self.problem)
+        if not isinstance(self.arguments, dict):
+            raise Rejection(Code.INVALID_ARGUMENTS, "The arguments must be one JSON object, as in {}.")
+        return self.arguments
+
+    def _from_text(self, settings: Settings) -> Any:
+        # Spaces and escapes may spell the same JSON at greater length.
+        if len(self.arguments) > 3 * settings.max_arguments_bytes:
+            raise TooLarge(f"The arguments are over the limit of {settings.max_arguments_bytes:,} bytes")
+        self.repairs = [] if self.expects_text else [repair.FROM_TEXT]
+        return repair.read_text(self.arguments, self.repairs)
 
     @property
     def identity(self) -> list[Any]:
-        return [self.skill, self.version, self.problem or self.arguments]
+        return [self.skill, self.version, self.arguments if self.text else self.problem]
 
 
 def encode_arguments(arguments: Any, settings: Settings) -> str:

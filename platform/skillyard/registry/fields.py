@@ -10,6 +10,7 @@ from skillyard.errors import Invalid
 from skillyard.jsonvalues import shorten, storable
 
 NAME = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
+BUILTIN_PREFIX = "skillyard_"
 YEAR = 365 * 86_400
 
 
@@ -42,6 +43,9 @@ def check_text(text: str) -> None:
 Text = Annotated[StrictStr, Field(max_length=10_000), rule(check_text)]
 Label = Annotated[StrictStr, Field(max_length=200), rule(check_text)]
 Name = Annotated[StrictStr, form(NAME, "use up to 64 letters, digits, _ and -, starting with a letter")]
+OwnName = Annotated[
+    Name, form(f"(?!{BUILTIN_PREFIX}).*", f"names that start with {BUILTIN_PREFIX} are for built-in tools")
+]
 Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]
 Seconds = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0, le=YEAR)]
 Period = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=0, le=YEAR)]

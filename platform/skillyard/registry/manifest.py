@@ -22,7 +22,7 @@ from skillyard.registry.fields import (
     NAME,
     Count,
     Label,
-    Name,
+    OwnName,
     Period,
     Seconds,
     Section,
@@ -108,7 +108,7 @@ class Sla(Section):
 
 
 class Manifest(Section):
-    name: Name
+    name: OwnName
     version: Annotated[StrictStr, rule(semver.parse)]
     description: Annotated[Text, AfterValidator(str.strip)]
     examples: tuple[Text, ...] = ()

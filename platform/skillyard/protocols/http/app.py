@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from skillyard import errors
 from skillyard.calls.engine import Engine
 from skillyard.jsonvalues import storable
-from skillyard.protocols.http import call_routes, key_routes, registry_routes, session_routes
+from skillyard.protocols.http import call_routes, key_routes, registry_routes, session_routes, tool_routes
 from skillyard.protocols.http.access import describe
 
 _FAILURES: dict[type[Exception], tuple[int, str]] = {
@@ -31,7 +31,7 @@ def create_app(engine: Engine, ready: asyncio.Event) -> FastAPI:
     # The interactive pages are off because they load scripts from a CDN.
     app = FastAPI(title="Skillyard", version=version("skillyard"), docs_url=None, redoc_url=None)
     app.state.engine = engine
-    for routes in (call_routes, session_routes, registry_routes, key_routes):
+    for routes in (call_routes, tool_routes, session_routes, registry_routes, key_routes):
         app.include_router(routes.router)
     for failure in (errors.SkillyardError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(failure, _explain)

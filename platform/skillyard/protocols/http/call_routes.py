@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from skillyard.calls import lookups
 from skillyard.calls.records import Status
 from skillyard.calls.submissions import Submission
-from skillyard.protocols.http import bodies, replies
+from skillyard.protocols.http import bodies, events, replies
 from skillyard.protocols.http.access import Caller, Services, documents, read_body
 from skillyard.protocols.http.bodies import Label, Wait
 from skillyard.protocols.http.replies import CallReply
@@ -35,6 +35,8 @@ async def submit_call(http: Request, key: Caller, engine: Services) -> Response:
         traceparent=http.headers.get("traceparent"),
     )
     call = await engine.admission.admit(key, request, submission)
+    if events.are_wanted(http) and not call.has_ended:
+        return events.of_call(engine, call, body.wait)
     return replies.submitted_reply(await engine.wait(call, body.wait))
 
 
@@ -58,9 +60,12 @@ async def list_calls(
 
 
 @router.get("/{call_id}", response_model=CallReply)
-async def get_call(call_id: UUID, key: Caller, engine: Services, wait: Wait = 0) -> Response:
+async def get_call(call_id: UUID, http: Request, key: Caller, engine: Services, wait: Wait = 0) -> Response:
     key.require("call", "approve")
-    return replies.call_reply(await engine.wait(await lookups.get(engine.database, call_id, key), wait))
+    call = await lookups.get(engine.database, call_id, key)
+    if events.are_wanted(http) and not call.has_ended:
+        return events.of_call(engine, call, wait)
+    return replies.call_reply(await engine.wait(call, wait))
 
 
 @router.get("/{call_id}/attempts")

@@ -1,0 +1,61 @@
+"""Progress for callers who wait with `Accept: text/event-stream`: `progress` events, and then one `result`."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+
+from skillyard.calls.engine import Engine
+from skillyard.calls.records import Call
+from skillyard.jsonvalues import dumps
+from skillyard.protocols.http.replies import call_json
+
+EVENT_STREAM = "text/event-stream"
+KEEP_ALIVE_SECONDS = 15
+
+Report = Callable[[dict[str, Any]], Awaitable[None]]
+
+
+def are_wanted(http: Request) -> bool:
+    return EVENT_STREAM in http.headers.get("accept", "")
+
+
+def progress_of(call: Call) -> dict[str, Any]:
+    return {"call_id": str(call.id), "skill": call.skill, **json.loads(call.progress or "{}")}
+
+
+def of_call(engine: Engine, call: Call, wait: float) -> Response:
+    async def follow(report: Report) -> str:
+        return call_json(await engine.wait(call, wait, lambda now: report(progress_of(now))))
+
+    return stream(follow)
+
+
+def stream(work: Callable[[Report], Coroutine[Any, Any, str]]) -> Response:
+    """`work` reports progress as it waits, and gives the JSON that a plain reply would hold."""
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    return StreamingResponse(_events(work), media_type=EVENT_STREAM, headers=headers)
+
+
+async def _events(work: Callable[[Report], Coroutine[Any, Any, str]]) -> AsyncIterator[str]:
+    reports: asyncio.Queue[dict[str, Any]] = asyncio.Queue(100)
+    working, reading = asyncio.create_task(work(reports.put)), asyncio.create_task(reports.get())
+    try:
+        while True:
+            await asyncio.wait(
+                [working, reading], timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+            if reading.done():
+                yield f"event: progress\ndata: {dumps(reading.result())}\n\n"
+                reading = asyncio.create_task(reports.get())
+            elif not working.done():
+                yield ": waiting\n\n"
+            elif reports.empty():
+                yield f"event: result\ndata: {working.result()}\n\n"
+                return
+    finally:
+        working.cancel()
+        reading.cancel()

@@ -1,0 +1,59 @@
+"""Anthropic's Messages API."""
+
+import re
+
+from skillyard.content import Block
+from skillyard.jsonvalues import dumps
+from skillyard.protocols.providers.shape import Format, Json, tool_call
+from skillyard.protocols.tools.media import IMAGE_TYPES, PDF, media_of, mention
+from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+
+_FIELD_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
+
+
+def _definition(tool: Tool) -> Json:
+    return {"name": tool.name, "description": tool.description, "input_schema": _schema(tool.input_schema)}
+
+
+def _schema(schema: Json) -> Json:
+    """The API refuses other names among the top-level properties, so those fields are described in words."""
+    fields = schema.get("properties", {})
+    odd = {name: field for name, field in fields.items() if not _FIELD_NAME.fullmatch(name)}
+    if not odd:
+        return schema
+    required = schema.get("required", [])
+    words = f"{schema.get('description', '')} It also takes these fields: {dumps(odd)}."
+    if needed := [name for name in required if name in odd]:
+        words += f" Of those, {dumps(needed)} are required."
+    return schema | {
+        "description": words.strip(),
+        "properties": {name: field for name, field in fields.items() if name not in odd},
+        "required": [name for name in required if name not in odd],
+        "additionalProperties": True,
+    }
+
+
+def _read(entry: Json) -> ToolCall:
+    return tool_call(entry.get("id"), entry.get("name"), entry.get("input", {}))
+
+
+def _result(call: ToolCall, answer: Answer) -> Json:
+    parts = [_part(block) for block in answer.blocks_and_notes]
+    content = "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+    return {
+        "type": "tool_result",
+        "tool_use_id": call.id or "",
+        "content": content,
+        "is_error": answer.is_error,
+    }
+
+
+def _part(block: Block) -> Json:
+    media = media_of(block)
+    if media and media.mime_type in (*IMAGE_TYPES, PDF):
+        source = {"type": "base64", "media_type": media.mime_type, "data": media.data}
+        return {"type": "document" if media.mime_type == PDF else "image", "source": source}
+    return {"type": "text", "text": mention(block)}
+
+
+FORMAT = Format(_definition, _read, _result)

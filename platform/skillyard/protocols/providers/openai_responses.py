@@ -1,0 +1,38 @@
+"""OpenAI's Responses API."""
+
+from skillyard.content import Block
+from skillyard.protocols.providers.shape import Format, Json, tool_call
+from skillyard.protocols.tools.media import IMAGE_TYPES, PDF, media_of, mention
+from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+
+
+def _definition(tool: Tool) -> Json:
+    return {
+        "type": "function",
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.input_schema,
+        "strict": False,
+    }
+
+
+def _read(entry: Json) -> ToolCall:
+    return tool_call(entry.get("call_id"), entry.get("name"), entry.get("arguments", {}), expects_text=True)
+
+
+def _result(call: ToolCall, answer: Answer) -> Json:
+    parts = [_part(block) for block in answer.blocks_and_notes]
+    output = "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+    return {"type": "function_call_output", "call_id": call.id or "", "output": output}
+
+
+def _part(block: Block) -> Json:
+    media = media_of(block)
+    if media and media.mime_type in IMAGE_TYPES:
+        return {"type": "input_image", "image_url": media.url}
+    if media and media.mime_type == PDF:
+        return {"type": "input_file", "filename": media.name, "file_data": media.url}
+    return {"type": "input_text", "text": mention(block)}
+
+
+FORMAT = Format(_definition, _read, _result)

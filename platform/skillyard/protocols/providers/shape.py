@@ -1,0 +1,31 @@
+"""What a provider's format must say, and the reading that the formats share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from skillyard.jsonvalues import storable
+from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    definition: Callable[[Tool], Json]
+    read: Callable[[Json], ToolCall]  # never raises: what is no call comes back with a problem
+    result: Callable[[ToolCall, Answer], Json]
+
+
+def tool_call(call_id: Any, name: Any, arguments: Any, *, expects_text: bool = False) -> ToolCall:
+    """A call from whatever stood in those places."""
+    call_id = storable(str(call_id)) if isinstance(call_id, str | int) else None
+    if isinstance(name, str) and name:
+        return ToolCall(storable(name), arguments, call_id, expects_text=expects_text)
+    problem = "This tool call names no tool, so nothing ran. Send it again with a tool's name and arguments."
+    return ToolCall("", None, call_id, problem)
+
+
+def inside(entry: Json, *names: str) -> Json:
+    """The object under the first of `names` that holds one, or else `entry` itself."""
+    return next((entry[name] for name in names if isinstance(entry.get(name), dict)), entry)

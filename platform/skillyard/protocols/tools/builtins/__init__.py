@@ -1,0 +1,17 @@
+"""Tools that the orchestrator answers itself. Adding one is a file here and a line below."""
+
+from skillyard.protocols.tools.builtins import get_call, read_result
+from skillyard.protocols.tools.records import Builtin, Tool
+
+BUILTINS: dict[str, Builtin] = {
+    builtin.tool.name: builtin
+    for builtin in (
+        get_call.BUILTIN,
+        read_result.BUILTIN,
+    )
+}
+
+
+def offered_builtins() -> list[Tool]:
+    """Those that belong in every list of tools, since any answer may send the model to them."""
+    return [builtin.tool for builtin in BUILTINS.values() if builtin.always_offered]
