@@ -9,7 +9,8 @@ TABLES = """
 CREATE TABLE skillyard.embeddings (
     model text NOT NULL,
     version_id bigint NOT NULL,
-    vector bytea NOT NULL,
+    vector bytea,
+    claimed_at timestamptz NOT NULL,
     PRIMARY KEY (model, version_id),
     FOREIGN KEY(version_id) REFERENCES skillyard.skill_versions (id) ON DELETE CASCADE
 );
@@ -42,7 +43,6 @@ CREATE TABLE skillyard.route_calls (
 );
 CREATE INDEX route_calls_of_route ON skillyard.route_calls (route_id);
 
-CREATE INDEX requests_of_session ON skillyard.requests (session_id) WHERE session_id IS NOT NULL;
 """
 
 # A call that names no route is matched to one when the view is read, so that calling pays nothing for it.

@@ -8,10 +8,10 @@ from uuid import UUID
 
 import structlog
 
-from skillyard.calls import transitions
+from skillyard.calls import transitions, unwinding
 from skillyard.calls.claims import Claim, Claims
 from skillyard.calls.engine import Engine, in_background, open_engine
-from skillyard.calls.records import Call
+from skillyard.calls.records import Call, Undoing
 from skillyard.calls.watchers import CHANGES
 from skillyard.errors import SkillyardError, Unavailable
 from skillyard.registry.catalog import SkillVersion
@@ -29,7 +29,7 @@ log = structlog.get_logger()
 
 
 class Supervisor:
-    def __init__(self, engine: Engine, runners: Runners, name: str, queues: list[str]) -> None:
+    def __init__(self, engine: Engine, runners: Runners, name: str, slots: int, queues: list[str]) -> None:
         self.engine = engine
         self.runners = runners
         self.name = name
@@ -38,16 +38,19 @@ class Supervisor:
         self.claims = Claims(engine, name, self._warm_up)
         self._claiming: set[UUID] = set()
         self._attempts: set[Attempt] = set()
-        self._busy_slots = 0
+        self._slots, self._busy_slots = slots, 0
+        # Celery sends no more than there are slots, except after it has reconnected.
+        self._free_slots = asyncio.Semaphore(slots)
 
     async def deliver(self, call_id: UUID) -> None:
         """Returns when the call, and every child that it ran here, has let go of its runner."""
-        self._busy_slots += 1
-        try:
-            async with Slot() as slot:
-                await self.run(call_id, slot)
-        finally:
-            self._busy_slots -= 1
+        async with self._free_slots:
+            self._busy_slots += 1
+            try:
+                async with Slot() as slot:
+                    await self.run(call_id, slot)
+            finally:
+                self._busy_slots -= 1
 
     async def run(self, call_id: UUID, slot: Slot) -> Call | None:
         """One attempt at a call. Gives the call as it then stands, or None if it was not there to take."""
@@ -56,9 +59,20 @@ class Supervisor:
         attempt = Attempt(self, claim, slot)
         self._attempts.add(attempt)
         try:
-            return await attempt.run()
+            call = await attempt.run()
         finally:
             self._attempts.remove(attempt)
+        return call and await self.unwind(call, slot)
+
+    async def unwind(self, call: Call, slot: Slot) -> Call:
+        """Run the call's undos in this slot for as long as none must wait. The reconciler does the rest."""
+        with suppress(Unavailable):
+            while call.undoing == Undoing.UNDER_WAY:
+                call, children = await unwinding.advance(self.engine, call)
+                due = next((child for child in children if child.is_due and child.lane in self.queues), None)
+                if due is None or await self.run(due.id, slot) is None:
+                    break
+        return call
 
     async def _claim(self, call_id: UUID) -> Claim | None:
         if call_id in self._claiming:
@@ -77,12 +91,12 @@ class Supervisor:
         finally:
             self._claiming.remove(call_id)
 
-    async def keep_leases(self, slots: int) -> None:
+    async def keep_leases(self) -> None:
         lease = self.engine.settings.lease_seconds
         while True:
             try:
                 await self._renew(lease)
-                await self._report_presence(slots, lease)
+                await self._report_presence(lease)
                 await asyncio.sleep(lease / RENEWALS_A_LEASE)
             except Unavailable:
                 await asyncio.sleep(0.25)
@@ -97,12 +111,17 @@ class Supervisor:
         for attempt in set(attempts) - kept:
             attempt.check_standing()
 
-    async def _report_presence(self, slots: int, lease: float) -> None:
+    async def _report_presence(self, lease: float) -> None:
         sql = """
             INSERT INTO workers (name, queues, slots, busy, unenforced, alive_until)
             VALUES (%(name)s, %(queues)s, %(slots)s, %(busy)s, %(unenforced)s, now() + make_interval(secs => %(lease)s))
             ON CONFLICT (name) DO UPDATE SET busy = excluded.busy, alive_until = excluded.alive_until"""
-        about = {"name": self.name, "queues": self.queues, "slots": slots, "unenforced": self.unenforced}
+        about = {
+            "name": self.name,
+            "queues": self.queues,
+            "slots": self._slots,
+            "unenforced": self.unenforced,
+        }
         await self.engine.database.fetch(sql, {**about, "busy": self._busy_slots, "lease": lease})
 
     async def _warm_up(self, skill: SkillVersion) -> None:
@@ -121,13 +140,13 @@ async def supervising(
             return await until_available(lambda: engine.catalog.bundle(digest))
 
         async with Runners(settings, fetch_bundle, concurrency=slots) as runners:
-            supervisor = Supervisor(engine, runners, name, queues)
+            supervisor = Supervisor(engine, runners, name, slots, queues)
             for gap in supervisor.unenforced:
                 log.warning("sandbox_incomplete", not_enforced=gap)
             async with in_background(
                 engine.catalog.follow(),
                 engine.watchers.listen(CHANGES),
-                supervisor.keep_leases(slots),
+                supervisor.keep_leases(),
                 _fail_when_broken(runners),
             ):
                 yield supervisor

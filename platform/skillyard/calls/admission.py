@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from cachetools import TTLCache
 from psycopg.errors import UniqueViolation
 
-from skillyard.calls import arguments, lookups, permissions, transitions
+from skillyard.calls import arguments, lookups, permissions, transitions, undos
 from skillyard.calls.policies import approval, cache, repeats
 from skillyard.calls.policies.backlog import Backlog
 from skillyard.calls.records import Call, Error, Status, new_id
@@ -19,6 +19,7 @@ from skillyard.jsonvalues import shorten, storable
 from skillyard.keys import Key
 from skillyard.registry.catalog import Resolved, SkillVersion
 from skillyard.telemetry import traces
+from skillyard.undo import Plan
 
 if TYPE_CHECKING:
     from skillyard.calls.engine import Engine
@@ -41,6 +42,7 @@ class _Case:
     submission: Submission
     parent: Parent | None
     call: Call
+    reservation: undos.Reservation | None = None
 
     @property
     def parent_call(self) -> Call | None:
@@ -49,6 +51,10 @@ class _Case:
     @property
     def inherited(self) -> Scrubber:
         return self.parent.secrets if self.parent else _NO_SECRETS
+
+
+class _NotCharged(Exception):
+    """Rolls back what was done beside an admission that did not go through."""
 
 
 class Admission:
@@ -77,32 +83,30 @@ class Admission:
             raise
 
     async def _accept(self, case: _Case) -> Call:
-        call, database = case.call, self._engine.database
+        call, express = case.call, self._engine.express
         resolved = await self._resolve(case)
         manifest = resolved.skill.manifest
         permissions.require_actions(call.skill, resolved.actions, case.key, case.request)
         if call.depth > case.request.max_depth:
-            raise _too_deep(call, case.request)
+            raise _too_deep(call.skill, call.depth, case.request)
         final = await arguments.attach(self._engine, call, case.submission, resolved.skill, case.inherited)
 
         # A budget is never refunded, so the rest of a long batch is refused without a query.
         if case.request.is_full and case.request.calls_used >= case.request.max_calls:
             raise await self._not_charged(case)
         if not case.parent and case.request.is_stored and not manifest.polling:
-            await repeats.refuse_loop(database, call)
+            await repeats.refuse_loop(express, call)
         if not resolved.read_only:
-            await repeats.refuse_unresolved(database, call)
+            await repeats.refuse_unresolved(express, call)
         if manifest.cache and resolved.read_only:
             call.cache_key = cache.key_for(call, resolved)
+        if case.submission.undo:
+            case.reservation = await self._reserve_undo(case, case.submission.undo)
 
         call.lane = manifest.execute.queue
         if manifest.approval and approval.is_needed(manifest.approval, final):
             return await self._ask_a_person(case, manifest.approval.expires_seconds)
-        if (
-            call.cache_key
-            and manifest.cache
-            and (result := await cache.fresh(database, call, manifest.cache))
-        ):
+        if call.cache_key and manifest.cache and (result := await cache.fresh(express, call, manifest.cache)):
             case.call = replace(call, status=Status.SUCCEEDED, result=result, cached=True, secrets=None)
         elif not case.parent:
             call.lane = await self._backlog.place(call.caller, call.lane)
@@ -112,9 +116,12 @@ class Admission:
         call, catalog = case.call, self._engine.catalog
         parent = case.parent.skill if case.parent else None
         try:
-            resolved = await catalog.resolve(
-                call.skill, case.request.pin, version=case.submission.version, parent=parent
-            )
+            if draft := case.submission.unpublished:
+                resolved = await catalog.resolve_unpublished(draft, case.request.pin)
+            else:
+                resolved = await catalog.resolve(
+                    call.skill, case.request.pin, version=case.submission.version, parent=parent
+                )
         except Rejection as rejection:
             if rejection.code != Code.UNKNOWN_SKILL or parent or case.submission.version:
                 raise
@@ -124,16 +131,44 @@ class Admission:
             )
             raise Rejection(rejection.code, f"{rejection} {advice}", suggestions=nearest) from None
         skill, manifest = resolved.skill, resolved.skill.manifest
+        call.skill = skill.name
         call.version_id, call.version, call.effects = skill.id, skill.version, manifest.effects
         call.read_only, call.timeout_seconds = resolved.read_only, manifest.execute.timeout_seconds
         call.limited = bool(manifest.rate_limit or manifest.max_concurrency)
         return resolved
 
+    async def _reserve_undo(self, case: _Case, plan: Plan) -> undos.Reservation:
+        """A step is admitted only if its undo could be too."""
+        assert case.parent
+        call, request = case.call, case.request
+        undo = await self._engine.catalog.resolve(plan["skill"], request.pin, parent=case.parent.skill)
+        permissions.require_actions(plan["skill"], undo.actions, case.key, request)
+        units, levels = undos.extent(undo)
+        if (depth := call.depth + levels - 1) > request.max_depth:
+            raise _too_deep(f"The undo of {call.skill}", depth, request)
+        if not plan["from_result"]:
+            submission = Submission(skill=plan["skill"], arguments=plan["arguments"])
+            try:
+                await arguments.attach(
+                    self._engine,
+                    replace(call),
+                    submission.read(self._engine.settings),
+                    undo.skill,
+                    _NO_SECRETS,
+                )
+            except Rejection as rejection:
+                raise Rejection(
+                    rejection.code, f"Its undo, {plan['skill']}, would fail: {rejection}"
+                ) from None
+        # Any more is refused all the same, and might not fit the column.
+        return undos.Reservation(undos.seal(plan, case.inherited), min(units, request.max_calls))
+
     async def _charge_and_record(self, case: _Case) -> Call:
         call, parent = case.call, case.parent_call
-        key = case.submission.idempotency_key
-        if not await transitions.admit(
-            self._engine.database, call, case.request, parent, idempotency_key=key
+        if case.reservation or call.undoes:
+            await self._record_together(case, call)
+        elif not await transitions.admit(
+            self._engine.express, call, case.request, parent, idempotency_key=case.submission.idempotency_key
         ):
             raise await self._not_charged(case)
         if call.has_ended:
@@ -144,23 +179,48 @@ class Admission:
 
     async def _ask_a_person(self, case: _Case, seconds: float) -> Call:
         call = replace(case.call, status=Status.AWAITING_APPROVAL, needs_approval=True, cache_key=None)
-        parent, key = case.parent_call, case.submission.idempotency_key
-        async with self._engine.database.transaction() as transaction:
-            if await transitions.admit(
-                transaction, call, case.request, parent, idempotency_key=key, approval_seconds=seconds
-            ):
-                await approval.ask(transaction, call)
-                return call
-        raise await self._not_charged(case)
+        await self._record_together(case, call, approval_seconds=seconds)
+        return call
+
+    async def _record_together(self, case: _Case, call: Call, approval_seconds: float | None = None) -> None:
+        """Record the call with its approval, its undo or its draw on a reservation, or record nothing."""
+        parent, plan, reservation = case.parent_call, case.submission.undo, case.reservation
+        try:
+            async with self._engine.database.transaction() as transaction:
+                if parent and reservation:
+                    await transitions.arm(transaction, parent)
+                if parent and call.undoes:
+                    await transitions.lock(transaction, [parent.id])  # before the request's row
+                    await undos.draw(transaction, call)
+                if not await transitions.admit(
+                    transaction,
+                    call,
+                    case.request,
+                    parent,
+                    idempotency_key=case.submission.idempotency_key,
+                    approval_seconds=approval_seconds,
+                    reserve=reservation.units if reservation else 0,
+                ):
+                    raise _NotCharged
+                if plan and reservation:
+                    await undos.reserve(transaction, call, plan, reservation)
+                if approval_seconds is not None:
+                    await approval.ask(transaction, call)
+        except _NotCharged:
+            raise await self._not_charged(case) from None
 
     async def _not_charged(self, case: _Case) -> Rejection:
-        request = case.request
-        if case.parent and (await self._engine.requests.get(request.id)).calls_used < request.max_calls:
-            return Rejection(Code.CANCELLED, "The attempt that made this call is over.")
-        request.calls_used = request.max_calls
+        request, reserved = case.request, 0
+        if case.parent:
+            now = await self._engine.requests.get(request.id)
+            reserved = now.calls_reserved + (case.reservation.units if case.reservation else 0)
+            if now.calls_used + reserved < request.max_calls:
+                return Rejection(Code.CANCELLED, "The attempt that made this call is over.")
+        counting = f", counting {reserved} kept for undos" if reserved else ""
         return Rejection(
             Code.BUDGET_EXCEEDED,
-            f"This request has used all of its {request.max_calls} calls. Make no more: answer with what you have.",
+            f"This request has used all of its {request.max_calls} calls{counting}. "
+            "Make no more: answer with what you have.",
             max_calls=request.max_calls,
         )
 
@@ -246,6 +306,8 @@ class Admission:
             fingerprint=(fingerprint := engine.digests.of([*submission.identity, *context])),
             arguments_digest=fingerprint,
             occurrence=submission.occurrence,
+            step=submission.step,
+            undoes=submission.undoes or (parent.call.undoes if parent else None),
             start_by=parent.start_by if parent else None,
             deadline=parent.call.deadline if parent else None,
             created_at=now,
@@ -253,6 +315,6 @@ class Admission:
         )
 
 
-def _too_deep(call: Call, request: Request) -> Rejection:
-    message = f"{call.skill} would run at depth {call.depth}, and this request allows {request.max_depth}."
+def _too_deep(what: str, depth: int, request: Request) -> Rejection:
+    message = f"{what} would run at depth {depth}, and this request allows {request.max_depth}."
     return Rejection(Code.DEPTH_EXCEEDED, message, max_depth=request.max_depth)

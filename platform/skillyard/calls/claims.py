@@ -39,7 +39,7 @@ class Claims:
     async def take(self, call_id: UUID) -> Claim | None:
         """None if the call is not there to take: it is taken, not due, held back, or has just been refused."""
         began = time.monotonic()
-        if call := await transitions.claim(self._engine.database, call_id, self._worker, self._lease):
+        if call := await transitions.claim(self._engine.express, call_id, self._worker, self._lease):
             return Claim(call, await self._skill_of(call), began + self._lease, has_policies=False)
         found = await lookups.where(
             self._engine.database, "id = %(id)s AND status = 'queued'", {"id": call_id}
@@ -53,7 +53,7 @@ class Claims:
         if (
             isinstance(verdict, Outcome)
             and not (verdict.error or claim.has_policies or call.cache_key)
-            and (ended := await transitions.end(self._engine.database, call, verdict, attempt))
+            and (ended := await transitions.end(self._engine.express, call, verdict, attempt))
         ):
             announce_end(self._engine, ended)
             return ended.call
@@ -112,6 +112,7 @@ class Claims:
             and call.status == Status.OUTCOME_UNKNOWN
             and call.error
             and call.stops_by
+            and not call.undoing  # or a late success would stand on steps that have been undone
         ):
             if isinstance(verdict, Outcome) and verdict.status != Status.OUTCOME_UNKNOWN:
                 return await edit.settle(verdict)

@@ -21,6 +21,7 @@ from skillyard.keys import Keys
 from skillyard.registry.catalog import Catalog
 from skillyard.settings import Settings
 from skillyard.store.database import Database
+from skillyard.store.express import Express
 from skillyard.telemetry.traces import Traces
 
 OnProgress = Callable[[Call], Awaitable[None]]
@@ -30,12 +31,13 @@ class Engine:
     def __init__(self, settings: Settings, database: Database, broker: Broker, digests: Digests) -> None:
         self.settings = settings
         self.database = database
+        self.express = Express(database)
         self.broker = broker
         self.digests = digests
         self.catalog = Catalog(database)
         self.keys = Keys(database)
         self.sessions = Sessions(database, self.catalog)
-        self.requests = Requests(database, self.catalog, self.sessions)
+        self.requests = Requests(self.express, self.catalog, self.sessions)
         self.watchers = Watchers(database)
         self.traces = Traces()
         self.announcer = Announcer(broker, self.traces)
@@ -63,7 +65,7 @@ class Engine:
                     return
                 await watch.changed(left)
                 try:
-                    call = await lookups.get(self.database, call.id)
+                    call = self.watchers.succeeded(call) or await lookups.get(self.database, call.id)
                 except Unavailable:
                     continue  # it was accepted, and a 503 now would suggest otherwise
                 yield call
@@ -83,7 +85,8 @@ async def open_engine(settings: Settings) -> AsyncIterator[Engine]:
         engine = Engine(settings, database, broker, await Digests.of_installation(database))
         await engine.catalog.refresh()
         try:
-            yield engine
+            async with engine.express:
+                yield engine
         finally:
             await engine.traces.flush()
 

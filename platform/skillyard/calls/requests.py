@@ -9,7 +9,7 @@ from skillyard.calls.sessions import Session, Sessions
 from skillyard.errors import Conflict, Invalid, NotFound
 from skillyard.keys import Key
 from skillyard.registry.catalog import Catalog, Pin
-from skillyard.store.database import Database, Row
+from skillyard.store.database import Queries, Row
 
 DEFAULT_MAX_CALLS = 25
 DEFAULT_MAX_DEPTH = 3
@@ -40,6 +40,7 @@ class Request:
     deadline_seconds: float
     traceparent: str | None = None
     calls_used: int = 0
+    calls_reserved: int = 0  # for undos
     created_at: datetime | None = None
     is_full: bool = False  # it was seen to hold all the rejections that it may
 
@@ -57,7 +58,7 @@ class Request:
 
 
 class Requests:
-    def __init__(self, database: Database, catalog: Catalog, sessions: Sessions) -> None:
+    def __init__(self, database: Queries, catalog: Catalog, sessions: Sessions) -> None:
         self._database = database
         self._catalog = catalog
         self._sessions = sessions

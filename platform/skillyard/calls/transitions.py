@@ -7,19 +7,26 @@
              running ───── suspend ──────┘
 
     any of those ── end ──▶ succeeded · failed · rejected · cancelled · outcome_unknown
-    outcome_unknown ── settle ──▶ succeeded · failed
+    outcome_unknown ── settle ──▶ succeeded · failed · cancelled
+
+A parent with steps to undo takes the long way. `undoing` is in brackets:
+
+    queued · running · waiting ── hold_outcome ──▶ waiting (under_way) ── end ──▶ as above (over)
+                                                      │ end
+                                                      ▼
+                 outcome_unknown (paused) ◀── set_undoing ──▶ outcome_unknown (under_way) ── settle ──▶
 
 Rows are locked from the root down, and a request's row after its calls'.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 from uuid import UUID
 
-from skillyard.calls.records import COLUMNS, AttemptEnd, Call, Outcome, Status
+from skillyard.calls.records import COLUMNS, AttemptEnd, Call, Outcome, Status, Undoing
 from skillyard.calls.requests import Request
-from skillyard.calls.watchers import CHANGES, ROOTS_ENDED
+from skillyard.calls.watchers import CHANGES, ROOTS_ENDED, SUCCESS_NOTICE, brief_result
 from skillyard.store.database import Queries, Row, Transaction
 
 _OPEN_REQUEST = """
@@ -30,11 +37,14 @@ _OPEN_REQUEST = """
     RETURNING id"""
 
 _CHARGE_REQUEST = """
-    UPDATE requests SET calls_used = calls_used + %(cost)s::int, rejections = rejections + 1 - %(cost)s::int
+    UPDATE requests SET calls_used = calls_used + %(cost)s::int, rejections = rejections + 1 - %(cost)s::int,
+        calls_reserved = calls_reserved + %(reserve)s::int
     WHERE id = %(request_id)s
-      AND CASE WHEN %(cost)s::int = 1 THEN calls_used < max_calls ELSE rejections < %(max_rejections)s END
+      AND CASE WHEN %(cost)s::int = 1 THEN calls_used + calls_reserved + %(reserve)s::int < max_calls
+               ELSE %(is_undo)s OR rejections < %(max_rejections)s END
       AND (%(parent_id)s::uuid IS NULL OR EXISTS (
-          SELECT FROM calls WHERE id = %(parent_id)s AND status = 'running' AND claims = %(parent_claims)s
+          SELECT FROM calls WHERE id = %(parent_id)s AND claims = %(parent_claims)s
+            AND CASE WHEN %(is_undo)s THEN undoing = 'under_way' ELSE status = 'running' END
           FOR NO KEY UPDATE))
     RETURNING id"""
 
@@ -43,12 +53,12 @@ _INSERT = """
         id, request_id, session_id, parent_id, ancestors, caller, key_id, user_id, skill, version_id, version,
         effects, read_only, traceparent, arguments, secrets, repairs, arguments_digest, fingerprint,
         occurrence, idempotency_key, cache_key, status, lane, limited, start_by, result, error_code, error,
-        cached, timeout_seconds, deadline, run_at, published_at, finished_at)
+        cached, timeout_seconds, step, undoes, deadline, run_at, published_at, finished_at)
     SELECT %(id)s, request.id, %(session_id)s, %(parent_id)s, %(ancestors)s, %(caller)s, %(key_id)s,
         %(user_id)s, %(skill)s, %(version_id)s, %(version)s, %(effects)s, %(read_only)s, %(traceparent)s,
         %(arguments)s, %(secrets)s, %(repairs)s, %(arguments_digest)s, %(fingerprint)s, %(occurrence)s,
         %(idempotency_key)s, %(cache_key)s, %(status)s::text, %(lane)s, %(limited)s, %(start_by)s, %(result)s,
-        %(error_code)s, %(error)s, %(cached)s, %(timeout_seconds)s,
+        %(error_code)s, %(error)s, %(cached)s, %(timeout_seconds)s, %(step)s, %(undoes)s,
         coalesce(%(deadline)s, now() + make_interval(secs => %(deadline_seconds)s)),
         now() + make_interval(secs => %(approval_seconds)s),
         CASE WHEN %(status)s::text = 'queued' THEN now() END,
@@ -69,8 +79,9 @@ async def admit(
     idempotency_key: str | None = None,
     approval_seconds: float | None = None,
     max_rejections: int = 0,
+    reserve: int = 0,
 ) -> bool:
-    """Charge the request and record the call, or do neither.
+    """Charge the request and record the call, or do neither. `reserve` is kept back for its undo.
 
     False means that the budget is spent, that the request holds enough rejections already, or that the
     parent's attempt is over.
@@ -88,6 +99,8 @@ async def admit(
         idempotency_key=idempotency_key,
         approval_seconds=approval_seconds,
         max_rejections=max_rejections,
+        reserve=reserve,
+        is_undo=parent is not None and call.undoes != parent.undoes,
     )
     row = await queries.fetch_one(_ADMIT if request.is_stored else _ADMIT_WITH_NEW_REQUEST, parameters)
     if row is None:
@@ -246,33 +259,81 @@ async def restart_clocks(transaction: Transaction, call: Call) -> None:
     await transaction.fetch(sql, parameters)
 
 
-_END = f"""
-    WITH parent AS MATERIALIZED (
-        SELECT id, status FROM calls WHERE id = %(parent_id)s FOR NO KEY UPDATE
-    ), changed AS (
+async def arm(transaction: Transaction, parent: Call) -> None:
+    """Note that a child names an undo, so that whoever ends the parent sees to it."""
+    await transaction.fetch(f"UPDATE calls SET undoing = 'armed' WHERE {_HELD}", _fence(parent))
+
+
+_HOLD_OUTCOME = f"""
+    WITH changed AS (
+        UPDATE calls SET {_LEAVE_WORKER}, resuming = false, status = 'waiting', undoing = 'under_way',
+            held_outcome = %(outcome)s, secrets = NULL, run_at = NULL, published_at = NULL, held_for = NULL,
+            stops_by = CASE WHEN NOT %(runner_stopped)s THEN stops_by END
+        WHERE id = %(id)s AND status = %(was)s AND claims = %(claims)s AND held_outcome IS NULL RETURNING *
+    ), attempt AS ({_RECORD_ATTEMPT})
+    SELECT {COLUMNS} FROM changed c, pg_notify('{CHANGES}', c.id::text)"""
+
+
+async def hold_outcome(
+    transaction: Transaction, call: Call, outcome: Outcome, attempt: AttemptEnd | None
+) -> Call | None:
+    """The call's code will never run again, but it stays open while the steps below it are undone."""
+    parameters = {
+        **_fence(call),
+        **_attempt_columns(attempt),
+        "was": call.status,
+        "outcome": outcome.text(),
+        "runner_stopped": attempt is not None and attempt.runner_stopped,
+    }
+    return _call(await transaction.fetch_one(_HOLD_OUTCOME, parameters))
+
+
+async def set_undoing(transaction: Transaction, call: Call, undoing: Undoing) -> Call:
+    """For a call that this transaction has locked."""
+    sql = f"""
+        UPDATE calls c SET undoing = %(undoing)s::text,
+            held_outcome = CASE WHEN %(undoing)s::text <> 'over' THEN held_outcome END
+        WHERE id = %(id)s RETURNING {COLUMNS}"""
+    [row] = await transaction.fetch(sql, {"id": call.id, "undoing": undoing.value})
+    return Call.from_row(row)
+
+
+_END_CALL = f"""
+    changed AS (
         UPDATE calls SET {_LEAVE_WORKER}, resuming = false, status = %(status)s, result = %(result)s,
             error_code = %(error_code)s, error = %(error)s, stale = %(stale)s, secrets = NULL,
             run_at = NULL, published_at = NULL, held_for = NULL, finished_at = clock_timestamp(),
             stops_by = CASE WHEN NOT %(runner_stopped)s THEN stops_by END
         WHERE id = %(id)s AND status = %(was)s AND claims = %(claims)s
+          AND undoing IS DISTINCT FROM 'armed'
           AND (SELECT count(*) FROM parent) >= 0  -- lock the parent first
           AND NOT EXISTS (SELECT FROM calls WHERE parent_id = %(id)s AND finished_at IS NULL)
-        RETURNING *
-    ), attempt AS ({_RECORD_ATTEMPT}
-    ), woken AS (
+        RETURNING id, attempts, worker, claimed_at, resuming, progress, undoing, started_at, finished_at
+    ), attempt AS ({_RECORD_ATTEMPT})"""
+
+_END_ALONE = f"""
+    WITH parent AS (SELECT), {_END_CALL}
+    SELECT finished_at, undoing, NULL AS parent_lane
+    FROM changed, pg_notify(%(channel)s, id::text || {SUCCESS_NOTICE})"""
+
+_END_AND_WAKE = f"""
+    WITH parent AS MATERIALIZED (
+        SELECT id, status, undoing FROM calls WHERE id = %(parent_id)s FOR NO KEY UPDATE
+    ), {_END_CALL}, woken AS (
         UPDATE calls p SET awaited = p.awaited - 1,
-          status = CASE WHEN p.awaited > 1 THEN 'waiting' ELSE 'queued' END,
-          published_at = CASE WHEN p.awaited <= 1 THEN now() END,
-          deadline = greatest(p.deadline, (
-            -- Its clock stands still while anything in its tree waits for a person.
-            SELECT now() + max(deadline - created_at) FROM calls
-            WHERE request_id = p.request_id AND status = 'awaiting_approval'
-              AND ancestors[1] = coalesce(p.ancestors[1], p.id)))
-        FROM parent, changed WHERE p.id = parent.id AND parent.status = 'waiting'
+            status = CASE WHEN p.awaited > 1 THEN 'waiting' ELSE 'queued' END,
+            published_at = CASE WHEN p.awaited <= 1 THEN now() END,
+            deadline = greatest(p.deadline, (
+                -- Its clock stands still while anything in its tree waits for a person.
+                SELECT now() + max(deadline - created_at) FROM calls
+                WHERE request_id = p.request_id AND status = 'awaiting_approval'
+                  AND ancestors[1] = coalesce(p.ancestors[1], p.id)))
+        FROM parent, changed
+        WHERE p.id = parent.id AND parent.status = 'waiting' AND parent.undoing IS DISTINCT FROM 'under_way'
         RETURNING p.status, p.lane
     )
-    SELECT {COLUMNS}, (SELECT lane FROM woken WHERE status = 'queued') AS parent_lane
-    FROM changed c, pg_notify(%(channel)s, c.id::text)"""
+    SELECT finished_at, undoing, (SELECT lane FROM woken WHERE status = 'queued') AS parent_lane
+    FROM changed, pg_notify(%(channel)s, id::text)"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -284,7 +345,7 @@ class Ended:
 async def end(
     queries: Queries, call: Call, outcome: Outcome, attempt: AttemptEnd | None, *, wake_parent: bool = True
 ) -> Ended | None:
-    """End a call that still stands as `call` has it, and has no open child."""
+    """End a call that still stands as `call` has it, and has no open child and no undo to see to."""
     by_its_worker = attempt is not None and attempt.runner_stopped
     parameters = {
         **_fence(call),
@@ -292,20 +353,27 @@ async def end(
         **_attempt_columns(attempt),
         "was": call.status,
         "stale": outcome.stale,
-        "parent_id": call.parent_id if wake_parent else None,
+        "parent_id": call.parent_id,
+        "brief_result": brief_result(outcome),
         "runner_stopped": by_its_worker,
         "channel": ROOTS_ENDED if by_its_worker and not call.ancestors else CHANGES,
     }
-    if (row := await queries.fetch_one(_END, parameters)) is None:
+    sql = _END_AND_WAKE if call.parent_id and wake_parent else _END_ALONE
+    if (row := await queries.fetch_one(sql, parameters)) is None:
         return None
-    parent_lane = row.pop("parent_lane")
-    return Ended(Call.from_row({**row, "result": outcome.result}), parent_lane)
+    ended = replace(
+        call, status=outcome.status, result=outcome.result, error=outcome.error, stale=outcome.stale
+    )
+    ended.finished_at, ended.undoing = row["finished_at"], row["undoing"] and Undoing(row["undoing"])
+    ended.code_started, ended.secrets = False, None
+    return Ended(ended, row["parent_lane"])
 
 
 _REPORT_LATE = f"""
     WITH changed AS (
         UPDATE calls SET stops_by = NULL
-        WHERE id = %(id)s AND claims = %(claims)s AND finished_at IS NOT NULL AND stops_by IS NOT NULL
+        WHERE id = %(id)s AND claims = %(claims)s AND stops_by IS NOT NULL
+          AND (finished_at IS NOT NULL OR undoing = 'under_way')
         RETURNING *
     ) {_RECORD_ATTEMPT}"""
 

@@ -1,14 +1,19 @@
 """Wakes whoever waits on a call when Postgres says that it changed."""
 
 import asyncio
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
 from uuid import UUID
 
 import psycopg
 from cachetools import FIFOCache
 
+from skillyard.calls.records import Call, Outcome, Status
 from skillyard.store.database import Database
 
 # Most news is of root calls that ended on their worker, which no other worker needs to hear.
@@ -16,6 +21,16 @@ ROOTS_ENDED = "skillyard_roots_ended"
 CHANGES = "skillyard_changes"
 
 POLL_SECONDS = 1.0
+
+# A notice is a call's id. That of a plain success goes on to tell the rest, which saves its caller a query.
+SUCCESS_NOTICE = """CASE WHEN progress IS NULL AND %(brief_result)s::text IS NOT NULL
+    THEN json_build_array(attempts, started_at, finished_at, %(brief_result)s::text)::text ELSE '' END"""
+_ID_LENGTH = 36
+_BRIEF_CHARACTERS = 1000  # a notice holds 8,000 bytes
+
+
+def brief_result(outcome: Outcome) -> str | None:
+    return outcome.result if len(outcome.result or "") <= _BRIEF_CHARACTERS and not outcome.stale else None
 
 
 class Watch:
@@ -39,7 +54,7 @@ class Watchers:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._listeners: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
-        self._recent_news: FIFOCache[str, None] = FIFOCache(4096)
+        self._recent_news: FIFOCache[str, str] = FIFOCache(4096)
 
     @contextmanager
     def watch(self, call_id: UUID) -> Iterator[Watch]:
@@ -61,6 +76,15 @@ class Watchers:
             if not self._listeners[name]:
                 del self._listeners[name]
 
+    def succeeded(self, call: Call) -> Call | None:
+        """The call as it ended, if a notice told all of that."""
+        if not (news := self._recent_news.get(str(call.id))):
+            return None
+        attempts, started, finished, result = json.loads(news)
+        times: dict[str, Any] = {"started_at": started, "finished_at": finished}
+        times = {name: moment and datetime.fromisoformat(moment) for name, moment in times.items()}
+        return replace(call, status=Status.SUCCEEDED, result=result, attempts=attempts, **times)
+
     def wake_all(self) -> None:
         for listeners in self._listeners.values():
             for on_news in listeners:
@@ -73,8 +97,28 @@ class Watchers:
                     for channel in channels:
                         await connection.execute(f"LISTEN {channel}")
                     self.wake_all()
-                    async for notice in connection.notifies():
-                        self._recent_news[notice.payload] = None
-                        for on_news in self._listeners.get(notice.payload, ()):
-                            on_news()
+                    await self._relay(connection)
             await asyncio.sleep(0.5)
+
+    async def _relay(self, connection: psycopg.AsyncConnection[Any]) -> None:
+        """Until the connection is lost. The driver's own iterator polls, and costs several times as much."""
+        loop, socket, lost = asyncio.get_running_loop(), connection.fileno(), asyncio.Event()
+
+        def read() -> None:
+            try:
+                connection.pgconn.consume_input()
+            except psycopg.OperationalError:
+                loop.remove_reader(socket)
+                lost.set()
+            while notice := connection.pgconn.notifies():
+                payload = notice.extra.decode()
+                self._recent_news[payload[:_ID_LENGTH]] = payload[_ID_LENGTH:]
+                for on_news in self._listeners.get(payload[:_ID_LENGTH], ()):
+                    on_news()
+
+        loop.add_reader(socket, read)
+        try:
+            await lost.wait()
+        finally:
+            if not lost.is_set():
+                loop.remove_reader(socket)
