@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench chaos
 
 demo: .venv/.installed
 	$(BIN)/skillyard demo
@@ -17,6 +17,9 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: .venv/.installed
+	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Skillyard needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'

@@ -1,0 +1,203 @@
+"""The promises, each held against the evidence of a run. A check yields one line for each breach."""
+
+import itertools
+from collections import Counter, defaultdict
+from datetime import datetime
+
+from chaos.workload import EFFECTS, LEAVES, PERMITS, RATE
+
+# Of the rejections that a run can meet, those made at admission. They cost nothing, and hold no key.
+_NOT_ADMITTED = {"budget_exceeded", "depth_exceeded"}
+_NO_EFFECT = {"rejected", "failed", "cancelled"}
+_MUST_OCCUR = (
+    "calls that lost a worker",
+    "calls retried",
+    "parents replayed",
+    "duplicate messages",
+    "client resends",
+    "approvals",
+    "budget refusals",
+    "unknown outcomes resolved",
+    "unknown outcomes that had their effect",
+)
+
+
+def every_accepted_call_ended(run):
+    recorded = {call["id"] for call in run.calls}
+    for call_id in {call["id"] for call in run.shown if _was_admitted(call)} - recorded:
+        yield f"{call_id} was accepted, and is not in the history"
+    for call_id in {entry["call_id"] for entry in run.ledger} - recorded:
+        yield f"{call_id} ran, and is not in the history"
+    yield from (f"{_name(call)} never ended" for call in run.calls if not call["finished_at"])
+
+
+def no_once_effect_happened_twice(run):
+    once = {call["id"] for call in run.calls if EFFECTS[call["skill"]] == "once"}
+    tags = Counter(e["tag"] for e in run.ledger if e["event"] == "effect" and e["call_id"] in once)
+    yield from (f"{tag} took effect {count} times" for tag, count in tags.items() if count > 1)
+
+
+def every_success_has_its_effect(run):
+    effects = run.entries("effect")
+    succeeded = {_tag(call): call for call in run.calls if call["status"] == "succeeded"}
+    for tag, call in succeeded.items():
+        if not effects[call["id"]] or call["result"]["tag"] != tag:
+            yield f"{_name(call)} has no effect, or another call's result"
+        for child in set(call["result"].get("children", ())) - succeeded.keys():
+            yield f"{_name(call)} was given a result of {child}, which did not succeed"
+
+
+def what_is_said_not_to_have_happened_did_not(run):
+    begun, effects = run.entries("begin"), run.entries("effect")
+    for call in run.calls:
+        if call["status"] == "rejected" and begun[call["id"]]:
+            yield f"{_name(call)} ran"
+        if call["status"] in _NO_EFFECT and EFFECTS[call["skill"]] == "once" and effects[call["id"]]:
+            yield f"{_name(call)} took effect"
+
+
+def resends_and_replays_made_no_second_call(run):
+    tags = Counter(_tag(call) for call in run.calls if _was_admitted(call))
+    yield from (f"{tag} is {count} calls" for tag, count in tags.items() if count > 1)
+    yield from (f"{_name(call)} strayed" for call in run.calls if call["error_code"] == "replay_mismatch")
+
+
+def attempts_took_turns_under_one_key(run):
+    entries = defaultdict(list)
+    for entry in run.ledger:
+        entries[entry["call_id"]].append(entry)
+    for call in run.calls:
+        own = entries[call["id"]]
+        numbers = [entry["attempt"] for entry in own]
+        starts = [entry["attempt"] for entry in own if entry["event"] == "begin"]
+        if numbers != sorted(numbers) or (call["skill"] in LEAVES and len(set(starts)) < len(starts)):
+            yield f"{_name(call)} had attempts that overlap: {numbers}"
+        if max(numbers, default=0) > call["attempts"] or call["attempts"] > 3:
+            yield f"{_name(call)} had {call['attempts']} attempts on record, and ran {starts}"
+        if len({entry["key"] for entry in own}) > 1:
+            yield f"{_name(call)} changed its idempotency key"
+
+
+def no_answer_was_taken_back(run):
+    recorded = {call["id"]: call for call in run.calls}
+    for shown in run.shown:
+        if shown["finished_at"] and shown["status"] != "outcome_unknown" and shown["id"] in recorded:
+            call = recorded[shown["id"]]
+            if (shown["status"], shown["result"]) != (call["status"], call["result"]):
+                yield f"{_name(call)} was shown as {shown['status']}"
+
+
+def no_budget_was_passed(run):
+    admitted = defaultdict(list)
+    for call in filter(_was_admitted, run.calls):
+        admitted[call["request_id"]].append(call)
+    for request in run.requests:
+        calls = admitted[request["id"]]
+        if not len(calls) == request["calls_used"] <= request["max_calls"]:
+            yield f"{request} admitted {len(calls)} calls"
+        yield from (f"{_name(call)} is too deep" for call in calls if call["depth"] > request["max_depth"])
+
+
+def no_child_outlasted_its_parent(run):
+    ends = {call["id"]: _moment(call["finished_at"]) for call in run.calls}
+    for call in run.calls:
+        if call["parent_id"] and ends[call["id"]] > ends[call["parent_id"]]:
+            yield f"{_name(call)} was open after its parent had ended"
+
+
+def only_what_was_approved_ran(run):
+    approved = {each["call_id"]: each for each in run.approvals if each["decision"] == "approved"}
+    begun, effects = run.entries("begin"), run.entries("effect")
+    for call in run.calls:
+        if call["skill"] == "payout" and begun[call["id"]]:
+            amount = 7 if call["arguments"]["decision"] == "edit" else 100
+            if call["id"] not in approved or any(each["amount"] != amount for each in effects[call["id"]]):
+                yield f"{_name(call)} ran unapproved, or with other arguments"
+
+
+def the_rate_limit_held(run):
+    metered = {call["id"] for call in run.calls if call["skill"] == "metered"}
+    starts = sorted(_moment(each["started_at"]) for each in run.attempts if each["call_id"] in metered)
+    # A start is stamped just after its turn, so a window may open with one whose turn came before it.
+    for first, last in zip(starts, starts[RATE + 1 :], strict=False):
+        if last - first < 1:
+            yield f"{RATE + 2} calls started within {last - first:.3f} s at {first}"
+
+
+def the_concurrency_limit_held(run):
+    """By the skills' own clocks, over the attempts that kept their permits to the end."""
+    won = {
+        (c["id"], c["attempts"]) for c in run.calls if (c["skill"], c["status"]) == ("narrow", "succeeded")
+    }
+    steps = [
+        {"begin": 1, "end": -1}.get(entry["event"], 0)
+        for entry in run.ledger
+        if (entry["call_id"], entry["attempt"]) in won
+    ]
+    if (most := max(itertools.accumulate(steps), default=0)) > PERMITS:
+        yield f"{most} calls ran at once"
+
+
+def only_effects_are_in_doubt(run):
+    for call in run.calls:
+        has_a_cause = EFFECTS[call["skill"]] != "none" or "child" in (call["error_details"] or {})
+        if call["status"] == "outcome_unknown" and not has_a_cause:
+            yield f"{_name(call)} has no effect to be in doubt about"
+
+
+def no_process_was_left(run):
+    return run.leftovers
+
+
+def no_part_failed_by_itself(run):
+    return run.problems
+
+
+def the_run_proves_something(run):
+    """A stack on which nothing runs, or faults that hit nothing, would keep every other promise."""
+    figures = run.figures()
+    if figures.get("  succeeded", 0) < figures["calls"] / 4:
+        yield "fewer than a quarter of the calls succeeded"
+    yield from (f"there were no {name}" for name in _MUST_OCCUR if not figures[name])
+
+
+CHECKS = [
+    every_accepted_call_ended,
+    no_once_effect_happened_twice,
+    every_success_has_its_effect,
+    what_is_said_not_to_have_happened_did_not,
+    resends_and_replays_made_no_second_call,
+    attempts_took_turns_under_one_key,
+    no_answer_was_taken_back,
+    no_budget_was_passed,
+    no_child_outlasted_its_parent,
+    only_what_was_approved_ran,
+    the_rate_limit_held,
+    the_concurrency_limit_held,
+    only_effects_are_in_doubt,
+    no_process_was_left,
+    no_part_failed_by_itself,
+    the_run_proves_something,
+]
+
+
+def breaches(run):
+    """By the name of the promise. Empty if all were kept."""
+    return {check.__name__: found for check in CHECKS if (found := list(check(run)))}
+
+
+def _was_admitted(call):
+    code = call["error_code"] if "error_code" in call else (call["error"] or {}).get("code")
+    return call["status"] != "rejected" or code not in _NOT_ADMITTED
+
+
+def _tag(call):
+    return call["arguments"]["tag"]
+
+
+def _name(call):
+    return f"{call['skill']} {_tag(call)} ({call['id']}, {call['status']}, {call['error_code']})"
+
+
+def _moment(text):
+    return datetime.fromisoformat(text).timestamp() if text else float("inf")

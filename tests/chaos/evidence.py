@@ -1,0 +1,108 @@
+"""All that is known after a chaos run: the history, the ledger, and what clients and logs saw."""
+
+import json
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from chaos.workload import PARENTS
+from support.processes import survivors
+
+# Celery logs its reconnections at the level of errors, so only the platform's own events are looked for.
+_ALARMS = (
+    "delivery_failed",
+    "reconciler_step_failed",
+    "supervisor_failed",
+    "Task exception was never retrieved",
+    "Exception in ASGI application",
+    "deadlock detected",
+    "violates check constraint",
+)
+
+
+@dataclass
+class Evidence:
+    calls: list
+    attempts: list
+    requests: list
+    approvals: list
+    ledger: list
+    shown: list  # calls, as the API gave them to clients
+    leftovers: list  # processes that outlived their workers
+    problems: list  # what parts did and said that they should not have
+    faults: Counter
+    duplicates: int
+    resends: int
+    resolved: int
+    seconds: float
+
+    def entries(self, event):
+        """The ledger's entries of one kind, by call."""
+        found = defaultdict(list)
+        for entry in self.ledger:
+            if entry["event"] == event:
+                found[entry["call_id"]].append(entry)
+        return found
+
+    def figures(self):
+        begun, effects = self.entries("begin"), self.entries("effect")
+        codes = Counter(call["error_code"] for call in self.calls if call["status"] == "rejected")
+        lost = {attempt["call_id"] for attempt in self.attempts if attempt["error_code"] == "worker_lost"}
+        unknown = [call for call in self.calls if call["status"] == "outcome_unknown"]
+        return {
+            "seconds": round(self.seconds),
+            "requests": len(self.requests),
+            "calls": len(self.calls),
+            **_indented(Counter(call["status"] for call in self.calls)),
+            "faults": self.faults.total(),
+            **_indented(self.faults),
+            "duplicate messages": self.duplicates,
+            "client resends": self.resends,
+            "calls that lost a worker": len(lost),
+            "calls retried": sum(call["attempts"] > 1 for call in self.calls),
+            "parents replayed": sum(c["skill"] in PARENTS and len(begun[c["id"]]) > 1 for c in self.calls),
+            "approvals": len(self.approvals),
+            "budget refusals": codes["budget_exceeded"],
+            "unknown outcomes resolved": self.resolved,
+            "unknown outcomes that had their effect": sum(bool(effects[call["id"]]) for call in unknown),
+        }
+
+
+def read_history(cluster):
+    def rows(view):
+        return [row["row"] for row in cluster.sql(f"SELECT to_jsonb(v) AS row FROM history.{view} v")]
+
+    [audit] = cluster.sql("SELECT count(*) FROM history.audit WHERE action = 'resolve'")
+    views = ("calls", "attempts", "requests", "approvals")
+    return {view: rows(view) for view in views} | {"resolved": audit["count"]}
+
+
+def read_ledger(file):
+    *lines, _being_written = file.read_bytes().split(b"\n")
+    return [json.loads(line) for line in lines]
+
+
+def alarms_in_logs(parts):
+    lines = ((part.name, line) for part in parts for line in part.log().splitlines())
+    return [f"{name} logged {line[:2000]}" for name, line in lines if any(alarm in line for alarm in _ALARMS)]
+
+
+def find_leftovers(seen, ledger, seconds=20):
+    """Of the processes seen under workers or named in the ledger, those that do not end."""
+    processes = set(seen)
+    for pid, moment in {entry["pid"]: entry["at"] for entry in ledger}.items():
+        with suppress(psutil.NoSuchProcess):
+            # A younger process only has the same number. The kernel's start times are good to a second.
+            if (process := psutil.Process(pid)).create_time() < moment + 1:
+                processes.add(process)
+    give_up = time.monotonic() + seconds
+    while (processes := survivors(processes)) and time.monotonic() < give_up:
+        time.sleep(0.1)
+    return [repr(process) for process in processes]
+
+
+def _indented(counts):
+    return {f"  {name}": count for name, count in sorted(counts.items())}

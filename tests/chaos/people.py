@@ -1,0 +1,96 @@
+"""Those who use the stack while it fails: clients that call, and a clerk who approves and resolves."""
+
+import itertools
+import time
+import uuid
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+
+from chaos.faults import look
+from chaos.workload import LEAVES
+
+PATIENCE_SECONDS = 180
+
+
+class Desk:
+    """The API, through whichever orchestrator answers. It keeps every call that it is shown."""
+
+    def __init__(self, http, urls):
+        self._http = http
+        self._urls = itertools.cycle(urls)
+        self.shown = []
+        self.problems = []
+        self.resends = []
+
+    def send(self, method, path, body=None):
+        give_up = time.monotonic() + PATIENCE_SECONDS
+        while time.monotonic() < give_up:
+            try:
+                reply = self._http.request(method, next(self._urls) + path, json=body, timeout=3)
+            except httpx.TransportError:
+                pass
+            else:
+                if (document := self._read(reply)) is not None:
+                    return document
+            self.resends.append(path)
+            time.sleep(0.2)
+        raise TimeoutError(f"{method} {path} had no answer in {PATIENCE_SECONDS} s")
+
+    def _read(self, reply):
+        document = {} if reply.status_code == 500 else reply.json()
+        if "status" in document:
+            self.shown.append(document)
+        elif reply.status_code == 503:
+            return None
+        elif not reply.is_success and reply.status_code != 409:  # a decision may come too late
+            self.problems.append(f"{reply.request.url.path} answered {reply.status_code}: {reply.text}")
+            return None
+        return document
+
+
+def take_turn(desk, turn):
+    request = desk.send("POST", "/v1/requests", {"id": str(uuid.uuid4()), **turn.limits})
+    bodies = [
+        {**root, "request_id": request["id"], "idempotency_key": root["arguments"]["tag"], "wait": 0}
+        for root in turn.roots * turn.copies
+    ]
+    with ThreadPoolExecutor(len(bodies)) as threads:
+        first, *_ = threads.map(lambda body: desk.send("POST", "/v1/calls", body), bodies)
+    if first["status"] == "rejected":
+        return
+    if turn.cancel_after is not None:
+        time.sleep(turn.cancel_after)
+        victim = (
+            desk.send("GET", f"/v1/requests/{request['id']}")["calls"][-1] if turn.cancels_child else first
+        )
+        desk.send("POST", f"/v1/calls/{victim['id']}/cancel")
+    # Waiting for the end keeps the load to what the machine can bear.
+    while not (first["finished_at"] or first["needs_approval"]):
+        first = desk.send("GET", f"/v1/calls/{first['id']}?wait=2")
+
+
+def decide_approvals(desk):
+    for call in desk.send("GET", "/v1/calls?status=awaiting_approval")["calls"]:
+        match call["arguments"]["decision"]:
+            case "approve":
+                desk.send("POST", f"/v1/calls/{call['id']}/approve", {})
+            case "edit":
+                edited = call["arguments"] | {"amount": 7}
+                desk.send("POST", f"/v1/calls/{call['id']}/approve", {"arguments": edited})
+            case "deny":
+                desk.send("POST", f"/v1/calls/{call['id']}/deny", {"reason": "The plan says no."})
+
+
+def resolve_unknowns(desk, cluster, read_ledger):
+    """Looks in the ledger once the platform says that the attempt has stopped. Half are left unknown."""
+    sql = """
+        SELECT id::text, arguments::json ->> 'tag' AS tag FROM calls
+        WHERE status = 'outcome_unknown' AND skill = ANY(%s) AND coalesce(stops_by < now(), true)"""
+    if calls := [call for call in look(cluster, sql, [[*LEAVES]]) if zlib.crc32(call["tag"].encode()) % 2]:
+        happened = {entry["call_id"] for entry in read_ledger() if entry["event"] == "effect"}
+        for call in calls:
+            found = {"happened": True, "result": {"tag": call["tag"]}}
+            body = found if call["id"] in happened else {"happened": False}
+            desk.send("POST", f"/v1/calls/{call['id']}/resolve", body)

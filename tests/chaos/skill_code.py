@@ -1,0 +1,80 @@
+"""The code of every skill in a chaos run. It does as its arguments say, and tells the ledger."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+from skillyard import Retry, SkillError
+
+LEDGER = Path(__file__).with_name("ledger_path").read_text()
+
+
+def leaf(ctx, tag, seconds, mishaps, amount=None, **_):
+    note(ctx, tag, "begin")
+    mishap = dict(enumerate(mishaps, 1)).get(ctx.attempt)
+    time.sleep(seconds / 2)
+    if mishap == "refuse":
+        raise SkillError("It was told to refuse.")
+    if mishap == "retry":
+        raise Retry(after=seconds * 8)
+    note(ctx, tag, "effect", amount=amount)
+    time.sleep(seconds / 2)
+    if mishap == "raise":
+        raise TimeoutError
+    if mishap == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if mishap == "hang":
+        time.sleep(3600)
+    if mishap == "litter":
+        note(ctx, tag, "litter", pid=subprocess.Popen(["sleep", "3600"], start_new_session=True).pid)
+    note(ctx, tag, "end")
+    return {"tag": tag}
+
+
+def parent(ctx, tag, batches, catches, **_):
+    note(ctx, tag, "begin")
+    # If a replay drew another nonce, it would make other children.
+    nonce = ctx.step("nonce", lambda: uuid.uuid4().hex)
+    outcomes = [each for batch in batches for each in ctx.gather(calls(batch, nonce), catches)]
+    return finish(ctx, tag, outcomes)
+
+
+async def branching_parent(ctx, tag, batches, catches, **_):
+    """Each batch is a task, which makes its calls one after another."""
+    note(ctx, tag, "begin")
+    nonce = await ctx.step("nonce", lambda: uuid.uuid4().hex)
+
+    async def branch(batch):
+        return [(await ctx.gather([call], catches))[0] for call in calls(batch, nonce)]
+
+    branches = await asyncio.gather(*map(branch, batches))
+    return finish(ctx, tag, [each for outcomes in branches for each in outcomes])
+
+
+def calls(batch, nonce):
+    return [(child["skill"], {**child["arguments"], "nonce": nonce}) for child in batch]
+
+
+def finish(ctx, tag, outcomes):
+    # Last, because a child's error tells nothing of an effect that its parent had before it.
+    note(ctx, tag, "effect")
+    return {"tag": tag, "children": [each["tag"] for each in outcomes if isinstance(each, dict)]}
+
+
+def note(ctx, tag, event, **fields):
+    entry = {
+        "event": event,
+        "tag": tag,
+        "call_id": ctx.call_id,
+        "attempt": ctx.attempt,
+        "key": ctx.idempotency_key,
+        "pid": os.getpid(),
+        "at": time.time(),
+    }
+    with open(LEDGER, "ab", buffering=0) as ledger:  # one write, so lines never interleave
+        ledger.write(json.dumps(entry | fields).encode() + b"\n")

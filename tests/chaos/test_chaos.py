@@ -1,0 +1,96 @@
+"""The short chaos run, and the proof that its checker can fail."""
+
+import copy
+import os
+import textwrap
+
+import pytest
+
+from chaos import checker
+from chaos.faults import KINDS
+from chaos.run import run_chaos
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return run_chaos(tmp_path_factory.mktemp("chaos"), seed=1, calls=600, faults=len(KINDS))
+
+
+def test_every_promise_is_kept_while_every_part_fails(run):
+    assert checker.breaches(run) == {}
+    assert len(run.faults) == len(KINDS)
+
+
+def test_without_the_claim_guard_an_effect_happens_twice_and_the_checker_says_so(tmp_path):
+    patch = """
+        import sys
+
+        if "worker" in sys.orig_argv:
+            from skillyard.calls import transitions
+
+            transitions._CLAIM = transitions._CLAIM.replace("AND c.status = 'queued'", "")
+        """
+    (tmp_path / "patch").mkdir()
+    (tmp_path / "patch" / "sitecustomize.py").write_text(textwrap.dedent(patch))
+    path = os.pathsep.join(filter(None, [str(tmp_path / "patch"), os.environ.get("PYTHONPATH")]))
+
+    unguarded = run_chaos(tmp_path, seed=1, calls=200, faults=0, worker_env={"PYTHONPATH": path})
+    assert "no_once_effect_happened_twice" in checker.breaches(unguarded)
+
+
+def a_call(run, skill=None, status="succeeded"):
+    return next(call for call in run.calls if skill in (None, call["skill"]) and call["status"] == status)
+
+
+def a_child(run):
+    return next(call for call in run.calls if call["parent_id"])
+
+
+def entries_of(run, call):
+    return [entry for entry in run.ledger if entry["call_id"] == call["id"]]
+
+
+def start_all_at_once(run):
+    for attempt in run.attempts:
+        attempt["started_at"] = run.attempts[0]["started_at"]
+
+
+FORGERIES = [
+    (checker.every_accepted_call_ended, lambda run: a_call(run).update(finished_at=None)),
+    (checker.every_accepted_call_ended, lambda run: run.calls.remove(a_call(run))),
+    (checker.no_once_effect_happened_twice, lambda run: run.ledger.extend(run.ledger[:])),
+    (checker.every_success_has_its_effect, lambda run: a_call(run).update(id="another")),
+    (checker.every_success_has_its_effect, lambda run: a_call(run)["result"].update(children=["none"])),
+    (
+        checker.what_is_said_not_to_have_happened_did_not,
+        lambda run: a_call(run, "charge").update(status="failed"),
+    ),
+    (checker.what_is_said_not_to_have_happened_did_not, lambda run: a_call(run).update(status="rejected")),
+    (checker.resends_and_replays_made_no_second_call, lambda run: run.calls.append(a_call(run))),
+    (
+        checker.attempts_took_turns_under_one_key,
+        lambda run: run.ledger.extend(entries_of(run, a_call(run, "read"))),
+    ),
+    (
+        checker.attempts_took_turns_under_one_key,
+        lambda run: entries_of(run, a_call(run))[0].update(key="new"),
+    ),
+    (checker.no_answer_was_taken_back, lambda run: run.shown.append(a_call(run) | {"result": None})),
+    (checker.no_budget_was_passed, lambda run: run.requests[0].update(max_calls=0)),
+    (checker.no_budget_was_passed, lambda run: run.calls.remove(a_call(run))),
+    (checker.no_child_outlasted_its_parent, lambda run: a_child(run).update(finished_at="2999-01-01T00:00Z")),
+    (checker.only_what_was_approved_ran, lambda run: run.approvals.clear()),
+    (checker.the_rate_limit_held, start_all_at_once),
+    (checker.the_concurrency_limit_held, lambda run: run.ledger.sort(key=lambda entry: entry["event"])),
+    (checker.only_effects_are_in_doubt, lambda run: a_call(run, "read").update(status="outcome_unknown")),
+    (checker.the_run_proves_something, lambda run: run.attempts.clear()),
+]
+
+
+@pytest.mark.parametrize(("check", "forge"), FORGERIES, ids=[check.__name__ for check, _ in FORGERIES])
+def test_each_check_notices_forged_evidence(run, check, forge):
+    forged = copy.deepcopy(run)
+    forge(forged)
+    assert list(check(forged))

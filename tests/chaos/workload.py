@@ -1,0 +1,92 @@
+"""The skills of a chaos run, and the seeded trees of calls that it makes of them."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+from support.skills import write_skill
+
+SECOND_QUEUE = "side"
+RATE = 5  # a second
+PERMITS = 1
+
+LEAVES = {
+    "read": {"effects": "none", "breaker": {"failures": 2, "cooldown_seconds": 0.5}},
+    "store": {"effects": "idempotent"},
+    "charge": {"effects": "once"},
+    "remote_charge": {"effects": "once", "execute": {"queue": SECOND_QUEUE}},
+    "payout": {"effects": "once", "approval": {"expires_seconds": 5}},
+    "metered": {"effects": "idempotent", "rate_limit": {"calls": RATE}},
+    "narrow": {"effects": "none", "max_concurrency": PERMITS},
+}
+PARENTS = {
+    "errand": {"effects": "none", "uses": [*LEAVES]},
+    "branches": {"effects": "none", "uses": [*LEAVES], "execute": {"entry": "run.py:branching_parent"}},
+    "checkout": {"effects": "once", "uses": [name for name in LEAVES if name != "payout"]},
+    "project": {"effects": "idempotent", "uses": ["errand", "branches", "checkout", "charge", "store"]},
+}
+EFFECTS = {name: manifest["effects"] for name, manifest in (LEAVES | PARENTS).items()}
+
+_MISHAPS = {None: 78, "retry": 7, "raise": 5, "refuse": 3, "crash": 3, "litter": 3, "hang": 1}
+_DECISIONS = {"approve": 55, "edit": 20, "deny": 20, "ignore": 5}
+
+
+def write_pack(folder, ledger):
+    code = Path(__file__).with_name("skill_code.py").read_text(encoding="utf-8")
+    for name, manifest in (LEAVES | PARENTS).items():
+        entry, timeout = ("run.py:leaf", 2) if name in LEAVES else ("run.py:parent", 8)
+        execute = {"entry": entry, "timeout_seconds": timeout, "write_paths": [str(ledger.parent)]}
+        defaults = {"breaker": False, "retry": {"backoff_seconds": 0.1}}
+        manifest = defaults | manifest | {"execute": execute | manifest.get("execute", {})}
+        (write_skill(folder, name, code, **manifest) / "ledger_path").write_text(str(ledger))
+    return folder
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One request, and what its client does about it."""
+
+    limits: dict
+    roots: list
+    copies: int  # of each submission, sent at once under one idempotency key
+    cancel_after: float | None  # seconds
+    cancels_child: bool
+
+
+def plan_turn(seed, number):
+    """The same for a seed and a number, whichever client takes it."""
+    chance = random.Random(f"{seed}/turn/{number}")
+    limits = {"max_calls": chance.choice([2, 4, 6, 50, 50, 50, 50, 50])}
+    if chance.random() < 0.05:
+        limits["max_depth"] = 2
+    if chance.random() < 0.08:
+        limits["deadline_seconds"] = chance.uniform(0.1, 2)
+    skills = chance.choices([*LEAVES, *PARENTS, *PARENTS], k=chance.choice([1, 1, 2, 3]))
+    return Turn(
+        limits,
+        [_plan_call(chance, skill, f"{number}.{place}") for place, skill in enumerate(skills)],
+        copies=chance.choice([1, 1, 1, 3]),
+        cancel_after=chance.uniform(0, 1) if chance.random() < 0.15 else None,
+        cancels_child=chance.random() < 0.4,
+    )
+
+
+def _plan_call(chance, skill, tag):
+    """A tag names one intended call, so two calls with one tag are one too many."""
+    if skill in LEAVES:
+        arguments = {
+            "seconds": round(chance.uniform(0.01, 0.2), 3),
+            "mishaps": chance.choices([*_MISHAPS], _MISHAPS.values(), k=3),
+        }
+        if skill == "payout":
+            arguments |= {"amount": 100, "decision": chance.choices([*_DECISIONS], _DECISIONS.values())[0]}
+    else:
+        batches = [
+            [
+                _plan_call(chance, child, f"{tag}.{batch}{place}")
+                for place, child in enumerate(chance.choices(PARENTS[skill]["uses"], k=chance.randint(1, 3)))
+            ]
+            for batch in "abc"[: chance.randint(1, 3)]
+        ]
+        arguments = {"batches": batches, "catches": chance.random() < 0.5}
+    return {"skill": skill, "arguments": {"tag": tag, **arguments}}
