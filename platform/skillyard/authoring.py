@@ -61,6 +61,7 @@ class Entry:
     is_async: bool
     keeps_state: bool
     prepare: Callable[[dict[str, Any]], Ready]
+    keeps_processes: bool = False
 
 
 def options_of(target: object) -> dict[str, Any] | None:

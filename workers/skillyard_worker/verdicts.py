@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from skillyard.calls.policies import effects
 from skillyard.calls.policies.effects import Fault, TryAgain
 from skillyard.calls.records import AttemptEnd, Error, Outcome, Status
+from skillyard.content import described_part
 from skillyard.errors import Code
 from skillyard.jsonvalues import storable
 from skillyard_worker.isolation.jobs import LoadFailed, Report
@@ -60,7 +61,7 @@ def _read(attempt: "Attempt", report: Report) -> Outcome | Fault:
         case "child_failed" | "exception":
             message = f"{call.skill} raised {report.exception_type or 'CallFailed'}."
             hint = report.message if report.kind == "exception" else ""
-            return Fault(Code.EXCEPTION, f"{message} {hint}".strip(), report.started)
+            return Fault(Code.EXCEPTION, f"{message} {hint}".strip(), report.started, report.retry_after)
         case "timeout" if attempt.is_cut_by_deadline:
             message = f"The deadline passed while {call.skill} was running."
             return _stopped(attempt, report, Error(Code.DEADLINE_EXCEEDED, message))
@@ -79,7 +80,7 @@ def _read(attempt: "Attempt", report: Report) -> Outcome | Fault:
 
 def _accept(attempt: "Attempt", result: str) -> Outcome | Fault:
     schema = attempt.skill.output
-    if schema and (problem := schema.problem(json.loads(result))):
+    if schema and (problem := schema.problem(described_part(json.loads(result)))):
         return Fault(
             Code.INVALID_OUTPUT,
             f"The result of {attempt.call.skill} does not fit its output_schema: {problem}",

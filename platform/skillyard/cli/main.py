@@ -5,7 +5,20 @@ import sys
 
 import typer
 
-from skillyard.cli import authoring, calls, decisions, demo, keys, parts, registry, stack
+from skillyard.cli import (
+    authoring,
+    backups,
+    calls,
+    decisions,
+    demo,
+    imports,
+    keys,
+    mcp,
+    operations,
+    parts,
+    registry,
+    stack,
+)
 from skillyard.cli.terminal import visible
 from skillyard.errors import SkillyardError
 
@@ -19,10 +32,14 @@ app.add_typer(demo.app)
 app.add_typer(stack.app)
 app.add_typer(parts.app)
 app.add_typer(authoring.app)
+app.add_typer(imports.app)
 app.add_typer(registry.app)
 app.add_typer(calls.app)
 app.add_typer(decisions.app)
 app.add_typer(keys.app)
+app.add_typer(mcp.app)
+app.add_typer(operations.app)
+app.add_typer(backups.app)
 
 
 def main() -> None:

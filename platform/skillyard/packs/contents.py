@@ -1,6 +1,6 @@
 """Chooses the files of a bundle, and refuses too many or too much before reading any."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from skillyard.errors import Invalid
@@ -24,14 +24,16 @@ def files_of(source: Source, max_bytes: int) -> Files:
         selection.add(source.folder, _imported(source))
     if source.library:
         _add_library(selection, source, *source.library)
-    if not source.is_python:
+    if source.is_agent_skill:
+        selection.files.setdefault(source.file.name, source.file)
+    elif not source.is_python:
         # The manifest is stored parsed, so a comment or a line ending in it makes no new content.
         selection.files.pop(source.file.name, None)
     return selection.files
 
 
-def pack(source: Source, files: Files, max_bytes: int) -> bytes:
-    packed = bundle.pack(files)
+def pack(source: Source, files: Files, max_bytes: int, contents: Mapping[str, Path | bytes]) -> bytes:
+    packed = bundle.pack(contents)
     if len(packed) > max_bytes:
         raise _too_large(source.file, files, max_bytes)
     return packed

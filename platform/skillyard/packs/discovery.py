@@ -11,13 +11,14 @@ from skillyard.packs.ignores import Ignores
 from skillyard.packs.problems import Problem, Problems
 
 _MANIFEST = re.compile(r"skill\.ya?ml", re.IGNORECASE)
+_INSTRUCTIONS = re.compile(r"skill\.md", re.IGNORECASE)
 
 Library = tuple[Path, Ignores]
 
 
 @dataclass(frozen=True)
 class Source:
-    """A skill.yaml, or a Python file that defines skills. `library` has its pack's lib/ and rules."""
+    """A skill.yaml, a SKILL.md or a Python file with skills. `library` has its pack's lib/ and rules."""
 
     file: Path
     ignores: Ignores
@@ -32,16 +33,22 @@ class Source:
     def is_python(self) -> bool:
         return self.file.suffix == ".py"
 
+    @property
+    def is_agent_skill(self) -> bool:
+        return self.file.suffix.lower() == ".md"
+
 
 def discover(path: Path, home: Path) -> list[Source | Problem]:
     if not path.exists():
         raise Invalid(f"{path} does not exist. Give a skill's folder, a .py file, or a folder of them.")
     path = path.resolve()
-    if path.is_dir() or _MANIFEST.fullmatch(path.name):
+    if path.is_dir() or _MANIFEST.fullmatch(path.name) or _INSTRUCTIONS.fullmatch(path.name):
         folder = path if path.is_dir() else path.parent
         return list(_search(folder, Ignores.at(folder, home), _library_above(folder, home)))
     if path.suffix != ".py":
-        raise Invalid(f"{path} is neither a skill.yaml nor a .py file. Give one of those, or a folder.")
+        raise Invalid(
+            f"{path} is neither a skill.yaml, a SKILL.md nor a .py file. Give one of those, or a folder."
+        )
     # The file gives the same build alone as with its folder, or one version would have two contents.
     if _manifests(path.parent) or _is_main_file(path):
         found = discover(path.parent, home)
@@ -59,6 +66,11 @@ def _search(folder: Path, ignores: Ignores, outer: Library | None) -> Iterator[S
         )
         return
     found = list(_members(folder, ignores))
+    # Beside skills of Skillyard's own, a SKILL.md is only their documentation.
+    is_pack = any(isinstance(one, Source) and not one.is_agent_skill for one in found)
+    if not is_pack and (instructions := _instructions(folder)):
+        yield Source(instructions[0], ignores, True, None)
+        return
     only = found[0] if len(found) == 1 else None
     if isinstance(only, Source) and only.folder == folder and _is_main_file(only.file):
         yield replace(only, owns_folder=True, library=outer)
@@ -72,7 +84,11 @@ def _members(pack: Path, ignores: Ignores) -> Iterator[Source | Problem]:
         if path.name.startswith(".") or ignores.leaves_out(path):
             continue
         if path.is_symlink():
-            if path.suffix == ".py" or path.name == "lib" or (path.is_dir() and _manifests(path)):
+            if (
+                path.suffix == ".py"
+                or path.name == "lib"
+                or (path.is_dir() and (_manifests(path) or _instructions(path)))
+            ):
                 yield Problem(path, 1, "is a link, which a pack does not follow; put a copy here instead")
         elif path.is_dir():
             if path.name not in ("lib", "tests") or _manifests(path):
@@ -93,6 +109,10 @@ def _python(file: Path, ignores: Ignores, library: Library | None) -> Iterator[S
 
 def _manifests(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if _MANIFEST.fullmatch(path.name) and path.is_file())
+
+
+def _instructions(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if _INSTRUCTIONS.fullmatch(path.name) and path.is_file())
 
 
 def _is_main_file(file: Path) -> bool:

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from skillyard.errors import Invalid
-from skillyard.packs import contents, entries, introspection, locking, manifests, yamlfile
+from skillyard.packs import agent_skills, contents, entries, introspection, locking, manifests, yamlfile
 from skillyard.packs.discovery import Source, discover
 from skillyard.packs.problems import Problem, Problems
 from skillyard.packs.yamlfile import Document
@@ -54,7 +54,7 @@ def load(path: Path, settings: Settings) -> tuple[list[Loaded], list[Problem]]:
     problems = [outcome for outcome in outcomes if isinstance(outcome, Problem)] + list(_namesakes(skills))
     if not skills and not problems:
         raise Invalid(
-            f"{path} holds no skill: no skill.yaml, @skill function or BaseSkill subclass. "
+            f"{path} holds no skill: no skill.yaml, SKILL.md, @skill function or BaseSkill subclass. "
             "Start one with `skillyard new NAME`."
         )
     return skills, problems
@@ -63,8 +63,11 @@ def load(path: Path, settings: Settings) -> tuple[list[Loaded], list[Problem]]:
 def _load(source: Source, settings: Settings) -> list[Loaded | Problem]:
     try:
         files = contents.files_of(source, settings.max_bundle_bytes)
-        packed = contents.pack(source, files, settings.max_bundle_bytes)
-        if source.is_python:
+        bundled = agent_skills.contents(source.file, files) if source.is_agent_skill else files
+        packed = contents.pack(source, files, settings.max_bundle_bytes, bundled)
+        if source.is_agent_skill:
+            documents: list[Document | Problem] = [*agent_skills.documents(source.file, files)]
+        elif source.is_python:
             documents = introspection.documents(source.file, files, packed, settings.load_timeout_seconds)
         else:
             documents = [yamlfile.read(source.file)]
@@ -90,7 +93,8 @@ def _build(
         lock = locking.lock(manifest.execute.requirements) if manifest.execute.requirements else None
     except Invalid as error:
         return [document.problem(("execute", "requirements"), f"execute.requirements: {error}")]
-    return [Loaded(Build(manifest, packed, lock), document, files)]
+    build = Build(manifest, packed, lock)
+    return [Loaded(agent_skills.versioned(build) if source.is_agent_skill else build, document, files)]
 
 
 def _namesakes(skills: list[Loaded]) -> Iterator[Problem]:

@@ -45,8 +45,12 @@ def validate(document: Document) -> Manifest:
         }
         errors = [item for item in errors if not (item["type"] == "missing" and item["loc"] in meant)]
         raise Problems(problems + [_problem(document, item, execute) for item in errors]) from None
-    if semver.is_development(manifest.version):
-        problems.append(document.problem(("version",), "version: +dev is for development builds; remove it"))
+    if manifest.version != semver.base(manifest.version):
+        problems.append(
+            document.problem(
+                ("version",), "version: +dev is for development builds, and +sha for a SKILL.md; remove it"
+            )
+        )
     if problems:
         raise Problems(problems)
     return manifest

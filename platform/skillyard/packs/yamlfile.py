@@ -56,18 +56,21 @@ class Document:
 
 
 def read(file: Path) -> Document:
+    return parse(file, text_of(file))
+
+
+def text_of(file: Path) -> str:
     if file.stat().st_size > MAX_BYTES:
         raise problem(file, 1, f"is larger than {MAX_BYTES:,} bytes, the limit for a manifest")
     try:
-        return _parse(file, file.read_bytes().decode("utf-8-sig"))
+        return file.read_bytes().decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise problem(file, line, "is not UTF-8 text; save the file as UTF-8") from None
 
 
 @lru_cache(maxsize=2048)  # A watched folder is read again at every edit.
-def _parse(file: Path, text: str) -> Document:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+def parse(file: Path, text: str) -> Document:
     if odd := _ODD_SPACE.search(text):
         line = text.count("\n", 0, odd.start()) + 1
         raise problem(file, line, "has a no-break or wide space beside a key; use plain spaces")

@@ -48,8 +48,10 @@ async def publish(
         new = [one for one in submissions if one.version not in index.timeline(one.name).versions]
         await _refuse_breaking_changes(transaction, new, index)
         changed = {one.name: one for one in new}
-        if development:
-            changed |= await _edited_since_last_seen(transaction, submissions, index)
+        # These have no new version to show for an undone edit.
+        followed = [one for one in submissions if development or semver.is_of_content(one.version)]
+        if followed:
+            changed |= await _edited_since_last_seen(transaction, followed, index)
 
         releases: dict[str, Release] = {}
         if changed:
@@ -68,8 +70,8 @@ async def publish(
                 for name, one in changed.items()
             }
             await audit(transaction, actor, "publish", details, revision=revision)
-        if development:
-            await _mark_as_seen(transaction, submissions)
+        if followed:
+            await _mark_as_seen(transaction, followed)
     return [_outcome(one, index.timelines[one.name], releases.get(one.name)) for one in submissions]
 
 

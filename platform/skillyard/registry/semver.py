@@ -12,7 +12,7 @@ from skillyard.jsonvalues import shorten
 _NUMBER = r"(0|[1-9][0-9]{0,8})"
 _LABEL = r"(?:0|[1-9][0-9]{0,8}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
 _VERSION = re.compile(
-    rf"{_NUMBER}\.{_NUMBER}\.{_NUMBER}(?:-({_LABEL}(?:\.{_LABEL})*))?(?:\+dev\.[0-9a-f]{{8}})?"
+    rf"{_NUMBER}\.{_NUMBER}\.{_NUMBER}(?:-({_LABEL}(?:\.{_LABEL})*))?(?:\+dev\.[0-9a-f]{{8}}|\+sha\.[0-9a-f]{{12}})?"
 )
 _LONGEST = 100
 
@@ -41,7 +41,16 @@ def base(version: str) -> str:
 
 
 def is_development(version: str) -> bool:
-    return "+" in version
+    return "+dev." in version
+
+
+def is_of_content(version: str) -> bool:
+    return "+sha." in version
+
+
+def of_content(digest: str) -> str:
+    """The version of a skill that states none. All such rank alike, so the last one published is live."""
+    return f"0.0.0+sha.{digest[:12]}"
 
 
 def development(version: str, digest: str) -> str:

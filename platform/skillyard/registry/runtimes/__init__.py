@@ -3,12 +3,20 @@
 from typing import Any
 
 from skillyard.jsonvalues import shorten
+from skillyard.registry.runtimes.agent_skill import AgentSkillExecute
+from skillyard.registry.runtimes.command import CommandExecute
 from skillyard.registry.runtimes.execute import Execute
+from skillyard.registry.runtimes.http import HttpExecute
+from skillyard.registry.runtimes.mcp import McpExecute
 from skillyard.registry.runtimes.python import PythonExecute
 from skillyard.registry.schemas.soundness import Misplaced
 
 RUNTIMES: dict[str, type[Execute]] = {
     "python": PythonExecute,
+    "command": CommandExecute,
+    "http": HttpExecute,
+    "mcp": McpExecute,
+    "agent_skill": AgentSkillExecute,
 }
 
 

@@ -33,6 +33,9 @@ Action = Annotated[StrictStr, form(r"[\w.:/-]{1,128}", "name one action, such as
 Secret = Annotated[StrictStr, form(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "use letters, digits and _")]
 Queue = Annotated[StrictStr, form(r"[A-Za-z0-9_-]{1,64}", "use up to 64 letters, digits, _ and -")]
 AbsolutePath = Annotated[Text, rule(_check_absolute)]
+OutputBytes = Annotated[int, Field(strict=True, ge=1, le=1024**3)]
+
+DEFAULT_OUTPUT_BYTES = 8 * 1024 * 1024
 
 
 class Execute(Section):
@@ -54,6 +57,16 @@ class Execute(Section):
     def needed_files(self) -> tuple[str, ...]:
         """The paths that its bundle must hold."""
         return ()
+
+    @property
+    def derived_uses(self) -> tuple[str, ...] | None:
+        """The skills that it calls, if the runtime can tell without `uses`."""
+        return None
+
+    @property
+    def parts(self) -> dict[str, dict[str, Any]]:
+        """The manifests of calls that it makes to pieces of itself, each with `effects` of its own."""
+        return {}
 
     def check_against(self, input_schema: dict[str, Any]) -> None:
         """Raises `Misplaced`, with a path below `execute`, where the two disagree."""

@@ -11,6 +11,7 @@ from skillyard.errors import CallFailed, Retry, SkillError
 from skillyard_worker.isolation.excerpts import excerpt
 from skillyard_worker.isolation.sandbox import refusals
 from skillyard_worker.isolation.sandbox.landlock import Policy
+from skillyard_worker.runtimes import BadOutput, ToolFailed
 
 _MESSAGE_LENGTH, _TRACEBACK_LENGTH = 8_000, 32_000
 _PLUMBING = (
@@ -47,6 +48,10 @@ def _classify(error: BaseException, policy: Policy | None) -> dict[str, Any]:
         return {"kind": "skill_error", "message": _text(error)}
     if isinstance(error, Retry):
         return {"kind": "retry", "message": _text(error), "retry_after": _seconds(error.after)}
+    if isinstance(error, ToolFailed):
+        return {"kind": "exception", "message": _text(error), "retry_after": _seconds(error.after)}
+    if isinstance(error, BadOutput):
+        return {"kind": "invalid_output", "message": _text(error)}
     if isinstance(error, MemoryError):
         return {"kind": "out_of_memory", "message": "The skill ran out of memory."}
     if isinstance(error, SystemExit):

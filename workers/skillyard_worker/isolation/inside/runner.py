@@ -66,7 +66,8 @@ class Runner:
         except BaseException:
             return False
         threads_left = self._threads() > self._threads_of_import and not self._entry.keeps_state
-        return settled and not threads_left and not leftovers.has_children() and self._baseline.restore()
+        children_left = not self._entry.keeps_processes and leftovers.has_children()
+        return settled and not threads_left and not children_left and self._baseline.restore()
 
     def _threads(self) -> int:
         return _thread._count() - bool(self._channel.listener)

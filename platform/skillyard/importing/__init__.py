@@ -1,0 +1,1 @@
+"""Writes manifests for the tools of an MCP server."""

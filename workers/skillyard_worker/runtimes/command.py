@@ -1,0 +1,75 @@
+"""The command runtime: fills an argv template, runs it with no shell, and reads the exit code."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from skillyard.context import Context
+from skillyard.errors import Retry, SkillError
+from skillyard.placeholders import Template, Values, for_each_item
+from skillyard_worker.runtimes import BadOutput, Entry
+from skillyard_worker.runtimes.programs import Finished, run_program
+from skillyard_worker.runtimes.tools import Tool, quote, read_json
+
+
+def load(bundle: str, manifest: dict[str, Any]) -> Entry:
+    return Command(bundle, manifest)
+
+
+class Command(Tool):
+    def run(self, ctx: Context, arguments: dict[str, Any]) -> Any:
+        execute = self.execute
+        values = self.values(ctx, arguments) | {"folder": self.bundle, "scratch": os.getcwd()}
+        argv = list(_argv(execute["argv"], values))
+        variables = {name: Template(text).text(values) for name, text in execute["env"].items()}
+        finished = run_program(
+            argv,
+            cwd=Template(execute["cwd"]).text(values) or self.bundle,
+            env={name: text for name, text in variables.items() if text is not None},
+            stdin=Template(execute["stdin"] or "").text(values) or "",
+            max_bytes=execute["max_output_bytes"],
+        )
+        name = os.path.basename(argv[0])
+        if finished.code not in execute["success_codes"]:
+            raise self._failure(name, finished, values)
+        if execute["output"] == "text":
+            return finished.stdout.decode(errors="backslashreplace")
+        try:
+            return read_json(finished.stdout)
+        except ValueError as error:
+            raise BadOutput(f"{name} ended well, but its output is not JSON ({error}).") from None
+
+    def _failure(self, name: str, finished: Finished, values: Values) -> Exception:
+        said = quote(finished.stderr.strip() or finished.stdout.decode(errors="backslashreplace"), values)
+        message = f"{name} exited with code {finished.code}{f': {said}' if said else '.'}"
+        if finished.code in self.execute["retry_codes"]:
+            return Retry(message)
+        return SkillError(message) if finished.code in self.execute["error_codes"] else self.reported(message)
+
+
+def _argv(items: list[Any], values: Values) -> Iterator[str]:
+    options_ended = False
+    for item in items:
+        for template, word in _words(item, values):
+            if word.startswith("-") and not template.literals[0].startswith("-") and not options_ended:
+                name = template.names[0].removeprefix("args.")
+                raise SkillError(
+                    f"{name} must not start with -, or the program would take it for an option. "
+                    "For a file of that name, put ./ before it."
+                )
+            options_ended |= template.literals == ["--"]
+            yield word
+
+
+def _words(item: Any, values: Values) -> Iterator[tuple[Template, str]]:
+    """A group is left out whole if a value is missing, and repeated whole for each item of a list."""
+    if isinstance(item, dict):
+        item = item["then"] if values.get(Template(item["when"]).names[0]) else []
+    group = [Template(text) for text in (item if isinstance(item, list) else [item])]
+    names = [name for template in group for name in template.names]
+    if missing := [name for name in names if name not in values]:
+        if isinstance(item, str):  # Leaving one word out would shift the meaning of those after it.
+            raise SkillError(f"{missing[0].removeprefix('args.')} must not be null. Give it a value.")
+        return
+    for each in for_each_item(names, values):
+        yield from ((template, template.text(each) or "") for template in group)
