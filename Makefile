@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench chaos
+.PHONY: conformance demo test lint bench chaos
 
 demo: .venv/.installed
 	$(BIN)/skillyard demo
@@ -20,6 +20,9 @@ bench: .venv/.installed-bench
 
 chaos: .venv/.installed
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
+
+conformance: .venv/.installed-dev
+	$(BIN)/python tests/protocols/conformance/run.py $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Skillyard needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'

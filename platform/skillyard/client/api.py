@@ -14,6 +14,7 @@ import httpx
 from skillyard import errors
 from skillyard.client.drivers import Awaitable, Blocking
 from skillyard.client.encoding import encode_body
+from skillyard.client.events import EVENT_STREAM, OnProgress
 
 Driver = TypeVar("Driver", bound=Blocking | Awaitable)
 
@@ -57,13 +58,16 @@ class Api(Generic[Driver]):
         *,
         repeatable: bool = False,
         wait: float = 0,
+        on_progress: OnProgress | None = None,
     ) -> Any:
         """The reply's JSON. What is not `repeatable` is sent again only if it provably never left."""
         request = self._build(method, path, body, params, wait)
+        if on_progress:
+            request.headers["accept"] = f"{EVENT_STREAM}, application/json"
         backoff = None
         while True:
             try:
-                response = await self.driver.send(request)
+                response = await self.driver.send(request, on_progress)
             except httpx.TransportError as error:
                 sent = not isinstance(error, _NEVER_SENT)
                 self._reached |= sent

@@ -8,6 +8,7 @@ from uuid import UUID
 from skillyard.client.address import locate
 from skillyard.client.api import Api, Driver, given
 from skillyard.client.drivers import Awaitable, Blocking
+from skillyard.client.events import OnProgress
 from skillyard.client.operations import operation
 from skillyard.client.records import Attempt, Call, Tree, read
 from skillyard.client.scopes import OpensRequests, RequestOf, SessionOf, result_of
@@ -68,14 +69,32 @@ class ClientOf(OpensRequests[Driver]):
         return read(Call, await self._get(path_of("call", call_id)))
 
     @operation
-    async def wait(self, call_id: Id, timeout: float | None = None, *, through_approval: bool = True) -> Call:
+    async def wait(
+        self,
+        call_id: Id,
+        timeout: float | None = None,
+        *,
+        through_approval: bool = True,
+        on_progress: OnProgress | None = None,
+    ) -> Call:
         """The call once it has ended, or as it is after `timeout` seconds."""
-        return await follow(self._api, call_id, deadline_after(timeout), through_approval=through_approval)
+        return await follow(
+            self._api,
+            call_id,
+            deadline_after(timeout),
+            through_approval=through_approval,
+            on_progress=on_progress,
+        )
 
     @operation
-    async def result(self, call_id: Id, timeout: float | None = None) -> Any:
+    async def result(
+        self, call_id: Id, timeout: float | None = None, *, on_progress: OnProgress | None = None
+    ) -> Any:
         """Waits, for a person too. Raises `CallFailed`, or `CallPending` after `timeout` seconds."""
-        return result_of(await follow(self._api, call_id, deadline_after(timeout), through_approval=True))
+        deadline = deadline_after(timeout)
+        return result_of(
+            await follow(self._api, call_id, deadline, through_approval=True, on_progress=on_progress)
+        )
 
     @operation
     async def calls(

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import httpx
 
 from skillyard.client.address import proxy_for
+from skillyard.client.events import OnProgress, Progress, is_stream
 
 T = TypeVar("T")
 Transport = TypeVar("Transport", httpx.HTTPTransport, httpx.AsyncHTTPTransport)
@@ -71,11 +72,16 @@ class Blocking:
             return result
         raise RuntimeError("an operation awaited something other than its driver")
 
-    async def send(self, request: httpx.Request) -> httpx.Response:
+    async def send(self, request: httpx.Request, on_progress: OnProgress | None = None) -> httpx.Response:
         idle = self._connections.idle(os.getpid())
         transport = self._connections.take(idle)
         try:
             response = transport.handle_request(request)
+            if on_progress and is_stream(response):
+                progress = Progress(on_progress)
+                for chunk in response.iter_bytes():
+                    progress.feed(chunk)
+                response = progress.reply()
             response.read()
         except BaseException:
             transport.close()
@@ -105,11 +111,16 @@ class Awaitable:
     def run(self, operation: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         return operation
 
-    async def send(self, request: httpx.Request) -> httpx.Response:
+    async def send(self, request: httpx.Request, on_progress: OnProgress | None = None) -> httpx.Response:
         idle = self._connections.idle(self._loop())
         transport = self._connections.take(idle)
         try:
             response = await transport.handle_async_request(request)
+            if on_progress and is_stream(response):
+                progress = Progress(on_progress)
+                async for chunk in response.aiter_bytes():
+                    progress.feed(chunk)
+                response = progress.reply()
             await response.aread()
         except BaseException:
             await transport.aclose()

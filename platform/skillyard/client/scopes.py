@@ -9,8 +9,11 @@ from uuid import uuid4
 from skillyard.client import waiting
 from skillyard.client.api import Api, Driver, given
 from skillyard.client.drivers import Awaitable, Blocking
+from skillyard.client.events import OnProgress
 from skillyard.client.operations import Operations, operation
 from skillyard.client.records import Call, StaleResult, Tree, read
+from skillyard.client.replies import as_messages, tool_calls_in
+from skillyard.errors import Unavailable
 
 
 class Scope(Operations[Driver]):
@@ -38,6 +41,7 @@ class Scope(Operations[Driver]):
         user_id: str | None = None,
         max_calls: int | None = None,
         max_depth: int | None = None,
+        on_progress: OnProgress | None = None,
     ) -> Call:
         """The call, whatever its status, after at most `wait` seconds (None: no limit).
 
@@ -56,7 +60,43 @@ class Scope(Operations[Driver]):
             **options,
             **self._context,
         }
-        return await waiting.submit(self._api, body, waiting.deadline_after(wait))
+        return await waiting.submit(self._api, body, waiting.deadline_after(wait), on_progress)
+
+    @operation
+    async def run(
+        self,
+        tool_calls: Any,
+        *,
+        format: str | None = None,
+        wait: float = 30,
+        idempotency_key: str | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> list[Any]:
+        """Runs a model's tool calls, and gives the messages to append after its reply: none if it made none.
+
+        `tool_calls` may also be the whole reply, its message or its content, from the SDK or as dicts.
+        A call that fails or outlasts `wait` raises nothing: its result tells the model.
+        """
+        format, entries = tool_calls_in(tool_calls, format)
+        if not entries:
+            return []
+        key = idempotency_key or str(uuid4())
+        body = {
+            "format": format,
+            "tool_calls": entries,
+            "idempotency_key": key,
+            "wait": wait,
+            **self._context,
+        }
+        try:
+            reply = await self._api.send(
+                "POST", "/v1/tool-calls", body, repeatable=True, wait=wait, on_progress=on_progress
+            )
+        except Unavailable as error:
+            raise Unavailable(
+                f"{error} Sending the calls again is safe with the idempotency key {key}."
+            ) from error
+        return as_messages(format, reply["results"])
 
 
 class RequestOf(Scope[Driver]):
@@ -76,6 +116,20 @@ class RequestOf(Scope[Driver]):
 
 
 class OpensRequests(Scope[Driver]):
+    @operation
+    async def tools(
+        self,
+        format: str,
+        *,
+        category: str | None = None,
+        limit: int | None = None,
+        builtins: bool | None = None,
+    ) -> list[Any]:
+        """Definitions of the skills that may be called here, and of the built-in tools, in a provider's format."""
+        params = given(format=format, category=category, limit=limit, builtins=builtins, **self._context)
+        tools: list[Any] = (await self._api.send("GET", "/v1/tools", params=params, repeatable=True))["tools"]
+        return tools
+
     @operation
     async def request(
         self,

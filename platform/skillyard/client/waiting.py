@@ -6,6 +6,7 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from skillyard.client.api import Api
+from skillyard.client.events import OnProgress
 from skillyard.client.records import Call, read
 from skillyard.errors import Invalid, Unavailable
 from skillyard.jsonvalues import shorten
@@ -34,12 +35,16 @@ def deadline_after(seconds: float | None) -> float:
     return time.monotonic() + seconds
 
 
-async def submit(api: Api[Any], body: dict[str, Any], deadline: float) -> Call:
+async def submit(
+    api: Api[Any], body: dict[str, Any], deadline: float, on_progress: OnProgress | None = None
+) -> Call:
     """The call once it has ended or needs approval, or as it is at the deadline."""
     key = body.setdefault("idempotency_key", str(uuid4()))
     wait = _next_wait(deadline)
     try:
-        reply = await api.send("POST", "/v1/calls", body | {"wait": wait}, repeatable=True, wait=wait)
+        reply = await api.send(
+            "POST", "/v1/calls", body | {"wait": wait}, repeatable=True, wait=wait, on_progress=on_progress
+        )
     except Unavailable as error:
         raise Unavailable(
             f"{error} Sending the call again is safe with the idempotency key {key}."
@@ -47,20 +52,29 @@ async def submit(api: Api[Any], body: dict[str, Any], deadline: float) -> Call:
     call = read(Call, reply)
     if call.ended or call.needs_approval or time.monotonic() >= deadline:
         return call
-    return await follow(api, call.id, deadline, through_approval=False)
+    return await follow(api, call.id, deadline, through_approval=False, on_progress=on_progress)
 
 
-async def follow(api: Api[Any], call_id: str | UUID, deadline: float, *, through_approval: bool) -> Call:
+async def follow(
+    api: Api[Any],
+    call_id: str | UUID,
+    deadline: float,
+    *,
+    through_approval: bool,
+    on_progress: OnProgress | None = None,
+) -> Call:
     path = path_of("call", call_id)
     pause = FIRST_POLL_SECONDS
     while True:
         wait = _next_wait(deadline)
         asked = time.monotonic()
         try:
-            call = read(Call, await api.send("GET", path, params={"wait": wait}, repeatable=True, wait=wait))
+            reply = await api.send(
+                "GET", path, params={"wait": wait}, repeatable=True, wait=wait, on_progress=on_progress
+            )
         except Unavailable as error:
             raise Unavailable(f"{error} Call {call_id} is not affected: ask for it again later.") from error
-        now = time.monotonic()
+        call, now = read(Call, reply), time.monotonic()
         if call.ended or now >= deadline or (call.needs_approval and not through_approval):
             return call
         # The server holds no wait while a person is asked, or while it shuts down.

@@ -31,11 +31,16 @@ async def _key(
     return await (await _engine(request)).keys.authenticate(given.credentials)
 
 
+async def key_of(request: Request) -> Key:
+    """For a route outside FastAPI's dependencies."""
+    return await _key(request, await _bearer(request))
+
+
 Services = Annotated[Engine, Depends(_engine)]
 Caller = Annotated[Key, Depends(_key)]
 
 
-async def read_body(request: Request, model: type[Body], *, max_bytes: int = 256 * 1024) -> Body:
+async def read_bytes(request: Request, max_bytes: int) -> bytes:
     """Read here, not by FastAPI, so that the key is checked first and a long body is refused unread."""
     too_large = TooLarge(f"The request's body is over the limit of {max_bytes:,} bytes.")
     if int(request.headers.get("content-length", 0)) > max_bytes:
@@ -45,6 +50,11 @@ async def read_body(request: Request, model: type[Body], *, max_bytes: int = 256
         body += chunk
         if len(body) > max_bytes:
             raise too_large
+    return bytes(body)
+
+
+async def read_body(request: Request, model: type[Body], *, max_bytes: int = 256 * 1024) -> Body:
+    body = await read_bytes(request, max_bytes)
     try:
         return model.model_validate(json.loads(body or "{}"))
     except RecursionError:

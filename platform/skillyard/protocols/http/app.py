@@ -12,8 +12,16 @@ from starlette.requests import ClientDisconnect
 from skillyard import errors
 from skillyard.calls.engine import Engine
 from skillyard.jsonvalues import storable
-from skillyard.protocols.http import call_routes, key_routes, registry_routes, session_routes, tool_routes
+from skillyard.protocols.http import (
+    call_routes,
+    key_routes,
+    registry_routes,
+    session_routes,
+    statistics_routes,
+    tool_routes,
+)
 from skillyard.protocols.http.access import describe
+from skillyard.protocols.mcp.endpoint import mcp_router
 
 _FAILURES: dict[type[Exception], tuple[int, str]] = {
     errors.TooLarge: (413, "too_large"),
@@ -31,8 +39,9 @@ def create_app(engine: Engine, ready: asyncio.Event) -> FastAPI:
     # The interactive pages are off because they load scripts from a CDN.
     app = FastAPI(title="Skillyard", version=version("skillyard"), docs_url=None, redoc_url=None)
     app.state.engine = engine
-    for routes in (call_routes, tool_routes, session_routes, registry_routes, key_routes):
+    for routes in (call_routes, tool_routes, session_routes, registry_routes, key_routes, statistics_routes):
         app.include_router(routes.router)
+    app.include_router(mcp_router(engine))
     for failure in (errors.SkillyardError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(failure, _explain)
 
@@ -55,6 +64,10 @@ def create_app(engine: Engine, ready: asyncio.Event) -> FastAPI:
     return app
 
 
+def status_of(error: Exception) -> tuple[int, str]:
+    return next((how for kind, how in _FAILURES.items() if isinstance(error, kind)), (400, "invalid"))
+
+
 async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         code = "not_found" if error.status_code == 404 else "invalid"
@@ -62,7 +75,7 @@ async def _explain(request: Request, error: Exception) -> Response:
         return JSONResponse({"error": {"code": code, "message": message}}, error.status_code, error.headers)
     if isinstance(error, RequestValidationError):
         error = errors.Invalid(describe(error.errors(), []))
-    status, code = next((how for kind, how in _FAILURES.items() if isinstance(error, kind)), (400, "invalid"))
+    status, code = status_of(error)
     return JSONResponse(
         {"error": {"code": code, "message": storable(str(error))}}, status, _HEADERS.get(status)
     )

@@ -14,6 +14,7 @@ from skillyard.jsonvalues import dumps
 from skillyard.protocols.http.replies import call_json
 
 EVENT_STREAM = "text/event-stream"
+HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 KEEP_ALIVE_SECONDS = 15
 
 Report = Callable[[dict[str, Any]], Awaitable[None]]
@@ -36,8 +37,7 @@ def of_call(engine: Engine, call: Call, wait: float) -> Response:
 
 def stream(work: Callable[[Report], Coroutine[Any, Any, str]]) -> Response:
     """`work` reports progress as it waits, and gives the JSON that a plain reply would hold."""
-    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-    return StreamingResponse(_events(work), media_type=EVENT_STREAM, headers=headers)
+    return StreamingResponse(_events(work), media_type=EVENT_STREAM, headers=HEADERS)
 
 
 async def _events(work: Callable[[Report], Coroutine[Any, Any, str]]) -> AsyncIterator[str]:

@@ -41,7 +41,7 @@ def _definition(tool: Tool) -> Json:
 
 
 def _output_schema(schema: Json) -> Json:
-    dialect = {name: schema[name] for name in ("$schema", "$id") if name in schema}
+    dialect: Json = {name: schema[name] for name in ("$schema", "$id") if name in schema}
     own = {name: item for name, item in schema.items() if name not in dialect}
     if is_wrapped(schema):
         own = {"properties": {"result": _moved(own, "#/anyOf/0/properties/result")}, "required": ["result"]}

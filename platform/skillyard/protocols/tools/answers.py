@@ -1,6 +1,7 @@
 """A call as the model is told of it: the result, or what to do next."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ READ_RESULT = "skillyard_read_result"
 
 PREVIEW_CHARACTERS = 2000
 
+_BASE64 = re.compile(r"[A-Za-z0-9+/]++={0,2}")
 _STALE = (
     "Note: the tool failed just now, and this is an earlier result. Tell the user that it may be out of date."
 )
@@ -134,6 +136,10 @@ def _within(blocks: list[Block], media_bytes: int) -> list[Block]:
         if media := media_of(block):
             if len(media.data) > media_bytes:
                 block = text_block(media.left_out("it is too large to send"))
+            elif not _BASE64.fullmatch(media.data) or len(media.data) % 4:
+                block = text_block(
+                    media.left_out("it is empty or not base64")
+                )  # providers refuse the request
             else:
                 media_bytes -= len(media.data)
         kept.append(block)

@@ -15,7 +15,7 @@ MOST_INLINED = 2000
 MOST_DEPTH = 40
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-_LEFT_OUT = {"definitions", "id", "additionalItems"}
+_LEFT_OUT = {"definitions", "id", "additionalItems", "x-mcp-header"}
 _BY_NAME = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
 _SEVERAL = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _ONE = {"items", "contains", "propertyNames", "not", "if", "then", "else"}

@@ -1,0 +1,30 @@
+"""MCP over standard input and output, for desktop clients."""
+
+from typing import Annotated
+from uuid import UUID
+
+import typer
+
+from skillyard.cli.options import Home
+
+app = typer.Typer()
+
+
+@app.command()
+def mcp(
+    session: Annotated[
+        UUID | None, typer.Option(metavar="ID", help="Make every call in this session.")
+    ] = None,
+    user: Annotated[str | None, typer.Option(metavar="ID", help="The user_id of every call.")] = None,
+    home: Home = None,
+) -> None:
+    """Bridge an MCP client that speaks stdio to the server's /mcp."""
+    import asyncio
+
+    from skillyard.client.address import locate
+    from skillyard.client.bridge import bridge
+
+    context = {"Skillyard-Session": session, "Skillyard-User": user}
+    asyncio.run(
+        bridge(*locate(None, None, home), {name: str(value) for name, value in context.items() if value})
+    )

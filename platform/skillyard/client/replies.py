@@ -1,0 +1,125 @@
+"""Finds the tool calls in whatever a provider's SDK returned, as objects or as dicts, without importing it."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from skillyard.client.encoding import encode_body
+from skillyard.errors import Invalid
+from skillyard.jsonvalues import storable
+
+Json = dict[str, Any]
+
+_ABSENT: Any = object()
+_BY_TYPE = {
+    "function": "openai",
+    "custom": "openai",
+    "function_call": "openai-responses",
+    "tool_use": "anthropic",
+}
+_ARGUMENTS = {"anthropic": "input", "gemini": "args"}
+
+
+def tool_calls_in(reply: Any, format: str | None) -> tuple[str | None, list[Json]]:
+    """Their format, and the calls as that format writes them. Text and other parts are passed over."""
+    if isinstance(reply, str | bytes):
+        raise Invalid("This is text. Pass the model's reply itself, or its tool calls.")
+    found = list(_calls(reply))
+    formats = {format} if format else {kind for kind, _ in found if kind}
+    if found and len(formats) != 1:
+        raise Invalid(
+            "These tool calls are in no one format that is known. Pass them as the provider gave them, "
+            "or name it, as in format='openai'."
+        )
+    format = next(iter(formats), None)
+    return format, [_entry(format or "", call) for _, call in found]
+
+
+def as_messages(format: str | None, results: list[Json]) -> list[Json]:
+    """What follows the model's reply in a conversation."""
+    match format:
+        case "anthropic":
+            return [{"role": "user", "content": results}]
+        case "gemini":
+            return [{"role": "user", "parts": results}]
+    return results
+
+
+def _calls(node: Any) -> Iterator[tuple[str | None, Any]]:
+    if node is None or isinstance(node, str):
+        return
+    if isinstance(node, list | tuple | Iterator):
+        for item in node:
+            yield from _calls(item)
+    elif (inner := _inside(node)) is not _ABSENT:
+        yield from _calls(inner)
+    elif (kind := _get(node, "type")) is not None:
+        # Other types are text, reasoning, or tools that the provider runs itself.
+        if kind in _BY_TYPE or kind == "tool_call":
+            yield _BY_TYPE.get(kind), node
+    elif _get(node, "function") is not None:
+        yield "openai", node
+    elif (call := _first(node, ("functionCall", "function_call"))) is not None:
+        yield from _calls(call) if _get(call, "arguments") is not None else [("gemini", call)]
+    elif _get(node, "name") is not None:
+        yield "gemini" if _field(node, "arguments") is _ABSENT else "openai", node
+    elif _get(node, "id") is not None:
+        yield None, node
+
+
+def _inside(node: Any) -> Any:
+    """What holds the calls of a whole response or message."""
+    if _get(node, "type") in _BY_TYPE:
+        return _ABSENT
+    if (choices := _first(node, ("choices", "candidates"))) is not None:
+        return [_first(choice, ("message", "content")) for choice in choices[:1]]
+    if isinstance(output := _get(node, "output"), list):
+        return output
+    if _first(node, ("role", "tool_calls", "parts")) is not None:
+        places = (_get(node, name) for name in ("tool_calls", "function_call", "parts", "content"))
+        return next(filter(None, places), None)
+    return _ABSENT
+
+
+def _entry(format: str, call: Any) -> Json:
+    function = _get(call, "function") or call
+    id_name = "call_id" if format == "openai-responses" else "id"
+    entry = {id_name: _plain(_get(call, id_name))}
+    fields = {"name": _plain(_get(function, "name"))}
+    if (arguments := _field(function, place := _ARGUMENTS.get(format, "arguments"))) is not _ABSENT:
+        fields[place] = _sendable(arguments)
+    elif format != "gemini" and _first(function, ("args", "input", "arguments")) is not None:
+        raise Invalid(
+            f"These tool calls are not in the format {format}. Pass them as the provider gave them."
+        )
+    return entry | ({"function": fields} if function is not call else fields)
+
+
+def _sendable(arguments: Any) -> Any:
+    """What is not JSON goes as text, so that the server refuses that one call and not the batch."""
+    if isinstance(arguments, str):
+        return arguments.encode(errors="backslashreplace").decode()
+    try:
+        encode_body(arguments)
+    except Invalid:
+        return json.dumps(arguments)
+    return arguments
+
+
+def _plain(value: Any) -> Any:
+    return storable(value) if isinstance(value, str) else value
+
+
+def _field(node: Any, name: str) -> Any:
+    """An SDK's object has None for what the provider left out; in a dict, null was written."""
+    if isinstance(node, Mapping):
+        return node.get(name, _ABSENT)
+    return _ABSENT if (value := getattr(node, name, None)) is None else value
+
+
+def _get(node: Any, name: str) -> Any:
+    return None if (value := _field(node, name)) is _ABSENT else value
+
+
+def _first(node: Any, names: Iterable[str]) -> Any:
+    return next((value for name in names if (value := _get(node, name)) is not None), None)
