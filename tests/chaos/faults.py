@@ -61,8 +61,8 @@ class Saboteur:
         with self._in_hand[part]:
             self._require_alive(part)
             if fault.kind == "worker":
-                self._wait_until_busy(part)
                 self._note_processes(part)
+                self._wait_until_busy(part)
             getattr(self, f"_{fault.action}")(part, fault.lasts)
         self.done.append(fault)
 

@@ -1,0 +1,53 @@
+"""A real worker that kills itself where a file says: python -m skillyard.testing.crashing_worker FILE QUEUES."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+from skillyard.calls.claims import Claim, Claims
+from skillyard.calls.policies.effects import TryAgain
+from skillyard.calls.records import AttemptEnd, Call, Outcome
+from skillyard.settings import load_settings
+from skillyard.store.database import Database
+from skillyard_worker.app import run_worker
+
+CONCURRENCY = 8
+
+
+def arm(order: Path) -> None:
+    """Every attempt's end passes through `conclude`: before it nothing is on record, and after it all is."""
+    conclude = Claims.conclude
+
+    def die() -> None:
+        order.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    async def conclude_or_die(
+        self: Claims, claim: Claim, verdict: Outcome | TryAgain, attempt: AttemptEnd
+    ) -> Call:
+        try:
+            skill, after_child = json.loads(order.read_bytes())
+        except FileNotFoundError:
+            skill = after_child = None
+        if claim.call.skill == skill and after_child is None:
+            die()
+        call = await conclude(self, claim, verdict, attempt)
+        if after_child and await _ended_children(self._engine.database, call, skill) >= after_child:
+            die()
+        return call
+
+    Claims.conclude = conclude_or_die  # type: ignore[method-assign]
+
+
+async def _ended_children(database: Database, child: Call, parent_skill: str) -> int:
+    sql = """
+        SELECT child.id FROM calls child JOIN calls parent ON parent.id = child.parent_id
+        WHERE parent.id = %(parent)s AND parent.skill = %(skill)s AND child.finished_at IS NOT NULL"""
+    return len(await database.fetch(sql, {"parent": child.parent_id, "skill": parent_skill}))
+
+
+if __name__ == "__main__":
+    arm(Path(sys.argv[1]))
+    run_worker(load_settings(), CONCURRENCY, sys.argv[2].split(","))

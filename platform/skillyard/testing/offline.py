@@ -1,0 +1,180 @@
+"""Runs a skill in the test's process, under the platform's rules, with its children faked."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+from uuid import uuid4
+
+from skillyard.calls.memory import Scope, owner_of
+from skillyard.calls.secrets import Scrubber
+from skillyard.context import AsyncContext, Attempt, Context
+from skillyard.errors import CallFailed, Code, Invalid, Rejection, SkillError
+from skillyard.keys import ungranted
+from skillyard.models import encode_with_models
+from skillyard.registry.schemas import InputSchema, OutputSchema
+from skillyard.settings import load_settings
+from skillyard.testing.fakes import ChildCall
+from skillyard.testing.line import OfflineLine, Record
+from skillyard.testing.sources import SkillCode
+
+
+@dataclass(frozen=True)
+class Run:
+    """One attempt at a call."""
+
+    result: Any
+    error: CallFailed | None
+    calls: list[ChildCall]
+    steps: list[tuple[str, Any]]
+    progress: list[tuple[float, float | None, str | None]]
+    _again: Callable[[], "Run"] = field(repr=False, compare=False)
+
+    def unwrap(self) -> Any:
+        """The result, or `CallFailed`."""
+        if self.error:
+            raise self.error
+        return self.result
+
+    def replay(self) -> "Run":
+        """Run the code again from the top, on this run's record. The test fails if it asks for anything else."""
+        return self._again()
+
+
+class OfflineSkill:
+    """`user_id`, `session_id` and `actions` may be changed between calls."""
+
+    def __init__(
+        self,
+        code: SkillCode,
+        *,
+        secrets: Mapping[str, str] | None = None,
+        actions: Sequence[str] | None = None,
+        user_id: str | None = "test-user",
+        session_id: str | None = "00000000-0000-4000-8000-000000000000",
+    ) -> None:
+        self._code = code
+        self.manifest, self.modules = code.manifest, code.modules
+        self.settings = load_settings()
+        self.actions, self.user_id, self.session_id = actions, user_id, session_id
+        self.fakes: dict[str, Any] = {}
+        self.scrubber = Scrubber()
+        self._secrets = self._declared(secrets or {})
+        self._memories: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        self._input = InputSchema(self.manifest.input_schema)
+        self._output = OutputSchema(schema) if (schema := self.manifest.output_schema) else None
+
+    def fake(self, name: str, answer: Any) -> Self:
+        """`answer` is a result, a `CallFailed` or `SkillError`, or a function of the child's arguments."""
+        if name not in self.manifest.dependencies:
+            uses = ", ".join(self.manifest.dependencies) or "nothing"
+            raise Invalid(f"{self.manifest.name} cannot call {name}: it uses {uses}. Add it to `uses`.")
+        self.fakes[name] = answer
+        return self
+
+    def memory(self, scope: Scope = "user") -> dict[str, Any]:
+        """What `ctx.memory` holds for the present user or session, to read or to fill."""
+        return self._memories[owner_of(self.manifest.name, self.user_id, self.session_id, scope)]
+
+    def call(self, /, **arguments: Any) -> Any:
+        """The result, or `CallFailed`, as from a client."""
+        return self.run(**arguments).unwrap()
+
+    def run(self, /, **arguments: Any) -> Run:
+        """One attempt. `Retry`, and any exception that the skill did not mean, are raised as they are."""
+        call_id, settings = str(uuid4()), self.settings
+        attempt = Attempt(
+            call_id=call_id,
+            request_id=str(uuid4()),
+            session_id=self.session_id,
+            user_id=self.user_id,
+            idempotency_key=call_id,
+            attempt=1,
+            deadline=0,
+            secrets=self._secrets,
+            max_arguments_bytes=settings.max_arguments_bytes,
+            max_result_bytes=settings.max_result_bytes,
+            max_nesting=settings.max_nesting,
+        )
+        return self._run(arguments, attempt, None)
+
+    def _run(self, arguments: dict[str, Any], attempt: Attempt, replayed: Record | None) -> Run:
+        line, result, error = OfflineLine(self, replayed), None, None
+        attempt = replace(attempt, deadline=time.time() + self.manifest.execute.timeout_seconds)
+        try:
+            result = self._accept(self._execute(self._admit(arguments), attempt, line))
+        except* CallFailed as failures:
+            error = _first(failures)
+        finally:
+            if line.fault:
+                raise line.fault from None
+        line.check_nothing_was_skipped()
+
+        def again() -> Run:
+            return self._run(arguments, replace(attempt, attempt=attempt.attempt + 1), line.record)
+
+        return Run(result, error, line.calls, line.steps, line.progress_reports, again)
+
+    def _admit(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if missing := ungranted(self.manifest.execute.allowed_actions, self.actions):
+            message = f"{self.manifest.name} needs {', '.join(missing)}, which is not granted here."
+            raise CallFailed(Code.FORBIDDEN, message, details={"actions": missing}, status="rejected")
+        try:
+            final = self._input.check(
+                self._as_json(arguments, "arguments", self.settings.max_arguments_bytes)
+            )
+        except Invalid as problem:
+            raise CallFailed(Code.INVALID_ARGUMENTS, f"{problem}.", status="rejected") from None
+        except Rejection as refusal:
+            raise CallFailed(refusal.code, str(refusal), details=refusal.details, status="rejected") from None
+        self.scrubber = Scrubber([*self._secrets.values(), *self._input.mask(final)[1]])
+        return final
+
+    def _execute(self, arguments: dict[str, Any], attempt: Attempt, line: OfflineLine) -> Any:
+        entry = self._code.entry
+        with self._code.importable():
+            try:
+                function = entry.prepare(arguments)
+                if entry.is_async:
+                    return self._code.finish(lambda: function(AsyncContext(attempt, line)))
+                return function(Context(attempt, line))
+            except SkillError as error:
+                raise CallFailed(Code.SKILL_ERROR, self.scrubber.text(str(error))) from error
+
+    def _accept(self, value: Any) -> Any:
+        try:
+            result = self._as_json(value, "result", self.settings.max_result_bytes)
+        except Invalid as problem:
+            raise self._invalid_output(f"{self.manifest.name} failed: {problem}.") from None
+        if self._output and (misfit := self._output.problem(result)):
+            raise self._invalid_output(
+                f"The result of {self.manifest.name} does not fit its output_schema: {misfit}"
+            )
+        return self.scrubber.value(result)
+
+    def _invalid_output(self, message: str) -> CallFailed:
+        status = "outcome_unknown" if self.manifest.effects == "once" else "failed"
+        return CallFailed(Code.INVALID_OUTPUT, message, status=status)
+
+    def _as_json(self, value: Any, name: str, max_bytes: int) -> Any:
+        return json.loads(encode_with_models(value, name, max_bytes, self.settings.max_nesting))
+
+    def _declared(self, given: Mapping[str, str]) -> dict[str, str]:
+        """Only what the test gives: a real token in the developer's environment must not be used by accident."""
+        name, execute = self.manifest.name, self.manifest.execute
+        declared = dict.fromkeys([*execute.secrets, *execute.optional_secrets], "")
+        if extra := given.keys() - declared.keys():
+            raise Invalid(f"{name} does not declare {', '.join(sorted(extra))}. Add it to execute.secrets.")
+        if missing := [secret for secret in execute.secrets if not given.get(secret)]:
+            raise Invalid(f"{name} needs {', '.join(missing)}. Give it as secrets={{{missing[0]!r}: ...}}.")
+        return declared | dict(given)
+
+
+def _first(error: BaseException) -> CallFailed:
+    """Of the failures of a task group, one whose outcome is unknown must not be hidden."""
+    if isinstance(error, BaseExceptionGroup):
+        return min(map(_first, error.exceptions), key=lambda failure: failure.status != "outcome_unknown")
+    assert isinstance(error, CallFailed)
+    return error
