@@ -15,7 +15,9 @@ import uvloop
 from skillyard.calls.engine import in_background, open_engine
 from skillyard.calls.reconciler import Reconciler
 from skillyard.calls.watchers import CHANGES, ROOTS_ENDED
+from skillyard.console.entry import add_console
 from skillyard.errors import SkillyardError
+from skillyard.operations.upkeep import Upkeep
 from skillyard.protocols.http.app import create_app
 from skillyard.registry.watch import publish_and_watch
 from skillyard.settings import Settings
@@ -44,18 +46,22 @@ def serve(settings: Settings, host: str, port: int, skills: Path | None) -> None
 
 async def _serve(settings: Settings, listener: socket.socket, skills: Path | None) -> None:
     async with open_engine(settings) as engine:
-        ready = asyncio.Event()
+        ready, upkeep = asyncio.Event(), Upkeep(engine.database, settings)
         jobs = [
             engine.catalog.follow(),
             engine.watchers.listen(ROOTS_ENDED, CHANGES),
             Reconciler(engine).run(),
+            engine.search.run(),
+            upkeep.run(),
         ]
         if skills:
             jobs.append(publish_and_watch(engine.database, engine.catalog, settings, skills, ready))
         else:
             ready.set()
+        app = create_app(engine, ready)
+        add_console(app, engine)
         config = uvicorn.Config(
-            create_app(engine, ready),
+            app,
             lifespan="off",
             log_config=None,
             access_log=False,

@@ -25,6 +25,7 @@ class Settings(BaseSettings):
     database_url: str | None = Field(None, repr=False)
     broker_url: str | None = Field(None, repr=False)
     flower_url: str | None = Field(None, repr=False)
+    trace_url: str | None = Field(None, pattern=r"^https?://\S*\{trace_id\}\S*$")
 
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     database_connections: PositiveInt = 10
@@ -57,6 +58,14 @@ class Settings(BaseSettings):
     embedding_name: str | None = None
     embedding_api_key: str | None = Field(None, repr=False)
     embedding_timeout_seconds: PositiveFloat = 1.5
+    # With the two built-in tools this is 128, the most that OpenAI's API takes.
+    mcp_max_tools: int = Field(126, ge=0)
+
+    metrics_token: str | None = Field(None, min_length=16, repr=False)
+    webhook_url: str | None = Field(None, repr=False)
+    webhook_secret: str | None = Field(None, repr=False)
+    alert_interval_seconds: float = Field(5, ge=0.05, le=3600)
+    retention_days: float | None = Field(None, ge=1, le=3650)
 
     sandbox: bool = True
     secrets_dir: Path | None = None

@@ -24,9 +24,13 @@ def sees_all(key: Key) -> bool:
     return key.has("approve")
 
 
+def may_see(key: Key, caller: str) -> bool:
+    return key.caller == caller or sees_all(key)
+
+
 async def get(queries: Queries, call_id: UUID, key: Key | None = None) -> Call:
     row = await queries.fetch_one(f"{_WHOLE} WHERE c.id = %(id)s", {"id": call_id})
-    if row is None or (key and key.caller != row["caller"] and not sees_all(key)):
+    if row is None or (key and not may_see(key, row["caller"])):
         raise NotFound(f"There is no call {call_id}.")
     return Call.from_row(row)
 

@@ -9,6 +9,7 @@ from skillyard.cli import (
     authoring,
     backups,
     calls,
+    console,
     decisions,
     demo,
     imports,
@@ -17,6 +18,8 @@ from skillyard.cli import (
     operations,
     parts,
     registry,
+    routes,
+    search,
     stack,
 )
 from skillyard.cli.terminal import visible
@@ -30,12 +33,15 @@ app = typer.Typer(
 )
 app.add_typer(demo.app)
 app.add_typer(stack.app)
+app.add_typer(console.app)
 app.add_typer(parts.app)
 app.add_typer(authoring.app)
 app.add_typer(imports.app)
 app.add_typer(registry.app)
 app.add_typer(calls.app)
 app.add_typer(decisions.app)
+app.add_typer(search.app)
+app.add_typer(routes.app)
 app.add_typer(keys.app)
 app.add_typer(mcp.app)
 app.add_typer(operations.app)

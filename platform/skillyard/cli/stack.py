@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from skillyard.cli.console import sign_in_link
 from skillyard.cli.options import AsJson, Home, print_json
 from skillyard.cli.terminal import visible
 
@@ -36,6 +37,8 @@ def up(
     with suppress(KeyboardInterrupt), ExitStack() as following, stack:
         option = f" --home {shlex.quote(str(home))}" if home else ""
         print(f"Skillyard is ready at {stack.addresses['url']}. Ctrl-C stops it.")
+        print(f"Console: {sign_in_link(stack.addresses['url'], stack.addresses['api_key'])}")
+        print(visible(f"That link works once, for 15 minutes. `skillyard console{option}` prints a new one."))
         print(visible(f"`skillyard env{option}` prints its admin key, and Flower's address."), flush=True)
         following.enter_context(follow(stack.logs(), _show))
         stack.wait()

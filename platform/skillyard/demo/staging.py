@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from skillyard.cli.console import sign_in_link
 from skillyard.client import Client
 from skillyard.demo.meeting import Meeting
 from skillyard.demo.screen import Screen
@@ -68,5 +69,9 @@ def _publish(client: Client, settings: Settings) -> int:
 def _invite(screen: Screen, stack: LocalStack, home: Path, request_id: str) -> None:
     option = "" if home == Settings.model_fields["home"].default else f" --home {shlex.quote(str(home))}"
     screen.heading(f"The stack is running at {stack.addresses['url']}. Ctrl-C stops it.", numbered=False)
+    screen.command(
+        sign_in_link(stack.addresses["url"], stack.addresses["api_key"]), "the console; works once"
+    )
+    screen.command(f"skillyard console{option}", "a new link")
     screen.command(f"skillyard tree {request_id}{option}", "the meeting's calls")
     screen.command(f"skillyard env{option}", "its key, its database and Flower")

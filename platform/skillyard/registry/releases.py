@@ -29,11 +29,18 @@ async def rollout(database: Database, name: str, version: str, percent: int, *, 
     return await _move(database, name, plan, "rollout", actor)
 
 
-async def rollback(database: Database, name: str, *, actor: str) -> bool:
-    """Ends a rollout under way or, with none, returns to the version that was live before."""
+async def rollback(database: Database, name: str, *, actor: str, seen: int | None = None) -> bool:
+    """Ends a rollout under way or, with none, returns to the version that was live before.
+
+    With `seen`, only if the release is as it was at that revision, so that two people do not go back twice.
+    """
 
     def plan(timeline: Timeline) -> Release:
         now = timeline.latest
+        if seen is not None and timeline.release_at(seen) != now:
+            raise Conflict(
+                f"Nothing was rolled back, because the release of {name} has changed since you looked."
+            )
         if now.live is None:
             raise Conflict(f"{name} is retired. {_revival(name)}")
         if now.candidate:

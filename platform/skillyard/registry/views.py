@@ -34,8 +34,9 @@ class View:
         """A session has one version of each skill, whatever is in rollout."""
         return self._is_publisher and not self.pin.seed
 
-    async def skills(self, *, retired: bool = False) -> list[Document]:
-        visible = await self._visible(sorted(self.catalog.index.timelines), retired=retired)
+    async def skills(self, *, retired: bool = False, among: Sequence[str] | None = None) -> list[Document]:
+        names = sorted(self.catalog.index.timelines) if among is None else among
+        visible = await self._visible(names, retired=retired)
         return [self._describe(resolved) for resolved in visible.values()]
 
     async def skill(self, name: str, database: Database) -> Document:
@@ -56,7 +57,7 @@ class View:
     async def graph(self, name: str | None) -> Document:
         """Every skill, or one and all that it can reach. Without a session, rollouts show both versions."""
         index, pin = self.catalog.index, self.pin
-        shown = await self._visible(sorted(index.timelines))
+        shown = await self._visible(sorted(index.timelines if name is None else self._reachable(name)))
         roots = [outline for outline in shown if name in (None, outline.name)]
         if name is not None and not roots:
             raise no_such_skill(name)
@@ -84,6 +85,12 @@ class View:
                 for parent, below in children.items()
             ]
         }
+
+    def _reachable(self, name: str) -> set[str]:
+        index, pin = self.catalog.index, self.pin
+        roots = index.release(name, pin).choices
+        children, _ = graph.walk(roots, lambda used, wanted: index.possibilities(used, pin, wanted))
+        return {outline.name for outline in children}
 
     async def _visible(self, names: Sequence[str], *, retired: bool = False) -> dict[Outline, Resolved]:
         index, chosen = self.catalog.index, []

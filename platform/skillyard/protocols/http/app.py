@@ -15,7 +15,9 @@ from skillyard.jsonvalues import storable
 from skillyard.protocols.http import (
     call_routes,
     key_routes,
+    offer_routes,
     registry_routes,
+    search_routes,
     session_routes,
     statistics_routes,
     tool_routes,
@@ -39,7 +41,16 @@ def create_app(engine: Engine, ready: asyncio.Event) -> FastAPI:
     # The interactive pages are off because they load scripts from a CDN.
     app = FastAPI(title="Skillyard", version=version("skillyard"), docs_url=None, redoc_url=None)
     app.state.engine = engine
-    for routes in (call_routes, tool_routes, session_routes, registry_routes, key_routes, statistics_routes):
+    for routes in (
+        call_routes,
+        offer_routes,
+        tool_routes,
+        search_routes,
+        session_routes,
+        registry_routes,
+        key_routes,
+        statistics_routes,
+    ):
         app.include_router(routes.router)
     app.include_router(mcp_router(engine))
     for failure in (errors.SkillyardError, RequestValidationError, HTTPException, ClientDisconnect):

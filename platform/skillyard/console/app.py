@@ -1,0 +1,98 @@
+"""The console's routes, the headers on all that it sends, and how failures look."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from skillyard import errors
+from skillyard.calls.engine import Engine
+from skillyard.console.browsers import Browser
+from skillyard.console.formats import url
+from skillyard.console.pages import (
+    calls,
+    inbox,
+    overview,
+    releases,
+    requests,
+    routing,
+    sign_in,
+    skills,
+    trials,
+)
+from skillyard.console.rendering import render
+from skillyard.console.visits import signed_in
+from skillyard.protocols.http.access import describe
+from skillyard.protocols.http.app import status_of
+
+PAGES = (overview, calls, requests, inbox, skills, releases, trials, routing)
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_STATIC = "/console/static"
+
+
+def create_console(engine: Engine) -> ASGIApp:
+    app = FastAPI(openapi_url=None)
+    app.state.engine = engine
+    app.mount(_STATIC, StaticFiles(directory=Path(__file__).with_name("static")))
+    app.include_router(sign_in.router)
+    for page in PAGES:
+        # Here, so that no page can forget the sign-in or the CSRF check.
+        app.include_router(page.router, dependencies=[Depends(signed_in)])
+    for failure in (errors.SkillyardError, RequestValidationError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(failure, _explain)
+    return _with_headers(app)
+
+
+def _with_headers(app: ASGIApp) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        caching = "no-cache" if scope["path"].startswith(f"{_STATIC}/") else "no-store"
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update({**_HEADERS, "Cache-Control": caching})
+            await send(message)
+
+        await app(scope, receive, send_with_headers)
+
+    return guarded
+
+
+async def _explain(http: Request, error: Exception) -> Response:
+    if isinstance(error, errors.Unauthenticated):
+        if http.url.path == "/":
+            return sign_in.show(Browser.of(http))
+        wanted = f"{http.url.path}?{http.url.query}".rstrip("?") if http.method == "GET" else None
+        return RedirectResponse(url("/console/sign-in", then=wanted), 303)
+    if isinstance(error, RequestValidationError):
+        problems = [{**problem, "loc": problem["loc"][1:]} for problem in error.errors()]
+        error = errors.Invalid(describe(problems, []))
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, "The console has no such page."
+    else:
+        status, message = status_of(error)[0], str(error)
+    if visit := getattr(http.state, "visit", None):
+        with suppress(errors.Unavailable):
+            response: Response = await visit.page("failure.html", status, status=status, message=message)
+            return response
+    if isinstance(error, errors.Unavailable) and not visit:
+        message = "Postgres is not answering. Try again shortly."  # The cause names its host.
+    return HTMLResponse(
+        render("failure.html", Browser.of(http), key=None, status=status, message=message), status
+    )

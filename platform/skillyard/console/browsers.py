@@ -1,0 +1,73 @@
+"""The browser behind a request: its cookie, and whether a form really came from one of our pages."""
+
+import hmac
+from dataclasses import dataclass
+from urllib.parse import parse_qsl
+
+from fastapi import Request, Response
+
+from skillyard.calls.engine import Engine
+from skillyard.console.sign_ins import new_token
+from skillyard.errors import Forbidden, Invalid
+from skillyard.protocols.http.access import read_bytes
+
+MAX_FIELDS = 2000
+
+
+@dataclass
+class Browser:
+    """Before sign-in the token is known to nobody else, and serves only to protect that form."""
+
+    http: Request
+    engine: Engine
+    token: str
+
+    @classmethod
+    def of(cls, http: Request) -> "Browser":
+        engine: Engine = http.app.state.engine
+        return cls(http, engine, http.cookies.get(_cookie_name(engine)) or new_token())
+
+    @property
+    def is_new(self) -> bool:
+        return self.http.cookies.get(_cookie_name(self.engine)) != self.token
+
+    @property
+    def csrf_token(self) -> str:
+        return self.engine.digests.of(["console form", self.token]).hex()
+
+    async def read_form(self, max_bytes: int) -> dict[str, str]:
+        # To SameSite, another port or subdomain is the same site. To this header it is not.
+        if self.http.headers.get("sec-fetch-site", "same-origin") != "same-origin":
+            raise _forged()
+        body = await read_bytes(self.http, max_bytes)
+        try:
+            form = dict(
+                parse_qsl(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=MAX_FIELDS)
+            )
+        except ValueError:
+            raise Invalid(f"A form must be in UTF-8, with at most {MAX_FIELDS:,} fields.") from None
+        if not hmac.compare_digest(form.pop("csrf", "").encode(), self.csrf_token.encode()):
+            raise _forged()
+        return form
+
+    def keep_token(self, response: Response, seconds: int | None = None) -> Response:
+        # Behind a proxy that ends TLS, only headers tell of it. Believing them can only tighten the cookie.
+        headers = self.http.headers
+        schemes = (self.http.url.scheme, headers.get("x-forwarded-proto", ""), headers.get("origin", ""))
+        secure = any(scheme.startswith("https") for scheme in schemes)
+        name = _cookie_name(self.engine)
+        # Lax, so that a link in an alert opens its page. No GET changes anything.
+        response.set_cookie(name, self.token, seconds, httponly=True, samesite="lax", secure=secure)
+        return response
+
+
+def _cookie_name(engine: Engine) -> str:
+    """Cookies ignore ports, so two stacks on one machine would otherwise sign each other out."""
+    return f"skillyard_{engine.digests.of('console cookie').hex()[:8]}"
+
+
+def _forged() -> Forbidden:
+    return Forbidden(
+        "Nothing was done, because this form is not from a page of your present sign-in. "
+        "Go back, reload the page and try again. The console needs cookies."
+    )

@@ -1,0 +1,92 @@
+"""The geometry of the charts. Widths are in percent and heights in pixels, so text never stretches."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+
+from skillyard.console import formats
+from skillyard.statistics.summaries import Summary, grain_for
+
+HEIGHT = 150
+_STEPS = {"minute": timedelta(minutes=1), "hour": timedelta(hours=1), "day": timedelta(days=1)}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """One minute, hour or day."""
+
+    label: str
+    left: float
+    width: float
+    summary: Summary
+
+    @property
+    def middle(self) -> float:
+        return round(self.left + self.width / 2, 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    top: float
+    labels: list[str]  # from the top down
+
+    def height(self, value: float) -> float:
+        """One failure among a million calls still shows."""
+        return round(max(value / self.top * HEIGHT, 1.5), 1) if value else 0
+
+    def y(self, value: float) -> float:
+        return round(HEIGHT - value / self.top * HEIGHT, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Charts:
+    grain: str
+    slots: list[Slot]
+    calls: Axis
+    durations: Axis
+
+    @property
+    def ticks(self) -> list[Slot]:
+        every = math.ceil(len(self.slots) / 5)
+        return self.slots[every // 2 :: every]
+
+    @property
+    def timed(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.summary.timed]
+
+    @property
+    def lines(self) -> list[tuple[Slot, Slot]]:
+        """A line is not drawn across a time without calls."""
+        return [pair for pair in pairwise(self.slots) if all(slot.summary.timed for slot in pair)]
+
+
+def charts(series: list[Summary], window: timedelta) -> Charts:
+    """`series` is grouped by `at`."""
+    grain, now = grain_for(window), datetime.now(UTC)
+    step, known = _STEPS[grain], {summary.at: summary for summary in series}
+    starts = [
+        _EPOCH + number * step
+        for number in range((now - window - _EPOCH) // step, (now - _EPOCH) // step + 1)
+    ]
+    width, spelling = 100 / len(starts), "%b %d" if grain == "day" else "%H:%M"
+    slots = [
+        Slot(f"{start:{spelling}}", round(at * width, 3), round(width, 3), known.get(start, Summary()))
+        for at, start in enumerate(starts)
+    ]
+    most_calls = max(slot.summary.calls for slot in slots)
+    slowest = max(slot.summary.p95_ms or 0 for slot in slots)
+    return Charts(grain, slots, _axis(most_calls, _short), _axis(slowest, formats.milliseconds))
+
+
+def _axis(highest: float, spell: Callable[[float], str]) -> Axis:
+    half = max(highest / 2, 1)
+    power = 10 ** math.floor(math.log10(half))
+    step = next(factor * power for factor in (1, 2, 3, 4, 5, 6, 8, 10) if factor * power >= half)
+    return Axis(2 * step, [spell(2 * step), spell(step), "0"])
+
+
+def _short(count: float) -> str:
+    return f"{count / 1e6:g}M" if count >= 1e6 else f"{count / 1e3:g}k" if count >= 1e3 else f"{count:g}"

@@ -1,0 +1,73 @@
+"""Lays a skill's dependencies out in columns: its users at the left, and what it calls to the right."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from skillyard.registry.views import Document
+
+MOST_BELOW = 60
+MOST_ABOVE = 20
+HEIGHT = 48
+_ROW, _GUTTER, _LETTER = 64, 64, 7.4
+
+Name = tuple[str, str]  # a skill and a version
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    name: str
+    version: str
+    x: int
+    y: int
+    width: int
+
+
+@dataclass(frozen=True, slots=True)
+class Drawing:
+    boxes: list[Box]
+    arrows: list[str]  # SVG paths
+    width: int
+    height: int
+    left_out: int
+
+
+def draw(name: str, graph: list[Document], used_by: list[str]) -> Drawing:
+    """`graph` is as the API gives it, nearest first."""
+    uses = {
+        (one["name"], one["version"]): [(child["name"], child["version"]) for child in one["uses"]]
+        for one in graph[:MOST_BELOW]
+    }
+    own = [node for node in uses if node[0] == name]
+    for user in used_by[:MOST_ABOVE]:
+        skill, _, version = user.partition("@")
+        uses.setdefault((skill, version), own)
+    edges = [(parent, child) for parent, children in uses.items() for child in children if child in uses]
+
+    @cache
+    def column_of(node: Name) -> int:
+        return max((column_of(parent) + 1 for parent, child in edges if child == node), default=0)
+
+    columns: list[list[Name]] = [[] for _ in range(max(map(column_of, uses), default=-1) + 1)]
+    for node in uses:
+        columns[column_of(node)].append(node)
+    boxes, x, rows = {}, 1, max(map(len, columns), default=0)
+    for column in columns:
+        width = round(_LETTER * max(len(text) for node in column for text in node)) + 28
+        for row, node in enumerate(column):
+            boxes[node] = Box(*node, x, 1 + (row + (rows - len(column)) // 2) * _ROW, width)
+        x += width + _GUTTER
+    arrows = [_arrow(boxes[parent], boxes[child]) for parent, child in edges]
+    left_out = len(graph[MOST_BELOW:]) + len(used_by[MOST_ABOVE:])
+    return Drawing(list(boxes.values()), arrows, x - _GUTTER + 1, rows * _ROW, left_out)
+
+
+def _arrow(parent: Box, child: Box) -> str:
+    x, y, to_x, to_y = parent.x + parent.width, parent.y + HEIGHT // 2, child.x - 7, child.y + HEIGHT // 2
+    if to_x - x <= _GUTTER:
+        return f"M{x} {y}C{x + 32} {y} {to_x - 28} {to_y} {to_x} {to_y}"
+    # One that skips a column runs between that column's rows, so that it seems to start at none of them.
+    lane = parent.y + HEIGHT + (_ROW - HEIGHT) // 2
+    return (
+        f"M{x} {y}C{x + 32} {y} {x + 24} {lane} {x + 56} {lane}H{to_x - 50}"
+        f"C{to_x - 22} {lane} {to_x - 28} {to_y} {to_x} {to_y}"
+    )

@@ -1,0 +1,42 @@
+"""Puts the console on an orchestrator. Its pages and Jinja are loaded when the first one is asked for."""
+
+from functools import cached_property
+
+from fastapi import APIRouter, FastAPI
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from skillyard.calls.engine import Engine
+from skillyard.console import sign_ins
+from skillyard.protocols.http.access import Caller, Services
+
+router = APIRouter(tags=["console"])
+
+
+@router.post("/v1/console-links")
+async def make_console_link(key: Caller, engine: Services) -> dict[str, str | int]:
+    """A path that signs a browser in as this key, once."""
+    token = await sign_ins.make_link(engine.database, key)
+    # A browser sends the fragment to nobody: not to this server's log, a proxy, or in a referrer.
+    return {"path": f"/console/sign-in#{token}", "expires_in_seconds": sign_ins.LINK_SECONDS}
+
+
+def add_console(app: FastAPI, engine: Engine) -> None:
+    app.include_router(router)
+    console = _Console(engine)
+    for path in ("/", "/console", "/console/{rest:path}"):
+        app.router.routes.append(Route(path, console, include_in_schema=False))
+
+
+class _Console:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @cached_property
+    def _app(self) -> ASGIApp:
+        from skillyard.console.app import create_console
+
+        return create_console(self._engine)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app({**scope, "path_params": {}}, receive, send)

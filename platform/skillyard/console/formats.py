@@ -1,0 +1,71 @@
+"""Numbers, times and addresses as the pages write them."""
+
+import math
+from datetime import UTC, datetime
+from urllib.parse import urlencode
+
+from skillyard.calls.records import Call
+
+NOTHING = "–"
+
+
+def url(path: str, /, **query: object) -> str:
+    given = {name: value for name, value in query.items() if value not in (None, "")}
+    return f"{path}?{urlencode(given)}" if given else path
+
+
+def call_url(call: Call) -> str:
+    return f"/console/requests/{call.request_id}?call={call.id}"
+
+
+def run_time(call: Call) -> str:
+    """So far, if it is still open."""
+    end = call.finished_at or call.read_at
+    return duration((end - call.started_at).total_seconds() if call.started_at else None)
+
+
+def milliseconds(value: float | None) -> str:
+    return duration(None if value is None else value / 1000)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return NOTHING
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.{0 if seconds >= 0.00995 else 1}f}".removesuffix(".0") + " ms"
+    for unit, length, up_to in (("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172_800)):
+        if seconds < up_to:
+            return f"{seconds / length:.3g} {unit}"
+    return f"{seconds / 86_400:,.0f} d"
+
+
+def ago(when: datetime) -> str:
+    seconds = (datetime.now(UTC) - when).total_seconds()
+    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1)):
+        if abs(seconds) >= max(length, 5):
+            amount = f"{abs(seconds) // length:,.0f} {unit}"
+            return f"{amount} ago" if seconds > 0 else f"in {amount}"
+    return "just now"
+
+
+def moment(when: datetime) -> str:
+    return f"{when.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def number(value: float | None) -> str:
+    return NOTHING if value is None else f"{value:,.0f}"
+
+
+def percent(share: float | None) -> str:
+    """Rounded down, so that only a clean record reads 100%."""
+    return NOTHING if share is None else f"{math.floor(round(share * 10_000, 6)) / 100:g}%"
+
+
+def size(length: int) -> str:
+    if length < 1024:
+        return f"{length} bytes"
+    return f"{length / 1024:,.0f} KiB" if length < 1024**2 else f"{length / 1024**2:,.1f} MiB"
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ").capitalize()

@@ -1,0 +1,116 @@
+"""The list of calls, their values as downloads, and the way to Flower."""
+
+import asyncio
+import json
+from contextlib import suppress
+from typing import Literal
+from uuid import UUID
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import RedirectResponse
+from pydantic import ValidationError
+
+from skillyard.calls import lookups
+from skillyard.calls.records import Status
+from skillyard.console import call_search, outside
+from skillyard.console.call_search import Filters, Found
+from skillyard.console.formats import call_url, url
+from skillyard.console.visits import Visit, Visiting, needs
+from skillyard.errors import Code, Invalid, NotFound
+from skillyard.protocols.http.access import describe
+
+PAGE = 50
+
+router = APIRouter(prefix="/console", dependencies=[needs("call", "approve")])
+
+
+@router.get("/calls")
+async def list_calls(http: Request, visit: Visiting, before: UUID | None = None) -> Response:
+    typed = {name: http.query_params.get(name, "") for name in ("id", *Filters.model_fields)}
+    # A user's id may begin or end with a space. Nothing else can.
+    given = {
+        name: text if name == "user_id" else text.strip() for name, text in typed.items() if text.strip()
+    }
+    found, problem = Found([], None, None), None
+    try:
+        if "id" in given:
+            return RedirectResponse(await _locate(visit, given), 303)
+        found = await call_search.search(visit.engine.database, visit.key, _filters(given), PAGE, before)
+    except Invalid as error:
+        problem = str(error)
+    return await visit.page(
+        "calls.html",
+        422 if problem else 200,
+        given=given,
+        found=found,
+        problem=problem,
+        before=before,
+        statuses=list(Status),
+        codes=sorted(Code),
+    )
+
+
+@router.get("/calls/{call_id}")
+async def go_to_call(call_id: UUID, visit: Visiting) -> Response:
+    return RedirectResponse(call_url(await lookups.get(visit.engine.database, call_id, visit.key)), 303)
+
+
+@router.get("/calls/{call_id}/attempts.json", dependencies=[needs("publish")])
+async def download_attempts(call_id: UUID, visit: Visiting) -> Response:
+    call = await lookups.get(visit.engine.database, call_id, visit.key)
+    attempts = await lookups.attempts(visit.engine.database, call.id)
+    text = await asyncio.to_thread(json.dumps, attempts, ensure_ascii=False, indent=2, default=str)
+    return _download(text, f"{call.id}-attempts.json")
+
+
+@router.get("/calls/{call_id}/{part}.json")
+async def download_value(call_id: UUID, part: Literal["arguments", "result"], visit: Visiting) -> Response:
+    call = await lookups.get(visit.engine.database, call_id, visit.key)
+    if (text := getattr(call, part)) is None:
+        raise NotFound(f"This call has no {part} on record.")
+    return _download(text, f"{call.id}-{part}.json")
+
+
+@router.post("/calls/{call_id}/cancel")
+async def cancel(call_id: UUID, visit: Visiting) -> Response:
+    await visit.engine.decisions.cancel(visit.key, call_id)
+    call = await lookups.get(visit.engine.database, call_id, visit.key)
+    stopped = call.error and call.error.code == Code.CANCELLED
+    return await visit.done(
+        f"{call.skill} {'is cancelled' if stopped else 'had already ended'}.", call_url(call)
+    )
+
+
+@router.get("/flower", dependencies=[needs("approve")])
+async def go_to_flower(visit: Visiting, task: UUID | None = None) -> Response:
+    """A redirect, so that no page holds Flower's password."""
+    if (address := outside.flower(visit.engine.settings, visit.key)) is None:
+        raise NotFound("Flower's address is not known. Set SKILLYARD_FLOWER_URL on the orchestrator.")
+    return RedirectResponse(f"{address}/task/{task}" if task else f"{address}/", 303)
+
+
+def _filters(given: dict[str, str]) -> Filters:
+    try:
+        return Filters.model_validate(given)
+    except ValidationError as error:
+        raise Invalid(describe(error.errors()[:1], [])) from None
+
+
+async def _locate(visit: Visit, given: dict[str, str]) -> str:
+    """Nobody should have to know what kind of id they have copied."""
+    try:
+        id = UUID(given["id"])
+    except ValueError:
+        raise Invalid("That is not the ID of a call, a request or a session. Copy all of it.") from None
+    engine, key = visit.engine, visit.key
+    with suppress(NotFound):
+        return call_url(await lookups.get(engine.database, id, key))
+    with suppress(NotFound):
+        await engine.requests.get(id, None if lookups.sees_all(key) else key.caller)
+        return f"/console/requests/{id}"
+    return url("/console/calls", **{**given, "id": None, "session_id": id})
+
+
+def _download(text: str, name: str) -> Response:
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    return Response(text, media_type="application/json", headers=headers)

@@ -1,0 +1,135 @@
+"""What waits for a person: approve, edit, deny and resolve."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+from uuid import UUID
+
+from fastapi import APIRouter, Response
+from pydantic import ValidationError
+
+from skillyard.calls import lookups
+from skillyard.calls.records import Call, Status
+from skillyard.console import characters, json_display, waiting
+from skillyard.console.visits import Visit, Visiting, needs
+from skillyard.errors import Conflict, Invalid
+from skillyard.jsonvalues import dumps
+from skillyard.protocols.http.access import describe
+from skillyard.protocols.http.app import status_of
+from skillyard.protocols.http.bodies import Denial
+
+LISTED = 50
+
+router = APIRouter(prefix="/console/inbox", dependencies=[needs("approve")])
+
+
+@router.get("")
+async def show_inbox(visit: Visiting, after: UUID | None = None) -> Response:
+    return await _page(visit, None, after=after)
+
+
+@router.get("/{call_id}")
+async def show_item(
+    call_id: UUID, visit: Visiting, edit: bool = False, after: UUID | None = None
+) -> Response:
+    return await _page(visit, call_id, is_editing=edit, after=after)
+
+
+@router.post("/{call_id}/approve")
+async def approve(call_id: UUID, visit: Visiting) -> Response:
+    async def decide(call: Call) -> str:
+        edited = _edited(call, visit.form["arguments"]) if "arguments" in visit.form else None
+        await visit.engine.decisions.approve(visit.key, call.id, edited)
+        return f"Approved {call.skill}{'' if edited is None else ', with your changes'}."
+
+    return await _decide(visit, call_id, decide)
+
+
+@router.post("/{call_id}/deny")
+async def deny(call_id: UUID, visit: Visiting) -> Response:
+    async def decide(call: Call) -> str:
+        try:
+            denial = Denial(reason=visit.form.get("reason", "").strip().replace("\r\n", "\n"))
+        except ValidationError as error:
+            raise Invalid(describe(error.errors(), [])) from None
+        await visit.engine.decisions.deny(visit.key, call.id, denial.reason)
+        return f"Denied {call.skill}. It did not run."
+
+    return await _decide(visit, call_id, decide)
+
+
+@router.post("/{call_id}/resolve")
+async def resolve(call_id: UUID, visit: Visiting) -> Response:
+    async def decide(call: Call) -> str:
+        if (happened := {"yes": True, "no": False}.get(visit.form.get("happened", ""))) is None:
+            raise Invalid("Say whether it happened.")
+        typed = visit.form.get("result", "").strip()
+        result = json_display.read(typed, "Result") if typed else None
+        await visit.engine.decisions.resolve(visit.key, call.id, happened, result)
+        return f"Recorded that {call.skill} {'took effect' if happened else 'did not take effect'}."
+
+    return await _decide(visit, call_id, decide)
+
+
+def _edited(call: Call, typed: str) -> dict[str, Any] | None:
+    """None if nothing was changed."""
+    edited = json_display.read(typed, "Arguments")
+    if not isinstance(edited, dict):
+        raise Invalid("Arguments: they must be one JSON object, as in {}.")
+    try:
+        return None if dumps(edited) == call.arguments else edited
+    except ValueError:
+        raise Invalid("Arguments: JSON cannot hold NaN or an infinite number.") from None
+
+
+async def _decide(visit: Visit, call_id: UUID, decide: Callable[[Call], Awaitable[str]]) -> Response:
+    try:
+        notice = await decide(await lookups.get(visit.engine.database, call_id, visit.key))
+    except (Invalid, Conflict) as error:
+        return await _page(visit, call_id, is_editing="arguments" in visit.form, error=error)
+    # Not on to the next item, whose button would then be under a second click.
+    return await visit.done(notice, f"/console/inbox/{call_id}")
+
+
+async def _page(
+    visit: Visit,
+    call_id: UUID | None,
+    *,
+    after: UUID | None = None,
+    is_editing: bool = False,
+    error: Exception | None = None,
+) -> Response:
+    database = visit.engine.database
+    items = await waiting.oldest(database, LISTED + 1, after)
+    call_id = call_id or next((item.id for item in items), None)
+    call = await lookups.get(database, call_id, visit.key) if call_id else None
+    return await visit.page(
+        "inbox.html",
+        status_of(error)[0] if error else 200,
+        items=items[:LISTED],
+        after=after,
+        newer=items[LISTED - 1].id if len(items) > LISTED else None,
+        call=call,
+        typed=visit.form,
+        problem=error and str(error),
+        **(await _details(visit, call, is_editing) if call else {}),
+    )
+
+
+async def _details(visit: Visit, call: Call, is_editing: bool) -> dict[str, Any]:
+    engine, key, arguments = visit.engine, visit.key, call.arguments or "null"
+    is_pending = call.status == Status.AWAITING_APPROVAL
+    may_approve = is_pending and (key.is_admin or call.caller != key.caller)
+    above = await lookups.where(engine.database, "c.id = ANY(%(ids)s)", {"ids": call.ancestors})
+    editable = None
+    if is_editing and may_approve:
+        typed = visit.form.get("arguments")
+        editable = json_display.editable(arguments) if typed is None else typed
+    return {
+        "manifest": (await engine.catalog.version(call.version_id)).manifest if call.version_id else None,
+        "above": sorted(above, key=lambda parent: parent.depth),
+        "arguments": json_display.of_text(arguments),
+        "has_hidden": characters.has_hidden(arguments),
+        "has_masks": "***" in arguments,
+        "may_approve": may_approve,
+        "editable": editable,
+    }

@@ -1,0 +1,65 @@
+"""How the platform is doing, and what needs attention."""
+
+from datetime import timedelta
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from skillyard.calls import lookups
+from skillyard.console import call_search, traffic, waiting
+from skillyard.console.call_search import TROUBLE, Filters
+from skillyard.console.rendering import reads_calls, reads_statistics
+from skillyard.console.traffic import WINDOWS, Period
+from skillyard.console.visits import Visit, Visiting
+from skillyard.statistics import load
+from skillyard.statistics.summaries import summarize
+from skillyard.store.database import Database, Row
+
+LISTED = 6
+MOST_TROUBLE = 2000
+
+router = APIRouter()
+
+
+@router.get("/")
+async def show_overview(visit: Visiting, period: Period = "day") -> Response:
+    database, key = visit.engine.database, visit.key
+    values: dict[str, Any] = {"period": period, "troubled": [], "in_wait": None}
+    if reads_calls(key):
+        values["troubled"] = await _troubled(visit, WINDOWS[period])
+    if key.has("approve"):
+        values["in_wait"] = await waiting.counts(database)
+    if reads_statistics(key):
+        values |= await _platform(database, period)
+    else:
+        values["recent"] = (await call_search.search(database, key, Filters(), 10)).calls
+    return await visit.page("overview.html", **values)
+
+
+async def _platform(database: Database, period: Period) -> dict[str, Any]:
+    by_skill = [each for each in await summarize(database, WINDOWS[period], ["skill"]) if each.skill]
+    missed = (
+        "SELECT skill, summary FROM alerts WHERE kind = 'sla' AND recovered_at IS NULL ORDER BY since LIMIT 6"
+    )
+    return {
+        "traffic": await traffic.of(database, period),
+        "busiest": sorted(by_skill, key=lambda summary: -summary.calls)[:LISTED],
+        "queues": await load.queues(database, set()),
+        "breakers": (await load.open_breakers(database))[:LISTED],
+        "missed": await database.fetch(missed),
+    }
+
+
+async def _troubled(visit: Visit, window: timedelta) -> list[Row]:
+    """The skills with the most failed or retried calls, among the latest such calls."""
+    sql = f"""
+        SELECT skill, count(*) FILTER (WHERE has_failed) AS failed, count(*) FILTER (WHERE NOT has_failed) AS retried,
+            mode() WITHIN GROUP (ORDER BY error_code) AS error_code, max(created_at) AS latest,
+            sum(count(*)) OVER () = {MOST_TROUBLE} AS is_partial
+        FROM (
+            SELECT skill, caller, error_code, created_at, status IN ('failed', 'outcome_unknown') AS has_failed
+            FROM calls WHERE {TROUBLE} ORDER BY id DESC LIMIT {MOST_TROUBLE}) latest
+        WHERE created_at > now() - %(window)s AND (%(sees_all)s OR caller = %(caller)s)
+        GROUP BY skill ORDER BY count(*) DESC, skill LIMIT {LISTED}"""
+    parameters = {"window": window, "sees_all": lookups.sees_all(visit.key), "caller": visit.key.caller}
+    return await visit.engine.database.fetch(sql, parameters)

@@ -1,0 +1,74 @@
+"""A request as a waterfall of its calls, with one of them in full."""
+
+import json
+from typing import Any
+from uuid import UUID
+
+from fastapi import APIRouter, Response
+
+from skillyard.calls import lookups
+from skillyard.calls.records import Call, Status
+from skillyard.console import json_display, outside
+from skillyard.console.visits import Visit, Visiting, needs
+from skillyard.console.waterfall import waterfall
+from skillyard.errors import NotFound
+from skillyard.telemetry.traces import trace_id_of
+
+MOST_CALLS = 300
+MOST_ATTEMPTS = 10
+
+router = APIRouter(prefix="/console", dependencies=[needs("call", "approve")])
+
+_DRAWN = f"""
+    c.request_id = %(request)s AND c.id = ANY(
+        ARRAY(SELECT id FROM calls WHERE request_id = %(request)s ORDER BY created_at LIMIT {MOST_CALLS})
+        || (SELECT ancestors || id FROM calls WHERE id = %(chosen)s))"""
+_START = json_display.MOST_CHARACTERS + 1
+_VALUES = f"""
+    SELECT left(arguments, {_START}) AS arguments, left(result, {_START}) AS result,
+        left(original_arguments, {_START}) AS original_arguments, decision, decided_by, decided_at, reason
+    FROM calls LEFT JOIN approvals ON call_id = id WHERE id = %(id)s"""
+
+
+@router.get("/requests/{request_id}")
+async def show_request(request_id: UUID, visit: Visiting, call: UUID | None = None) -> Response:
+    engine, key = visit.engine, visit.key
+    request = await engine.requests.get(request_id, None if lookups.sees_all(key) else key.caller)
+    calls = await lookups.where(engine.database, _DRAWN, {"request": request.id, "chosen": call})
+    chosen = next((one for one in calls if one.id == call), None) if call else _most_telling(calls)
+    if call and not chosen:
+        raise NotFound(f"This request has no call {call}.")
+    trace_id = trace_id_of(chosen.traceparent) if chosen else None
+    return await visit.page(
+        "request.html",
+        request=request,
+        waterfall=waterfall(calls),
+        is_cut=len(calls) >= MOST_CALLS,
+        is_open=not all(one.has_ended for one in calls),
+        call=chosen,
+        trace_id=trace_id,
+        trace_url=trace_id and outside.trace(engine.settings, trace_id),
+        **(await _details(visit, chosen) if chosen else {}),
+    )
+
+
+def _most_telling(calls: list[Call]) -> Call | None:
+    """Where a failure began or, with none, the first call."""
+    wrong = [call for call in calls if call.status in (Status.FAILED, Status.OUTCOME_UNKNOWN)]
+    return min(wrong or calls, key=lambda call: (-call.depth if wrong else call.depth, call.id), default=None)
+
+
+async def _details(visit: Visit, call: Call) -> dict[str, Any]:
+    database, key = visit.engine.database, visit.key
+    [row] = await database.fetch(_VALUES, {"id": call.id})
+    values = {
+        name: row[name] and json_display.of_text(row[name])
+        for name in ("arguments", "result", "original_arguments")
+    }
+    reads_logs = key.has("publish") and lookups.may_see(key, call.caller)
+    return values | {
+        "decision": row if row["decision"] and key.has("approve") else None,
+        "attempts": (await lookups.attempts(database, call.id))[-MOST_ATTEMPTS:] if reads_logs else None,
+        "progress": call.progress and json.loads(call.progress),
+        "may_cancel": not call.has_ended and key.has("call") and (key.is_admin or call.caller == key.caller),
+    }

@@ -1,0 +1,91 @@
+"""Trying a skill, by a form made from its schema. The call is admitted like any other."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.responses import RedirectResponse
+from pydantic import ValidationError
+
+from skillyard.calls.submissions import Submission
+from skillyard.console import json_display, schema_forms
+from skillyard.console.formats import call_url
+from skillyard.console.pages.skills import SkillPage
+from skillyard.console.sign_ins import new_token
+from skillyard.console.visits import Visiting, needs
+from skillyard.errors import Code, Conflict, Forbidden, Invalid
+from skillyard.protocols.http.access import describe
+from skillyard.protocols.http.bodies import Limits
+from skillyard.registry.catalog import SkillVersion
+
+WAIT_SECONDS = 2
+
+router = APIRouter(prefix="/console/skills/{name}/try", dependencies=[needs("call")])
+
+
+@router.get("")
+async def show_form(name: str, visit: Visiting, version: str | None = None, raw: bool = False) -> Response:
+    page = await SkillPage.of(visit, name)
+    return await _form(page, await _chosen(page, version), raw)
+
+
+@router.post("")
+async def try_skill(name: str, visit: Visiting) -> Response:
+    page, form, engine = await SkillPage.of(visit, name), visit.form, visit.engine
+    skill, raw = await _chosen(page, form.get("version")), "arguments" in form
+    try:
+        limits = Limits(user_id=form.get("user_id") or None)
+        arguments, wrong = _arguments(skill, form)
+    except ValidationError as error:
+        return await _form(page, skill, raw, describe(error.errors(), []))
+    except Invalid as error:
+        return await _form(page, skill, raw, str(error))
+    if wrong:
+        return await _form(page, skill, raw, "Nothing was sent. Correct the marked fields.", wrong)
+    # Sending the same form twice makes one call.
+    once = f"console-{engine.digests.of([form.get('nonce') or new_token(), name, form]).hex()}"
+    submission = Submission(skill=name, arguments=arguments, version=skill.version, idempotency_key=once)
+    request = await engine.requests.for_scope(visit.key, limits.scope(None))
+    call = await engine.admission.admit(visit.key, request, submission)
+    if call.error and call.error.code == Code.INVALID_ARGUMENTS:
+        wrong = {each["field"]: each["problem"] for each in call.error.details.get("fields", ())}
+        return await _form(page, skill, raw, call.error.message, wrong)
+    return RedirectResponse(call_url(await engine.wait(call, WAIT_SECONDS)), 303)
+
+
+def _arguments(skill: SkillVersion, form: dict[str, str]) -> tuple[Any, dict[str, str]]:
+    if "arguments" in form:
+        return json_display.read(form["arguments"].strip() or "{}", "Arguments"), {}
+    return schema_forms.read(schema_forms.fields(skill.manifest.input_schema), form)
+
+
+async def _chosen(page: SkillPage, version: str | None) -> SkillVersion:
+    name, catalog = page.skill["name"], page.view.catalog
+    if not page.may_try:
+        raise Forbidden(f"{name} is disabled, retired or internal, or needs an action that your key lacks.")
+    version = version or page.skill["version"]
+    if version not in (page.skill["version"], page.skill.get("release", {}).get("candidate")):
+        raise Conflict(
+            f"Nothing was sent, because {name} is now at {page.skill['version']}. Open its form again."
+        )
+    return await catalog.version(catalog.index.timeline(name).versions[version].id)
+
+
+async def _form(
+    page: SkillPage,
+    skill: SkillVersion,
+    raw: bool,
+    problem: str | None = None,
+    wrong: dict[str, str] | None = None,
+) -> Response:
+    fields = schema_forms.fields(skill.manifest.input_schema)
+    return await page.tab(
+        "skill_try.html",
+        422 if problem else 200,
+        version=skill.version,
+        fields=fields,
+        raw=raw or not fields,
+        typed=page.visit.form,
+        nonce=new_token(),
+        problem=problem,
+        wrong=wrong or {},
+    )

@@ -1,0 +1,83 @@
+"""Templates, and what they can use. Whatever they print is escaped, and its hidden characters are spelled out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from skillyard.console import characters, formats, json_display
+from skillyard.console.browsers import Browser
+from skillyard.keys import Key
+
+
+@dataclass(frozen=True)
+class Section:
+    """An entry of the navigation. `name` is what its templates set as `section`, and names its icon."""
+
+    name: str
+    title: str
+    path: str
+    is_for: Callable[[Key], bool]
+
+
+def reads_calls(key: Key) -> bool:
+    return key.has("call") or key.has("approve")
+
+
+def reads_statistics(key: Key) -> bool:
+    """They cover every caller's calls."""
+    return key.has("approve") or key.has("publish")
+
+
+SECTIONS = (
+    Section("overview", "Overview", "/", lambda key: True),
+    Section("calls", "Calls", "/console/calls", reads_calls),
+    Section("inbox", "Inbox", "/console/inbox", lambda key: key.has("approve")),
+    Section("skills", "Skills", "/console/skills", lambda key: True),
+    Section("routing", "Routing", "/console/routing", lambda key: key.has("call")),
+)
+
+
+def _printed(value: Any) -> Any:
+    if value is None:
+        return ""
+    return value if isinstance(value, Markup) else characters.spelled(str(value))
+
+
+_templates = Environment(
+    loader=PackageLoader("skillyard.console"),
+    autoescape=True,
+    finalize=_printed,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.globals |= {
+    "sections": SECTIONS,
+    "reads_calls": reads_calls,
+    "reads_statistics": reads_statistics,
+    "url": formats.url,
+}
+_templates.filters |= {
+    "ago": formats.ago,
+    "call_url": formats.call_url,
+    "run_time": formats.run_time,
+    "milliseconds": formats.milliseconds,
+    "duration": formats.duration,
+    "moment": formats.moment,
+    "instant": datetime.fromisoformat,
+    "number": formats.number,
+    "percent": formats.percent,
+    "size": formats.size,
+    "words": formats.words,
+    "marked": characters.marked,
+    "json": json_display.of_value,
+}
+
+
+def render(template: str, browser: Browser, /, **values: Any) -> str:
+    return _templates.get_template(template).render(csrf_token=browser.csrf_token, **values)

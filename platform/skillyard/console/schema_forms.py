@@ -1,0 +1,108 @@
+"""A form for an input schema, and the arguments that a filled one stands for. Admission checks them."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from skillyard.console import json_display
+from skillyard.errors import Invalid
+from skillyard.jsonvalues import dumps, shorten
+from skillyard.registry.schemas.masking import Masks
+from skillyard.registry.schemas.nodes import ALL_TYPES, Node
+
+MOST_FIELDS = 200
+MOST_CHOICES = 500
+
+Kind = Literal["choice", "line", "text", "number", "json"]
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    id: str  # a property's name may be anything, `csrf` included
+    name: str
+    kind: Kind
+    is_required: bool
+    is_secret: bool
+    shape: str
+    description: str | None
+    placeholder: str
+    choices: list[tuple[str, str]]  # each as JSON, and as it is shown
+
+
+def fields(schema: dict[str, Any]) -> list[Field]:
+    """Empty if a form cannot stand for the schema."""
+    root, masks = Node(schema), Masks()
+    named = {name: node for part in root.certain for name, node in part.properties.items()}
+    possible = {name for part in root.possible for name in (*part.properties, *part.required)}
+    if len(named) > MOST_FIELDS or possible - named.keys():
+        return []
+    return [
+        _field(f"field-{at}", name, node, name in root.required, masks.holds_secret(node))
+        for at, (name, node) in enumerate(named.items())
+    ]
+
+
+def read(fields: list[Field], form: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The arguments, in the schema's order and without the empty fields, and the problem with each bad one."""
+    arguments, wrong = {}, {}
+    for field in fields:
+        typed = form.get(field.id, "").replace("\r\n", "\n")  # Browsers send every line break so.
+        try:
+            if field.kind in ("line", "text") and typed:
+                arguments[field.name] = typed
+            elif typed.strip():
+                arguments[field.name] = json_display.read(typed, "")
+        except Invalid as error:
+            is_number = field.kind == "number"
+            wrong[field.name] = (
+                "write a number, such as 1200 or 0.5" if is_number else str(error).removeprefix(": ")
+            )
+    return arguments, wrong
+
+
+def _field(id: str, name: str, node: Node, is_required: bool, is_secret: bool) -> Field:
+    keywords = {word: value for part in reversed(node.possible) for word, value in part.keywords.items()}
+    types = node.types - {"null"}
+    choices = [True, False] if types == {"boolean"} else _choices(node)
+    kind: Kind = "json"
+    if choices and not is_secret:
+        kind = "choice"
+    elif types == {"string"}:
+        # A single line would silently drop the line breaks of what is pasted into it.
+        kind = "line" if "format" in keywords or "pattern" in keywords else "text"
+    elif types <= {"integer", "number"}:
+        kind = "number"
+    names = sorted(types - {"integer"} if "number" in types else types)
+    shape = keywords.get("format") or ("any JSON" if node.types == ALL_TYPES else " or ".join(names))
+    return Field(
+        id,
+        name,
+        kind,
+        is_required,
+        is_secret,
+        f"{shape}, as JSON" if kind == "json" and node.types != ALL_TYPES else shape,
+        keywords.get("description"),
+        "" if is_secret else _placeholder(keywords, kind),
+        [(json_display.editable(dumps(choice)), _spelled(choice)) for choice in choices],
+    )
+
+
+def _choices(node: Node) -> list[Any]:
+    """Also through a reference or an optional's union, as pydantic writes them."""
+    leaves = [part for part in node.possible if part.choices is not None or not part.alongside]
+    leaves = [leaf for leaf in leaves if leaf.types != {"null"}]
+    if any(leaf.choices is None for leaf in leaves):
+        return []
+    choices = [choice for leaf in leaves for choice in leaf.choices or ()]
+    return choices if len(choices) <= MOST_CHOICES else []
+
+
+def _placeholder(keywords: dict[str, Any], kind: Kind) -> str:
+    spell = dumps if kind == "json" else _spelled
+    if keywords.get("default") not in (None, ""):
+        return f"Default: {shorten(spell(keywords['default']), 80)}"
+    examples = keywords.get("examples")
+    return f"Such as {shorten(spell(examples[0]), 80)}" if examples and isinstance(examples, list) else ""
+
+
+def _spelled(value: Any) -> str:
+    return value if isinstance(value, str) and value else dumps(value)
