@@ -33,13 +33,15 @@ CREATE TABLE skillyard.requests (
     max_depth integer NOT NULL,
     deadline_seconds float8 NOT NULL,
     calls_used integer DEFAULT 0 NOT NULL,
+    calls_reserved integer DEFAULT 0 NOT NULL,
     rejections integer DEFAULT 0 NOT NULL,
     traceparent text,
     created_at timestamptz DEFAULT now() NOT NULL,
     PRIMARY KEY (id),
-    CONSTRAINT budget_holds CHECK (calls_used <= max_calls)
+    CONSTRAINT budget_holds CHECK (calls_reserved >= 0 AND calls_used + calls_reserved <= max_calls)
 );
 CREATE INDEX requests_in_order ON skillyard.requests (created_at);
+CREATE INDEX requests_of_session ON skillyard.requests (session_id) WHERE session_id IS NOT NULL;
 
 CREATE TABLE skillyard.calls (
     id uuid NOT NULL,
@@ -57,6 +59,8 @@ CREATE TABLE skillyard.calls (
     read_only boolean NOT NULL,
     timeout_seconds float8,
     traceparent text NOT NULL,
+    step text,
+    undoes uuid,
     arguments text,
     secrets text,
     repairs text[],
@@ -75,6 +79,8 @@ CREATE TABLE skillyard.calls (
     start_by timestamptz,
     deadline timestamptz,
     progress text,
+    undoing text,
+    held_outcome text,
     claims integer DEFAULT 0 NOT NULL,
     attempts integer DEFAULT 0 NOT NULL,
     worker text,
@@ -100,6 +106,9 @@ CREATE TABLE skillyard.calls (
     CONSTRAINT ended_calls_have_a_result_or_an_error CHECK ((status = 'succeeded') = (result IS NOT
         NULL) AND (finished_at IS NOT NULL AND status <> 'succeeded') = (error IS NOT NULL)),
     CONSTRAINT rejected_calls_never_ran CHECK (status <> 'rejected' OR attempts = 0),
+    CONSTRAINT undoing_calls_hold_their_outcome CHECK ((held_outcome IS NOT NULL) = coalesce(undoing
+        IN ('under_way', 'paused'), false) AND (held_outcome IS NULL OR status IN ('waiting',
+        'outcome_unknown'))),
     FOREIGN KEY(request_id) REFERENCES skillyard.requests (id) ON DELETE CASCADE
 );
 CREATE UNIQUE INDEX calls_by_key ON skillyard.calls (caller, idempotency_key) WHERE idempotency_key
@@ -116,6 +125,7 @@ CREATE INDEX calls_of_skill ON skillyard.calls (skill, id);
 CREATE INDEX calls_of_user ON skillyard.calls (user_id, id) WHERE user_id IS NOT NULL;
 CREATE INDEX calls_open ON skillyard.calls (status, skill, id) WHERE finished_at IS NULL OR status
     IN ('queued', 'running', 'waiting', 'awaiting_approval');
+CREATE INDEX calls_undoing ON skillyard.calls (id) WHERE undoing = 'under_way';
 CREATE INDEX calls_unresolved ON skillyard.calls (arguments_digest) WHERE status =
     'outcome_unknown';
 
@@ -140,6 +150,19 @@ CREATE TABLE skillyard.steps (
     PRIMARY KEY (call_id, name, occurrence),
     FOREIGN KEY(call_id) REFERENCES skillyard.calls (id) ON DELETE CASCADE
 );
+
+CREATE TABLE skillyard.undos (
+    call_id uuid NOT NULL,
+    parent_id uuid NOT NULL,
+    skill text NOT NULL,
+    plan text,
+    reserved integer NOT NULL,
+    undone boolean DEFAULT false NOT NULL,
+    undone_by text,
+    PRIMARY KEY (call_id),
+    FOREIGN KEY(call_id) REFERENCES skillyard.calls (id) ON DELETE CASCADE
+);
+CREATE INDEX undos_of_parent ON skillyard.undos (parent_id);
 
 CREATE TABLE skillyard.approvals (
     call_id uuid NOT NULL,
@@ -191,6 +214,7 @@ CREATE TABLE skillyard.memories (
     updated_at timestamptz DEFAULT now() NOT NULL,
     PRIMARY KEY (caller, skill, owner, key)
 );
+CREATE INDEX memories_of_owner ON skillyard.memories (owner);
 
 CREATE TABLE skillyard.workers (
     name text NOT NULL,
@@ -228,7 +252,7 @@ SELECT id, request_id, session_id, user_id, caller, parent_id, cardinality(ances
     history.as_jsonb(error) ->> 'message' AS error_message,
     history.as_jsonb(error) -> 'details' AS error_details,
     history.as_jsonb(arguments) AS arguments, repairs, history.as_jsonb(result) AS result,
-    attempts, cached, stale, substr(traceparent, 4, 32) AS trace_id, created_at, started_at, finished_at,
+    step, undoes, attempts, cached, stale, substr(traceparent, 4, 32) AS trace_id, created_at, started_at, finished_at,
     (extract(epoch FROM started_at - created_at) * 1000)::float8 AS queue_ms,
     (extract(epoch FROM finished_at - started_at) * 1000)::float8 AS duration_ms
 FROM skillyard.calls;
@@ -245,10 +269,17 @@ WHERE status = 'running' AND finished_at IS NULL
 COMMENT ON VIEW history.attempts IS 'Every try at a call, with its traceback and what it logged or printed.';
 
 CREATE VIEW history.requests AS
-SELECT id, session_id, user_id, caller, max_calls, max_depth, calls_used, deadline_seconds, revision,
+SELECT id, session_id, user_id, caller, max_calls, max_depth, calls_used, calls_reserved, deadline_seconds, revision,
     substr(traceparent, 4, 32) AS trace_id, created_at
 FROM skillyard.requests;
 COMMENT ON VIEW history.requests IS 'Every user turn, with its limits and how much of its budget it used.';
+
+CREATE VIEW history.undos AS
+SELECT u.call_id, u.parent_id, s.request_id, s.skill, u.skill AS undo_skill, c.id AS undo_call_id,
+    c.status AS undo_status, u.undone, u.undone_by
+FROM skillyard.undos u JOIN skillyard.calls s ON s.id = u.call_id
+LEFT JOIN skillyard.calls c ON c.parent_id = u.parent_id AND c.undoes = u.call_id;
+COMMENT ON VIEW history.undos IS 'Every step that names an undo, and whether it was undone.';
 
 CREATE VIEW history.approvals AS
 SELECT a.call_id, c.request_id, c.caller, c.user_id, c.skill, c.version,

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from skillyard.client import AsyncClient, Client
     from skillyard.content import Audio, Content, File, Image
     from skillyard.context import AsyncContext, Context
+    from skillyard.undo import Undo
 
 __all__ = [
     "AsyncClient",
@@ -28,6 +29,7 @@ __all__ = [
     "Retry",
     "SkillError",
     "SkillyardError",
+    "Undo",
     "skill",
 ]
 
@@ -37,6 +39,7 @@ _MODULES = {
     "BaseSkill": "authoring",
     "Client": "client",
     "Context": "context",
+    "Undo": "undo",
     "skill": "authoring",
     **dict.fromkeys(("Audio", "Content", "File", "Image"), "content"),
 }

@@ -8,17 +8,29 @@ from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partialmethod
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from skillyard.errors import CallFailed, Code, Invalid, SkillyardError
 from skillyard.models import encode_with_models
+from skillyard.undo import Undo
 
 T = TypeVar("T")
 Message = dict[str, Any]
 Scope = Literal["user", "session", "caller"]
-Calls = Iterable[tuple[str, Mapping[str, Any]]]
 # An operation is written once, as requests and their replies; each kind of context does the waiting.
 Exchange = Generator[Message, Message, T]
+
+
+class Child(NamedTuple):
+    """One of the calls of a `gather`. A plain tuple of the first two or three will do."""
+
+    skill: str
+    arguments: Mapping[str, Any]
+    undo: Undo | None = None
+    step: str | None = None  # keeps identical calls apart on a replay, in whatever order they are made
+
+
+Calls = Iterable[Child | tuple[str, Mapping[str, Any]] | tuple[str, Mapping[str, Any], Undo | None]]
 
 
 class Line(Protocol):
@@ -97,7 +109,7 @@ class _Operations:
         self._line.progress(self._json(request, "progress"))
 
     def _gather(self, calls: Calls, return_errors: bool) -> Exchange[list[Any]]:
-        children = [self._child(name, arguments) for name, arguments in calls]
+        children = [self._child(Child(*call)) for call in calls]
         if not children:
             return []
         ended = yield from _ask({"op": "call", "calls": children, "return_errors": return_errors})
@@ -108,12 +120,18 @@ class _Operations:
             raise min(failures, key=lambda failure: failure.status != "outcome_unknown")
         return outcomes
 
-    def _child(self, name: str, arguments: Mapping[str, Any]) -> Message:
+    def _child(self, child: Child) -> Message:
+        if not isinstance(child.undo, Undo | None):
+            raise TypeError("Only an Undo may follow a skill's name. Pass its arguments as keywords.")
+        limit = self._attempt.max_arguments_bytes
+        named = {"skill": child.skill} | ({"step": child.step} if child.step else {})
         try:
-            checked = self._json(dict(arguments), "arguments", self._attempt.max_arguments_bytes)
+            checked = {"arguments": self._json(dict(child.arguments), "arguments", limit)}
+            if child.undo:
+                checked["undo"] = self._json(child.undo.plan(), "undo", limit)
         except Invalid as problem:
-            return {"skill": name, "problem": str(problem)}
-        return {"skill": name, "arguments": checked}
+            return {**named, "problem": str(problem)}
+        return named | checked
 
     def _record(self, name: str, occurrence: int, value: Any) -> Exchange[Any]:
         # The first run gets the value as JSON too, so that a replay sees no difference.
@@ -174,9 +192,9 @@ class Context(_Operations):
     def memory(self) -> "Memory":
         return Memory(self)
 
-    def call(self, name: str, /, **arguments: Any) -> Any:
-        """The result of a skill listed in `uses`, or `CallFailed`."""
-        return self.gather([(name, arguments)])[0]
+    def call(self, name: str, undo: Undo | None = None, /, **arguments: Any) -> Any:
+        """The result of a skill listed in `uses`, or `CallFailed`. `undo` runs if this call then fails."""
+        return self.gather([(name, arguments, undo)])[0]
 
     def gather(self, calls: Calls, return_errors: bool = False) -> list[Any]:
         """Run children in parallel and wait for all. With `return_errors`, failures are items of the list."""
@@ -197,8 +215,8 @@ class AsyncContext(_Operations):
     def memory(self) -> "AsyncMemory":
         return AsyncMemory(self)
 
-    async def call(self, name: str, /, **arguments: Any) -> Any:
-        return (await self.gather([(name, arguments)]))[0]
+    async def call(self, name: str, undo: Undo | None = None, /, **arguments: Any) -> Any:
+        return (await self.gather([(name, arguments, undo)]))[0]
 
     async def gather(self, calls: Calls, return_errors: bool = False) -> list[Any]:
         return await self._wait(self._gather(calls, return_errors))

@@ -51,7 +51,7 @@ class Children:
 
     async def load_record(self) -> None:
         call = self._attempt.call
-        if call.claims == 1 or not self._attempt.skill.manifest.uses:
+        if call.claims == 1 or not self._attempt.skill.manifest.has_children:
             return
         children = await until_available(
             lambda: lookups.where(self._engine.database, "parent_id = %(id)s", {"id": call.id})
@@ -110,16 +110,20 @@ class Children:
     async def _refuse_stray(self, new: list[Submission]) -> None:
         """A new effect, while a recorded one has not been asked for again, is taken to stand in its place."""
         for submission in new:
-            if self._effects_ahead and await self._has_effects(submission):
+            if self._skipped_for(submission) and await self._has_effects(submission):
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._caught_up.wait(), CATCH_UP_SECONDS)
-                if skipped := next(iter(self._effects_ahead.values()), None):
+                if skipped := self._skipped_for(submission):
                     self.mismatch = (
                         f"On replay, {self._attempt.call.skill} made a new call of {submission.skill} where it had "
                         f"called {skipped.skill} before. Its author must put clocks, randomness and reads in ctx.step."
                     )
                     self._attempt.interrupt()
                     await asyncio.Future()  # the skill gets no answer, and this is cancelled with it
+
+    def _skipped_for(self, submission: Submission) -> Call | None:
+        """A call that names its step can stand only in that step's place, however far other branches lag."""
+        return next((child for child in self._effects_ahead.values() if child.step == submission.step), None)
 
     async def _has_effects(self, submission: Submission) -> bool:
         _, request = await self.standing()

@@ -12,6 +12,7 @@ from skillyard.calls.submissions import Submission
 from skillyard.errors import Forbidden, SkillyardError, TooLarge, Unavailable
 from skillyard.jsonvalues import dumps, encode, shorten, storable
 from skillyard.store.database import until_available
+from skillyard.undo import Plan
 
 if TYPE_CHECKING:
     from skillyard_worker.attempt import Attempt
@@ -23,10 +24,27 @@ Name = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00]*$")
 Amount = Annotated[float, Field(allow_inf_nan=False)]
 
 
+class Undo(BaseModel):
+    skill: Name
+    arguments: dict[str, Any]
+    from_result: list[tuple[Annotated[list[str | int], Field(min_length=1)], list[str | int]]]
+
+    def plan(self) -> Plan:
+        return {"skill": self.skill, "arguments": self.arguments, "from_result": self.from_result}
+
+
 class Child(BaseModel):
     skill: str
     arguments: Any = None
     problem: str | None = None
+    step: Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")] | None = None
+    undo: Undo | None = None
+
+    def submission(self) -> Submission:
+        undo = self.undo.plan() if self.undo else None
+        return Submission(
+            skill=self.skill, arguments=self.arguments, problem=self.problem, step=self.step, undo=undo
+        )
 
 
 class CallOthers(BaseModel):
@@ -93,10 +111,7 @@ class Operations:
     async def _perform(self, operation: Operation) -> Any:
         match operation:
             case CallOthers():
-                submissions = [
-                    Submission(skill=c.skill, arguments=c.arguments, problem=c.problem)
-                    for c in operation.calls
-                ]
+                submissions = [child.submission() for child in operation.calls]
                 return [_as_answer(child) for child in await self._attempt.children.call(submissions)]
             case RecallStep():
                 name = f"step:{self._attempt.secrets.text(operation.name)}"

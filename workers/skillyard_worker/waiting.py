@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from uuid import UUID
 
 from skillyard.calls import lookups
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call, Status, Undoing
 from skillyard.store.database import until_available
 
 if TYPE_CHECKING:
@@ -64,6 +64,8 @@ class Waiting:
                         continue
                     if (child := await self._reload(child)).has_ended:
                         break
+                if child.undoing == Undoing.UNDER_WAY and (child := await self._unwind_here(child)).has_ended:
+                    break
                 if self._is_long_wait(child, time.monotonic() - since):
                     self._out_of_reach.add(child.id)
                     self._consider_suspending()
@@ -86,6 +88,11 @@ class Waiting:
         self._out_of_reach.discard(child.id)
         async with self._width:
             return await attempt.slot.run_to_the_end(attempt.supervisor.run(child.id, attempt.slot))
+
+    async def _unwind_here(self, child: Call) -> Call:
+        """A parent that cannot suspend may hold the only slot in which its child's undos could run."""
+        attempt = self._attempt
+        return await attempt.slot.run_to_the_end(attempt.supervisor.unwind(child, attempt.slot))
 
     async def _reload(self, child: Call) -> Call:
         return await until_available(lambda: lookups.get(self._engine.database, child.id))

@@ -5,10 +5,10 @@ import math
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from skillyard.calls import arguments, lookups, transitions
+from skillyard.calls import arguments, lookups, transitions, undos, unwinding
 from skillyard.calls.edits import Edit, editing
 from skillyard.calls.policies import approval
-from skillyard.calls.records import Call, Error, Outcome, Status
+from skillyard.calls.records import Call, Error, Outcome, Status, Undoing
 from skillyard.calls.secrets import Scrubber, Sealed, unmask
 from skillyard.calls.submissions import Submission
 from skillyard.errors import Code, Conflict, Forbidden, Invalid, Rejection
@@ -77,9 +77,19 @@ class Decisions:
                 raise Conflict(
                     f"Only an unknown outcome can be resolved, and this call is {edit.call.status}."
                 )
-            await edit.settle(Outcome(Status.SUCCEEDED, text) if happened else await _did_not_happen(edit))
+            if edit.call.undoing == Undoing.UNDER_WAY:
+                raise Conflict("Its steps are being undone. It will settle by itself, or come back to you.")
+            outcome = Outcome(Status.SUCCEEDED, text) if happened else await _did_not_happen(edit)
+            if edit.call.undoing != Undoing.PAUSED:
+                await edit.settle(outcome)
+            elif happened:
+                await edit.finish_undoing(outcome)
+            else:
+                await _undone_by_hand(edit, key)
             details = {"skill": call.skill, "happened": happened}
             await audit(edit.transaction, key.caller, "resolve", {str(call.id): details})
+        if call.held_outcome:
+            await unwinding.advance(self._engine, call)
 
     async def _for_approver(self, key: Key, call_id: UUID) -> Call:
         key.require("approve")
@@ -126,6 +136,14 @@ async def _did_not_happen(edit: Edit) -> Outcome:
         raise Conflict(f"Resolve its child first: {deepest.skill}, call {deepest.id}.")
     message = f"A person has checked that {call.skill} did not take effect. It may be sent again."
     return Outcome(Status.FAILED, error=Error(call.error.code, message, retryable=True))
+
+
+async def _undone_by_hand(edit: Edit, key: Key) -> None:
+    """Nothing below the call is unknown, so what paused it is the undo that failed."""
+    for step in await undos.finished_steps(edit.transaction, edit.call):
+        if step.undo_id and not step.undone:
+            await undos.mark_undone_by(edit.transaction, step, key.caller)
+    await transitions.set_undoing(edit.transaction, edit.call, Undoing.UNDER_WAY)
 
 
 def _require_pending(call: Call) -> None:

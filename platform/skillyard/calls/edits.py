@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from skillyard.calls import transitions
+from skillyard.calls import transitions, undos
 from skillyard.calls.policies import approval, breaker, cache, effects, limits
 from skillyard.calls.policies.effects import TryAgain
-from skillyard.calls.records import AttemptEnd, Call, Error, Outcome, Status
+from skillyard.calls.records import AttemptEnd, Call, Error, Outcome, Status, Undoing
 from skillyard.errors import Code
 from skillyard.store.database import Transaction
 
@@ -64,15 +64,31 @@ class Edit:
         """Settle an unknown outcome, and those of the ancestors that were unknown only because of it."""
         settled = child = await self._settle(self.call, outcome)
         for parent in reversed(self._ancestors):
+            if parent.undoing == Undoing.PAUSED:
+                await transitions.set_undoing(self.transaction, parent, Undoing.UNDER_WAY)
             cause = parent.error.details.get("child", {}).get("id") if parent.error else None
             if parent.status != Status.OUTCOME_UNKNOWN or not parent.error or cause != str(child.id):
                 break
-            message = f"{parent.skill} stopped part-way, when the outcome of {child.skill} was still unknown."
-            error = Error(
-                parent.error.code, message, parent.effects != "once", {"child": parent.error.details["child"]}
-            )
-            child = await self._settle(parent, Outcome(Status.FAILED, error=error))
+            if parent.held_outcome:  # it is settled when its steps have been undone
+                break
+            child = await self._settle(parent, effects.after_child_settled(parent, parent.error, child))
         return settled
+
+    async def pause_undoing(self, unknown: Outcome) -> Call:
+        """Hand the call to a person. It keeps its reserved units, to go on with afterwards."""
+        return await self._end_undoing(unknown, Undoing.PAUSED)
+
+    async def finish_undoing(self, outcome: Outcome) -> Call:
+        await undos.release(self.transaction, self.call)
+        return await self._end_undoing(outcome, Undoing.OVER)
+
+    async def _end_undoing(self, outcome: Outcome, undoing: Undoing) -> Call:
+        call = self.call = await transitions.set_undoing(self.transaction, self.call, undoing)
+        if not call.has_ended:
+            return await self._record_end(call, await self._with_effects(call, outcome), None, is_top=True)
+        if outcome.status == Status.OUTCOME_UNKNOWN:
+            return await self._settle(call, outcome)  # only the account of it changes
+        return await self.settle(outcome)
 
     async def _settle(self, call: Call, outcome: Outcome) -> Call:
         settled = await transitions.settle(self.transaction, call, await self._with_effects(call, outcome))
@@ -81,6 +97,8 @@ class Edit:
         return settled
 
     async def _stop(self, call: Call, error: Error, *, is_top: bool) -> Call:
+        if call.held_outcome:  # it has been stopped already, and nothing stops its undos
+            return call
         attempt = AttemptEnd(error.code, runner_stopped=False) if call.status == Status.RUNNING else None
         return await self._end(call, effects.when_stopped(call, error), attempt, is_top=is_top)
 
@@ -90,10 +108,13 @@ class Edit:
             self.transaction,
             (await self._engine.catalog.version(call.version_id)).manifest,
         )
-        if manifest.uses:
+        must_wait = call.undoing == Undoing.ARMED and outcome.error is not None
+        if manifest.has_children:
             for child in await transitions.lock_open_children(transaction, call):
-                await self._stop(child, _parent_ended(call, outcome), is_top=False)
-            outcome = await self._with_effects(call, outcome)
+                stopped = await self._stop(child, _parent_ended(call, outcome), is_top=False)
+                must_wait |= not stopped.has_ended
+            if not must_wait:
+                outcome = await self._with_effects(call, outcome)
         if call.status == Status.AWAITING_APPROVAL:
             await approval.record(transaction, call, "withdrawn")
             await transitions.restart_clocks(transaction, call)
@@ -105,7 +126,22 @@ class Edit:
             await breaker.count_success(transaction, call)
         if manifest.cache and call.cache_key:
             outcome = await cache.apply(transaction, call, outcome, manifest.cache)
-        ended = await transitions.end(transaction, call, outcome, attempt, wake_parent=is_top)
+        if must_wait:
+            held = await transitions.hold_outcome(transaction, call, outcome, attempt)
+            assert held
+            return held
+        if call.undoing == Undoing.ARMED:
+            await transitions.set_undoing(transaction, call, Undoing.OVER)
+            await undos.release(transaction, call)
+        return await self._record_end(call, outcome, attempt, is_top=is_top)
+
+    async def _record_end(
+        self, call: Call, outcome: Outcome, attempt: AttemptEnd | None, *, is_top: bool
+    ) -> Call:
+        parent = self._ancestors[-1] if is_top and self._ancestors else None
+        if parent and parent.undoing and outcome.error and outcome.status != Status.OUTCOME_UNKNOWN:
+            await undos.release(self.transaction, parent, call)
+        ended = await transitions.end(self.transaction, call, outcome, attempt, wake_parent=is_top)
         assert ended
         self.afterwards.append(partial(announce_end, self._engine, ended))
         return ended.call
@@ -117,9 +153,11 @@ class Edit:
         sql = """
             SELECT id::text, skill, status FROM calls
             WHERE request_id = %(request_id)s AND %(id)s = ANY(ancestors) AND effects <> 'none'
-              AND status IN ('succeeded', 'outcome_unknown') ORDER BY created_at LIMIT %(limit)s"""
-        parameters = {"request_id": call.request_id, "id": call.id, "limit": MAX_EFFECTS_LISTED}
-        if not (done := await self.transaction.fetch(sql, parameters)):
+              AND status IN ('succeeded', 'outcome_unknown') AND undoes IS NOT DISTINCT FROM %(undoes)s
+              AND NOT EXISTS (SELECT FROM undos WHERE undone AND call_id = ANY(ancestors || id))
+            ORDER BY created_at LIMIT %(limit)s"""
+        parameters = {"request_id": call.request_id, "id": call.id, "undoes": call.undoes}
+        if not (done := await self.transaction.fetch(sql, {**parameters, "limit": MAX_EFFECTS_LISTED})):
             return outcome
         names = (
             row["skill"] + (" (outcome unknown)" if row["status"] != "succeeded" else "") for row in done

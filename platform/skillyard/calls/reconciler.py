@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from skillyard.calls import lookups, transitions
+from skillyard.calls import lookups, transitions, unwinding
 from skillyard.calls.claims import refuse_if_overtaken
 from skillyard.calls.edits import editing
 from skillyard.calls.policies import approval, cache, effects, limits
@@ -34,6 +34,7 @@ class Reconciler:
     async def run(self) -> None:
         await asyncio.gather(
             _every(0.1, self.publish_due),
+            _every(0.25, self.advance_undos),
             _every(0.5, self.expire_leases),
             _every(0.5, self.end_overtaken),
             _every(1, self.release_held),
@@ -47,6 +48,14 @@ class Reconciler:
                 self._database, f"run_at <= now() ORDER BY run_at LIMIT {BATCH}", {}
             )
         )
+
+    async def advance_undos(self) -> None:
+        """Takes the next move for each parent whose steps are being undone, and that waits for nothing."""
+        condition = f"""
+            undoing = 'under_way'
+            AND NOT EXISTS (SELECT FROM calls WHERE parent_id = c.id AND finished_at IS NULL) LIMIT {BATCH}"""
+        for call in await lookups.where(self._database, condition):
+            await unwinding.advance(self._engine, call)
 
     async def expire_leases(self) -> None:
         """After an outage no worker could renew, so all get one lease's time to come back."""
@@ -72,6 +81,7 @@ class Reconciler:
                 WHERE status = 'queued' AND finished_at IS NULL AND least(start_by, deadline) <= now()
                 UNION ALL SELECT id FROM calls
                 WHERE status IN ('queued', 'awaiting_approval', 'waiting') AND finished_at IS NULL
+                  AND held_outcome IS NULL
                   AND skill = ANY(ARRAY(SELECT name FROM skills WHERE disabled))
                 LIMIT {BATCH})"""
         for call in await lookups.where(self._database, condition):

@@ -29,6 +29,13 @@ class Status(StrEnum):
     OUTCOME_UNKNOWN = "outcome_unknown"
 
 
+class Undoing(StrEnum):
+    ARMED = "armed"  # a child names an undo
+    UNDER_WAY = "under_way"  # its code is over, and its outcome is held until the undos below it have run
+    PAUSED = "paused"  # for a person
+    OVER = "over"
+
+
 @dataclass(frozen=True, slots=True)
 class Error:
     code: Code
@@ -62,6 +69,14 @@ class Outcome:
     stale: bool = False
     is_fault: bool = False  # the skill's own, which counts against its breaker
 
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        status, result, error, stale = json.loads(text)
+        return cls(Status(status), result, error and Error.parse(error), stale)
+
+    def text(self) -> str:
+        return dumps([self.status, self.result, self.error and self.error.text(), self.stale])
+
 
 @dataclass(frozen=True, slots=True)
 class AttemptEnd:
@@ -89,6 +104,8 @@ class Call:
     created_at: datetime
     read_at: datetime  # the database's clock when this was read
     occurrence: int = 1
+    step: str | None = None  # where in its parent it was made, if the parent says
+    undoes: UUID | None = None  # the step whose undo this call is, or is a part of
     version_id: int | None = None
     version: str | None = None
     effects: str | None = None
@@ -106,6 +123,8 @@ class Call:
     start_by: datetime | None = None
     deadline: datetime | None = None
     progress: str | None = None
+    undoing: str | None = None
+    held_outcome: str | None = None
 
     claims: int = 0
     attempts: int = 0

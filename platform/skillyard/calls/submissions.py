@@ -5,12 +5,15 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
+from uuid import UUID
 
 from skillyard.calls import repair
 from skillyard.errors import Code, Invalid, Rejection, TooLarge
 from skillyard.jsonvalues import encode
+from skillyard.registry.catalog import SkillVersion
 from skillyard.settings import Settings
 from skillyard.store.database import Database
+from skillyard.undo import Plan
 
 
 class Digests:
@@ -39,6 +42,10 @@ class Submission:
     occurrence: int = 1  # among its parent's children that are otherwise the same
     problem: str | None = None  # why there are no arguments to speak of
     text: str | None = None
+    step: str | None = None  # tells it from an identical call elsewhere in its parent
+    undo: Plan | None = None
+    undoes: UUID | None = None
+    unpublished: SkillVersion | None = None  # a draft on a test run, which no name resolves to
     expects_text: bool = False  # its protocol sends arguments as a string, so reading one is no repair
     repairs: list[str] = field(default_factory=list)
 
@@ -73,7 +80,7 @@ class Submission:
 
     @property
     def identity(self) -> list[Any]:
-        return [self.skill, self.version, self.arguments if self.text else self.problem]
+        return [self.skill, self.version, self.arguments if self.text else self.problem, self.step, self.undoes]
 
 
 def encode_arguments(arguments: Any, settings: Settings) -> str:

@@ -15,7 +15,7 @@ from skillyard.registry import graph
 from skillyard.registry.index import Index, Pin, read_rows
 from skillyard.registry.manifest import Manifest
 from skillyard.registry.schemas import InputSchema, OutputSchema
-from skillyard.registry.timeline import Outline
+from skillyard.registry.timeline import Outline, outline_fields
 from skillyard.store.database import Database, Row
 
 __all__ = ["Catalog", "Pin", "Resolved", "SkillVersion"]
@@ -24,6 +24,8 @@ FOLLOW_SECONDS = 0.25
 CACHED_VERSIONS = 20_000
 # Counted in the versions that resolutions refer to, since one of them can reach thousands.
 CACHED_RESOLUTIONS = 100_000
+# A part has no row. Its id is negative, and made of its version's id and its position, which is below this.
+_PARTS_A_VERSION = 4096
 
 log = structlog.get_logger()
 
@@ -45,6 +47,22 @@ class SkillVersion:
     def output(self) -> OutputSchema | None:
         schema = self.manifest.output_schema
         return None if schema is None else OutputSchema(schema)
+
+    @cached_property
+    def parts(self) -> dict[str, "SkillVersion"]:
+        """Pieces that only this version can call, such as a workflow's HTTP steps, by the name that it uses."""
+        shared = self.manifest.model_dump(include={"name", "version", "description", "owner"})
+        return {
+            f".{name}": SkillVersion(
+                -(self.id * _PARTS_A_VERSION + position),
+                f"{self.name}.{name}",
+                self.version,
+                Manifest.model_validate({**shared, "exposure": "internal", **part}),
+                self.bundle_digest,
+                None,
+            )
+            for position, (name, part) in enumerate(self.manifest.execute.parts.items())
+        }
 
 
 @dataclass(frozen=True)
@@ -93,6 +111,9 @@ class Catalog:
             await asyncio.sleep(FOLLOW_SECONDS)
 
     async def version(self, id: int) -> SkillVersion:
+        if id < 0:
+            whole, position = divmod(-id, _PARTS_A_VERSION)
+            return list((await self.version(whole)).parts.values())[position]
         return self._versions.get(id) or (await self._load([id]))[id]
 
     async def bundle(self, digest: str) -> bytes:
@@ -106,12 +127,20 @@ class Catalog:
     ) -> Resolved:
         if pin.revision > self.revision:
             await self.refresh()
+        if parent and (part := parent.parts.get(name)):
+            self._refuse_disabled(parent.name)
+            return _resolved([part], part.manifest.effects == "none")
         outline = self._find(name, pin, version, parent)
-        if name in self.disabled:
-            raise Rejection(
-                Code.SKILL_DISABLED, f"{name} has been disabled by an operator. Do not call it again."
-            )
+        self._refuse_disabled(name)
         return self._recall(outline, pin) or (await self.expand([outline], pin))[0]
+
+    async def resolve_unpublished(self, skill: SkillVersion, pin: Pin) -> Resolved:
+        """A version that is in no revision, with what it can reach under the pin."""
+        if pin.revision > self.revision:
+            await self.refresh()
+        reach = self._reach(Outline(**outline_fields(skill.manifest)), pin)
+        versions = await self._load(outline.id for outline in reach[1:])
+        return _resolved([skill, *versions.values()], all(one.effects == "none" for one in reach))
 
     async def check_pins(self, pin: Pin) -> None:
         if pin.revision > self.revision:
@@ -140,6 +169,12 @@ class Catalog:
         reaches = {outline: self._reach(outline, pin) for outline in outlines if not known[outline]}
         versions = await self._load({one.id for reach in reaches.values() for one in reach})
         return [known[one] or self._remember(reaches[one], versions, pin) for one in outlines]
+
+    def _refuse_disabled(self, name: str) -> None:
+        if name in self.disabled:
+            raise Rejection(
+                Code.SKILL_DISABLED, f"{name} has been disabled by an operator. Do not call it again."
+            )
 
     def _offered(self, pin: Pin) -> list[Outline]:
         chosen = (self.index.choose(name, pin) for name in sorted(self.index.timelines))
@@ -182,10 +217,7 @@ class Catalog:
 
     def _remember(self, reach: list[Outline], versions: dict[int, SkillVersion], pin: Pin) -> Resolved:
         skills = [versions[outline.id] for outline in reach]
-        actions = frozenset(action for skill in skills for action in skill.manifest.execute.allowed_actions)
-        resolved = Resolved(
-            skills[0], tuple(skills[1:]), actions, all(one.effects == "none" for one in reach)
-        )
+        resolved = _resolved(skills, all(one.effects == "none" for one in reach))
         key = _memo_key(reach[0], pin)
         in_rollout = any(self.index.release(name, pin).candidate for one in reach for name in one.uses)
         self._resolved[(key, pin.seed) if in_rollout else key] = resolved
@@ -205,6 +237,11 @@ class Catalog:
             for version in await asyncio.to_thread(_parse, rows):
                 found[version.id] = self._versions.setdefault(version.id, version)
         return found
+
+
+def _resolved(skills: list[SkillVersion], read_only: bool) -> Resolved:
+    actions = frozenset(action for skill in skills for action in skill.manifest.execute.allowed_actions)
+    return Resolved(skills[0], tuple(skills[1:]), actions, read_only)
 
 
 def _memo_key(outline: Outline, pin: Pin) -> object:

@@ -134,6 +134,10 @@ class Manifest(Section):
         """Each skill that this one may call, with its version range if it has one."""
         return {name: versions or None for name, _, versions in (use.partition("@") for use in self.uses)}
 
+    @property
+    def has_children(self) -> bool:
+        return bool(self.uses or self.execute.parts)
+
     @field_validator("approval", "breaker", mode="before")
     @classmethod
     def _switch(cls, value: Any) -> Any:

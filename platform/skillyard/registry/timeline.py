@@ -30,11 +30,13 @@ class Outline:
 
 
 def outline_fields(manifest: Manifest) -> dict[str, Any]:
+    # One whose parts have effects can be replayed, and yet is not read-only.
+    acts_in_parts = any(part["effects"] != "none" for part in manifest.execute.parts.values())
     return {
         "name": manifest.name,
         "version": manifest.version,
         "uses": manifest.dependencies,
-        "effects": manifest.effects,
+        "effects": "idempotent" if acts_in_parts else manifest.effects,
         "internal": manifest.exposure == "internal",
         "needs_approval": manifest.approval is not None,
         "cached": manifest.cache is not None,

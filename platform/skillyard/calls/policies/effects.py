@@ -78,6 +78,13 @@ def after_child_error(call: Call, child: Call) -> Outcome:
     )
 
 
+def after_child_settled(call: Call, error: Error, child: Call) -> Outcome:
+    """The outcome of a parent whose own was unknown only because this child's was."""
+    message = f"{call.skill} stopped part-way, when the outcome of {child.skill} was still unknown."
+    details = {"child": error.details["child"]}
+    return Outcome(Status.FAILED, error=Error(error.code, message, call.effects != "once", details))
+
+
 def _unknown(error: Error, is_fault: bool = False) -> Outcome:
     error = Error(error.code, f"{error.message} {_DO_NOT_REPEAT}")
     return Outcome(Status.OUTCOME_UNKNOWN, error=error, is_fault=is_fault)

@@ -46,6 +46,8 @@ class CallReply(BaseModel):
     depth: int
     skill: str
     version: str | None
+    step: str | None = Field(description="The step of a workflow that made it.")
+    undoes: UUID | None = Field(description="The call whose undo this is, or is a part of.")
     status: Status
     needs_approval: bool = Field(description="It, or a call below it, waits for a person.")
     attempts: int
@@ -72,6 +74,8 @@ def call_json(call: Call) -> str:
         "depth": call.depth,
         "skill": call.skill,
         "version": call.version,
+        "step": call.step,
+        "undoes": _text(call.undoes),
         "status": call.status,
         "needs_approval": call.needs_approval,
         "attempts": call.attempts,
@@ -113,6 +117,7 @@ def request_reply(request: Request, calls: Iterable[Call]) -> Response:
         "max_depth": request.max_depth,
         "deadline_seconds": request.deadline_seconds,
         "calls_used": request.calls_used,
+        "calls_reserved": request.calls_reserved,
         "trace_id": request.traceparent and trace_id_of(request.traceparent),
         "created_at": _moment(request.created_at),
     }

@@ -69,10 +69,11 @@ requests = Table(
     required("max_depth", Integer),
     required("deadline_seconds", Double),
     _counter("calls_used"),
+    _counter("calls_reserved"),
     _counter("rejections"),
     Column("traceparent", Text),
     stamped("created_at"),
-    CheckConstraint("calls_used <= max_calls", name="budget_holds"),
+    CheckConstraint("calls_reserved >= 0 AND calls_used + calls_reserved <= max_calls", name="budget_holds"),
     Index("requests_in_order", "created_at"),
 )
 
@@ -95,6 +96,8 @@ calls = Table(
     required("read_only", Boolean),
     Column("timeout_seconds", Double),
     required("traceparent", Text),
+    Column("step", Text),
+    Column("undoes", Uuid),
     # With what. `arguments` is masked; `secrets` holds what was masked, until the call ends.
     Column("arguments", Text),
     Column("secrets", Text),
@@ -115,6 +118,8 @@ calls = Table(
     moment("start_by"),
     moment("deadline"),
     Column("progress", Text),
+    Column("undoing", Text),
+    Column("held_outcome", Text),
     # Its present or last attempt. `claims` fences every write from a worker.
     _counter("claims"),
     _counter("attempts"),
@@ -148,6 +153,12 @@ calls = Table(
         name="ended_calls_have_a_result_or_an_error",
     ),
     CheckConstraint("status <> 'rejected' OR attempts = 0", name="rejected_calls_never_ran"),
+    CheckConstraint(
+        "(held_outcome IS NOT NULL) = coalesce(undoing IN ('under_way', 'paused'), false)"
+        " AND (held_outcome IS NULL OR status IN ('waiting', 'outcome_unknown'))",
+        name="undoing_calls_hold_their_outcome",
+    ),
+    _partial("calls_undoing", "id", where="undoing = 'under_way'"),
     Index("calls_of_request", "request_id", "arguments_digest"),
     _partial(
         "calls_of_parent",
@@ -203,6 +214,20 @@ steps = Table(
     required("value", Text),
 )
 
+# `plan` may hold secrets, and is kept only while it may be needed.
+undos = Table(
+    "undos",
+    metadata,
+    _of_call(),
+    required("parent_id", Uuid),
+    required("skill", Text),
+    Column("plan", Text),
+    required("reserved", Integer),
+    _flag("undone"),
+    Column("undone_by", Text),
+    Index("undos_of_parent", "parent_id"),
+)
+
 approvals = Table(
     "approvals",
     metadata,
@@ -255,6 +280,7 @@ memories = Table(
     required("value", Text),
     required("search_text", Text),
     stamped("updated_at"),
+    Index("memories_of_owner", "owner"),
 )
 
 workers = Table(
