@@ -107,4 +107,6 @@ def _print_skills(skills: list["Imported"], execute: dict[str, Any], out: Path) 
             print(f"The server may {verb} {one_line(path)}")
     for name in execute.get("secrets", ()):
         print(f"Each worker needs SKILLYARD_SECRET_{name}")
+    if any(skill.effects == "once" != skill.hinted_effects for skill in skills):
+        print("Under `once`, a tool's error is an unknown outcome. To trust the hints, add --effects hinted.")
     print(f"Look the manifests over, then: skillyard publish {one_line(shlex.quote(str(out)))}")

@@ -15,7 +15,7 @@ _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 _OPEN_ANYWAY = [
     Path(top, part) for top in ("/", "/usr", "/usr/local") for part in ("bin", "lib", "lib64", "libexec")
 ]
-_PARTS_OF_A_PREFIX = ("bin", "lib", "lib64", "libexec", "ssl", "pyvenv.cfg", "etc/npmrc")
+_PARTS_OF_A_PREFIX = ("bin", "lib", "lib64", "libexec", "ssl", "pyvenv.cfg")
 
 
 @dataclass
@@ -43,6 +43,8 @@ def work_out(command: Sequence[str], read: Sequence[Path], write: Sequence[Path]
         home = _absolute(cache) / "servers" / re.sub(r"\W+", "-", f"{programs[0].name} {package}")[:100]
         grants.env["HOME"] = str(home)
         grants.write.add(home)
+    if programs[0].name in ("npx", "npm"):  # Its global settings, such as which certificates to trust.
+        grants.read.update(filter(os.path.exists, [programs[0].parent.parent / "etc/npmrc"]))
     covering = {*_OPEN_ANYWAY, *grants.write}
     grants.read = {
         path for path in grants.read - covering if (covering | grants.read).isdisjoint(path.parents)

@@ -27,6 +27,7 @@ class Http(Tool):
             deadline=ctx.deadline.timestamp(),
             max_bytes=self.execute["max_output_bytes"],
             has_effects=self.effects == "once",
+            hosts=self.execute["hosts"] or None,
         )
         return result_of(reply)
 

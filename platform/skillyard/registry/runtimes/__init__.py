@@ -9,6 +9,7 @@ from skillyard.registry.runtimes.execute import Execute
 from skillyard.registry.runtimes.http import HttpExecute
 from skillyard.registry.runtimes.mcp import McpExecute
 from skillyard.registry.runtimes.python import PythonExecute
+from skillyard.registry.runtimes.workflow import WorkflowExecute
 from skillyard.registry.schemas.soundness import Misplaced
 
 RUNTIMES: dict[str, type[Execute]] = {
@@ -16,6 +17,7 @@ RUNTIMES: dict[str, type[Execute]] = {
     "command": CommandExecute,
     "http": HttpExecute,
     "mcp": McpExecute,
+    "workflow": WorkflowExecute,
     "agent_skill": AgentSkillExecute,
 }
 

@@ -60,7 +60,7 @@ class Execute(Section):
 
     @property
     def derived_uses(self) -> tuple[str, ...] | None:
-        """The skills that it calls, if the runtime can tell without `uses`."""
+        """The skill of each call written in it, if the runtime can tell without `uses`."""
         return None
 
     @property

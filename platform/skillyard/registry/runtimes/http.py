@@ -17,6 +17,12 @@ from skillyard.registry.schemas.nodes import Path
 from skillyard.registry.schemas.soundness import MAX_BYTES, MAX_NESTING, Misplaced
 
 HeaderName = Annotated[StrictStr, form(r"[A-Za-z0-9_.-]{1,128}", "use letters, digits, _ and -")]
+Host = Annotated[
+    StrictStr,
+    form(
+        r"[a-z0-9_.-]{1,253}|([0-9a-f]{0,4}:){2,7}[0-9a-f]{0,4}", "write a host alone, as in api.example.com"
+    ),
+]
 
 _OWN_HEADERS = ("host", "content-length", "transfer-encoding", "connection")
 
@@ -29,6 +35,7 @@ class HttpExecute(Execute):
     headers: dict[HeaderName, StrictStr] = Field(default_factory=dict)
     body: Any = None
     body_format: Literal["json", "form", "text"] = "json"
+    hosts: tuple[Host, ...] = ()  # if given, all that it may reach, and be redirected among
     max_output_bytes: OutputBytes = DEFAULT_OUTPUT_BYTES
 
     def check_against(self, input_schema: dict[str, Any]) -> None:
