@@ -1,6 +1,6 @@
 import pytest
 
-from support.tools import Tools
+from support.existing_tools import Tools
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import pytest
 from skillyard.content import Image
 from skillyard.errors import Invalid
 from skillyard.packs import locking
-from support.tools import write_files
+from support.existing_tools import write_files
 
 PNG = b"\x89PNG\r\n\x1a\n\0"
 LONG = "".join(f"línea {number}\n" for number in range(4000))

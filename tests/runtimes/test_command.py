@@ -1,6 +1,6 @@
 import pytest
 
-from support.tools import write_files
+from support.existing_tools import write_files
 
 TEXT, NUMBER, TEXTS = {"type": "string"}, {"type": "integer"}, {"type": "array", "items": {"type": "string"}}
 WORDS = {"words.sh": '#!/bin/sh\nfor word; do printf "%s|" "$word"; done\n'}

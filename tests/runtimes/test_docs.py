@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from support.tools import write_files
+from support.existing_tools import write_files
 from support.web import Web
 
 PAGE = (Path(__file__).parents[2] / "docs/existing-tools.md").read_text(encoding="utf-8")

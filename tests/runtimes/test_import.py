@@ -10,7 +10,7 @@ from skillyard.importing import grants, manifests, servers
 from skillyard.importing.schemas import publishable
 from skillyard.registry.schemas import InputSchema
 from support import mcp_server
-from support.tools import write_files
+from support.existing_tools import write_files
 
 SERVER = {"runtime": "mcp", "command": ["server"]}
 BACKTRACKING = {"type": "string", "pattern": r"^(a)\1$"}

@@ -11,8 +11,8 @@ import pytest
 from skillyard.content import Image
 from skillyard.testing.cluster import wait_until
 from support import mcp_server
+from support.existing_tools import Tools
 from support.runners import is_dead
-from support.tools import Tools
 from support.web import Web, reply
 
 SECRETS = {"TOKEN": "t0ps3cret"}

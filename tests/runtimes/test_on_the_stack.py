@@ -5,7 +5,7 @@ import pytest
 
 from support import mcp_server
 from support.calls import outcome, submit
-from support.tools import write_files, write_tool
+from support.existing_tools import write_files, write_tool
 from support.web import Web, reply
 
 SKILL = "---\nname: stack-notes\ndescription: Takes notes.\n---\n"

@@ -1,0 +1,62 @@
+"""Skills that are all manifest, loaded from their files and run in real runners."""
+
+import itertools
+import json
+import textwrap
+
+import pytest
+
+from skillyard.errors import Invalid
+from skillyard.packs import load_builds
+from skillyard.registry.catalog import SkillVersion
+from support.runners import Pool
+
+_IDS = itertools.count(1_000_000)
+
+
+def write_tool(folder, name, execute, fields=None, optional=(), effects="none", files=None, **more):
+    """`fields` are the arguments' schemas, required unless named in `optional`."""
+    fields = fields or {}
+    schema = {
+        "type": "object",
+        "properties": fields,
+        "required": [one for one in fields if one not in optional],
+    }
+    manifest = {"name": name, "version": "1.0.0", "description": "Does what its test needs.", **more}
+    manifest |= {"input_schema": schema, "effects": effects, "execute": execute}
+    return write_files(folder / name, {"skill.yaml": json.dumps(manifest, indent=1), **(files or {})})
+
+
+def write_files(folder, files):
+    for path, content in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(
+            content if isinstance(content, bytes) else textwrap.dedent(content).encode()
+        )
+    return folder
+
+
+class Tools(Pool):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.folder = folder
+
+    def load(self, path):
+        """Each skill under the path, by name."""
+        skills = {}
+        for build in load_builds(path, self.settings):
+            name, version = build.manifest.name, build.manifest.version
+            self._bundles[build.bundle_digest] = build.bundle
+            skills[name] = SkillVersion(
+                next(_IDS), name, version, build.manifest, build.bundle_digest, build.lock
+            )
+        return skills
+
+    def tool(self, execute, *given, **keywords):
+        name = f"tool_{next(_IDS)}"
+        return self.load(write_tool(self.folder / "skills", name, execute, *given, **keywords))[name]
+
+    def refusal(self, execute, *given, **keywords):
+        with pytest.raises(Invalid) as raised:
+            self.tool(execute, *given, **keywords)
+        return str(raised.value)
