@@ -56,27 +56,30 @@ def test_a_replay_that_strays_starts_no_new_effect(skills, ledger, http, effects
     assert len(ledger.lines()) == (1 if effects == "once" else 2)
 
 
-def test_branches_may_reach_their_recorded_children_in_another_order(skills, ledger, http):
+@pytest.mark.parametrize("lag", [0.1, 1.5])
+def test_branches_may_reach_their_recorded_children_in_another_order(skills, ledger, http, lag):
     with skills:
-        skills.add("branch_effect", ledger.code("{arguments['n']}"), effects="once", execute=ledger.access)
+        effect, parent = (f"{name}_{lag}".replace(".", "_") for name in ("branch_effect", "branches"))
+        skills.add(effect, ledger.code("{arguments['n']}"), effects="once", execute=ledger.access)
         code = """
             import asyncio
 
-            async def run(ctx):
+            async def run(ctx, effect, lag):
                 async def left():
-                    await ctx.call("branch_effect", n=1)
+                    await ctx.call(effect, n=1)
                     if ctx.attempt > 1:
-                        await ctx.call("branch_effect", n=3)
+                        await ctx.call(effect, n=3)
 
                 async def right():
-                    await asyncio.sleep(0.1)
-                    await ctx.call("branch_effect", n=2)
+                    await asyncio.sleep(lag)
+                    await ctx.call(effect, n=2)
 
                 await asyncio.gather(left(), right())
                 assert ctx.attempt > 1
             """
-        skills.add("branches", code, uses=["branch_effect"], retry=AT_ONCE)
-    assert (submit(http, "branches")["status"], sorted(ledger.lines())) == ("succeeded", ["1", "2", "3"])
+        skills.add(parent, code, uses=[effect], retry=AT_ONCE)
+    call = submit(http, parent, {"effect": effect, "lag": lag})
+    assert (call["status"], sorted(ledger.lines())) == ("succeeded", ["1", "2", "3"])
 
 
 def test_a_parent_suspends_for_another_queue_and_for_a_long_back_off(make_cluster, tmp_path, ledger):

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 # Branches of an async parent may reach their recorded calls in another order than before.
 CATCH_UP_SECONDS = 1.0
+CATCH_UP_TICK_SECONDS = 0.25
+CATCH_UP_SHARE = 0.75  # of the timeout, at most, so that a stray is reported as one
 # A child that cannot start is rejected this long before its parent's timeout, so that the parent hears of it.
 LAST_WORD_SECONDS = 0.25
 
@@ -111,8 +113,7 @@ class Children:
         """A new effect, while a recorded one has not been asked for again, is taken to stand in its place."""
         for submission in new:
             if self._skipped_for(submission) and await self._has_effects(submission):
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._caught_up.wait(), CATCH_UP_SECONDS)
+                await self._let_branches_catch_up(submission)
                 if skipped := self._skipped_for(submission):
                     self.mismatch = (
                         f"On replay, {self._attempt.call.skill} made a new call of {submission.skill} where it had "
@@ -120,6 +121,20 @@ class Children:
                     )
                     self._attempt.interrupt()
                     await asyncio.Future()  # the skill gets no answer, and this is cancelled with it
+
+    async def _let_branches_catch_up(self, submission: Submission) -> None:
+        """A branch does its own work again, so it gets twice the time that its recorded call took to reach."""
+        call, waited = self._attempt.call, 0.0
+        assert call.started_at and call.timeout_seconds
+        while skipped := self._skipped_for(submission):
+            took = (skipped.created_at - call.started_at).total_seconds()
+            if waited >= min(CATCH_UP_SECONDS + 2 * took, CATCH_UP_SHARE * call.timeout_seconds):
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._caught_up.wait(), CATCH_UP_TICK_SECONDS)
+            # Counted in ticks that Postgres answers: a stall of ours or of its holds up the branches too.
+            await until_available(lambda: self._engine.database.fetch("SELECT"))
+            waited += CATCH_UP_TICK_SECONDS
 
     def _skipped_for(self, submission: Submission) -> Call | None:
         """A call that names its step can stand only in that step's place, however far other branches lag."""
