@@ -120,7 +120,7 @@ SELECT grain, at, skill, version, status, error_code, bucket, calls, total_ms FR
 
 CREATE FUNCTION skillyard.counts_against_sla(error_code text) RETURNS boolean
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
-RETURN error_code <> '' AND coalesce(history.failure_class(error_code) IN ('timeout', 'skill_fault', 'platform'), false);
+RETURN coalesce(history.failure_class(error_code) IN ('timeout', 'skill_fault', 'platform'), false);
 """
 
 VIEWS = """
@@ -155,8 +155,144 @@ FROM skillyard.alerts a LEFT JOIN skillyard.outbox o ON o.alert_id = a.id AND o.
 WHERE fired_at IS NOT NULL;
 """
 
+VIEW_COMMENTS = {
+    "skill_stats": "Ended calls of each version, by the hour. Always current, and kept when calls are pruned.",
+    "sessions": "Every conversation, and what it pins.",
+    "alerts": "Every alert that has fired, and whether it has recovered.",
+}
+
+# For a column of that name in any view that does not describe it below.
+SHARED_COMMENTS = {
+    "call_id": "The call: history.calls.id.",
+    "request_id": "The user turn: history.requests.id.",
+    "session_id": "The conversation, if there is one: history.sessions.id.",
+    "user_id": "The end user, as the caller named them.",
+    "caller": "The name on the API key.",
+    "skill": "The name of the skill.",
+    "version": "The version of the skill.",
+    "owner": "The owner named in the manifest.",
+    "trace_id": "The OpenTelemetry trace, in hexadecimal.",
+    "revision": "The revision of the registry at which versions are resolved.",
+    "created_at": "When it was made.",
+}
+
+COLUMN_COMMENTS = {
+    "calls": {
+        "id": "A UUIDv7, so ids sort by time.",
+        "parent_id": "The call that made this one. NULL for a root call.",
+        "depth": "1 for a root call.",
+        "skill": "The name as it was asked for, which for unknown_skill may be invented.",
+        "version": "NULL if the call was rejected before a version was chosen.",
+        "status": "Open: queued, running, waiting, awaiting_approval. "
+        "Ended: succeeded, failed, rejected, cancelled, outcome_unknown.",
+        "error_code": "Why there is no result. A parent that lets the error of a child through has its code.",
+        "failure_class": "bad_arguments, unknown_skill, timeout, permission, limit, skill_fault or platform.",
+        "error_message": "What the caller was told.",
+        "error_details": "The details that went with it, such as the fields at fault or the child that failed.",
+        "arguments": "With defaults filled in, and writeOnly values masked.",
+        "repairs": "What was mended in the arguments as the model wrote them.",
+        "result": "NULL unless the call succeeded.",
+        "attempts": "How many tries were started.",
+        "cached": "Answered from a fresh cached result, without running.",
+        "stale": "It failed, and an old cached result was given instead.",
+        "created_at": "When it was admitted or rejected.",
+        "started_at": "When its first attempt began. NULL if it never ran.",
+        "finished_at": "When it ended. NULL while it is open.",
+        "queue_ms": "From created_at to started_at, any wait for approval included.",
+        "duration_ms": "From started_at to finished_at, retries and children included.",
+    },
+    "attempts": {
+        "number": "1 for the first try.",
+        "worker": "The worker that last ran it.",
+        "started_at": "When it began.",
+        "finished_at": "When it ended. NULL while it runs or waits.",
+        "error_code": "Why it failed. NULL if it did not.",
+        "traceback": "Of an unexpected exception.",
+        "log": "What it logged and printed. Of a long log, the head and the tail.",
+    },
+    "requests": {
+        "id": "Identifies the request.",
+        "max_calls": "Its budget, for the whole tree.",
+        "max_depth": "How deep its calls may nest.",
+        "calls_used": "How much of the budget is spent. Calls rejected at admission cost nothing.",
+        "deadline_seconds": "The time that each root call has.",
+    },
+    "sessions": {
+        "id": "Identifies the session.",
+        "pins": "Versions that it asked for by name.",
+        "actions": "Globs that narrow the actions of its key. NULL if none do.",
+    },
+    "approvals": {
+        "arguments": "As they stand, after any edit.",
+        "original_arguments": "As they were before an edit. NULL if there was none.",
+        "requested_at": "When it began to wait.",
+        "expires_at": "When the wait runs out.",
+        "decision": "approved, denied, expired or withdrawn. NULL while it waits.",
+        "decided_by": "The name on the key that decided.",
+        "decided_at": "When it was decided.",
+        "reason": "Given with a denial.",
+    },
+    "skill_versions": {
+        "digest": "Of its manifest and files.",
+        "published_at": "When it was published.",
+        "published_by": "The name on the key that published it.",
+        "revision": "The revision of the registry that added it.",
+        "effects": "none, idempotent or once.",
+        "uses": "The skills that it may call, each with its range of versions or null.",
+    },
+    "skill_stats": {
+        "hour": "The start of the UTC hour in which the calls ended.",
+        "calls": "Ended calls, whatever their outcome.",
+        "succeeded": "Those that gave a result, cached and stale ones included.",
+        "faults": "Those whose failure_class is timeout, skill_fault or platform.",
+        "success_rate": "succeeded / calls, from 0 to 1.",
+        "sla_success_rate": "succeeded / (succeeded + faults): what an SLA is judged by.",
+        "p50_ms": "The median duration_ms of the calls that ran, to within 5 percent.",
+        "p95_ms": "Their 95th percentile, as percentile_disc has it, to within 5 percent.",
+    },
+    "routes": {
+        "id": "Identifies the search.",
+        "query": "What was searched for.",
+        "mode": "How skills were ranked.",
+        "offered": "The skills that were offered, best first.",
+        "candidates": "The best matches, with their scores.",
+        "called": "The skills that were then called, in order.",
+        "call_ids": "Those calls.",
+        "correct": "Feedback: whether the right skills were offered.",
+        "expected": "Feedback: the skills that should have been.",
+        "comment": "Feedback, in words.",
+        "feedback_at": "When feedback was given.",
+    },
+    "audit": {
+        "id": "Rises with each entry.",
+        "actor": "Who made the change.",
+        "action": "What they did.",
+        "subject": "The skill, caller or call that they did it to.",
+        "details": "What changed.",
+        "revision": "The revision of the registry that it made, if any.",
+    },
+    "alerts": {
+        "id": "The alert_id of its webhook messages.",
+        "kind": "sla, approval, unknown_outcome or no_worker.",
+        "subject": "The skill, call or queue that it is about.",
+        "summary": "What was wrong when it fired.",
+        "details": "The figures and ids that went with it.",
+        "since": "When the trouble was first seen.",
+        "fired_at": "When it had lasted long enough to alert.",
+        "recovered_at": "When it ended. NULL while it lasts.",
+        "delivered_at": "When the webhook took the alert. NULL if it has not, or none is set.",
+        "delivery_problem": "Why the last try at that failed.",
+    },
+}
+
 
 def upgrade() -> None:
     connection = op.get_bind()
     for statements in (TABLES, ENDINGS, VIEWS):
         connection.exec_driver_sql(statements)
+    for view, comment in VIEW_COMMENTS.items():
+        connection.exec_driver_sql(f"COMMENT ON VIEW history.{view} IS '{comment}'")
+    columns = "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = 'history'"
+    for view, column in connection.exec_driver_sql(columns).all():
+        if comment := (SHARED_COMMENTS | COLUMN_COMMENTS.get(view, {})).get(column):
+            connection.exec_driver_sql(f"COMMENT ON COLUMN history.{view}.\"{column}\" IS '{comment}'")

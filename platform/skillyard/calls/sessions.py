@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
-from cachetools import LRUCache
+from cachetools import TTLCache
 
 from skillyard.calls.records import new_id
 from skillyard.errors import NotFound
@@ -29,7 +29,8 @@ class Sessions:
     def __init__(self, database: Database, catalog: Catalog) -> None:
         self._database = database
         self._catalog = catalog
-        self._recent: LRUCache[UUID, Session] = LRUCache(10_000)  # a session never changes
+        # A session never changes, but one that has long been idle may be pruned.
+        self._recent: TTLCache[UUID, Session] = TTLCache(10_000, ttl=60)
 
     async def open(
         self, key: Key, user_id: str | None, pins: dict[str, str], actions: list[str] | None

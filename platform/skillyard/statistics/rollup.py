@@ -1,13 +1,13 @@
 """Moves the ends of calls into tallies and counters. Any number of orchestrators may try at once."""
 
 from skillyard.statistics.summaries import MINUTES_KEPT
-from skillyard.store.database import Queries
+from skillyard.store.database import Queries, Row
 
 BATCH = 5000
 
 # Counters keep a call under its first outcome, so that settling it later takes nothing away.
 # Waiting for a person is not waiting in a queue.
-COUNTED = """
+_COUNTED = """
     SELECT name, subject, label, count(*) AS count, coalesce(sum(ms), 0) AS total_ms
     FROM (
         SELECT e.*, coalesce(s.name, '') AS known,
@@ -43,7 +43,7 @@ _ROLL_UP = f"""
         ON CONFLICT (grain, at, skill, version, status, error_code, bucket)
         DO UPDATE SET calls = t.calls + excluded.calls, total_ms = t.total_ms + excluded.total_ms
     ), counted AS (
-        INSERT INTO counters AS c {COUNTED.format(endings="taken")}
+        INSERT INTO counters AS c {_COUNTED.format(endings="taken")}
         ON CONFLICT (name, subject, label)
         DO UPDATE SET count = c.count + excluded.count, total_ms = c.total_ms + excluded.total_ms
     )
@@ -56,6 +56,13 @@ async def roll_up(queries: Queries) -> None:
         [row] = await queries.fetch(_ROLL_UP, {"kept": MINUTES_KEPT})
         if row["endings"] < BATCH:
             return
+
+
+async def counters(queries: Queries) -> list[Row]:
+    """Rolled up or not, every ended call is in them."""
+    return await queries.fetch(f"""
+        SELECT name, subject, label, sum(count)::bigint AS count, sum(total_ms) AS total_ms
+        FROM (TABLE counters UNION ALL {_COUNTED.format(endings="endings")}) each GROUP BY name, subject, label""")
 
 
 async def drop_old_minutes(queries: Queries) -> None:

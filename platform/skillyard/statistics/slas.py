@@ -67,6 +67,10 @@ async def live_skills(queries: Queries, name: str | None = None) -> list[LiveSki
     return [LiveSkill(**{**row, "sla": row["sla"] and Sla.model_validate(row["sla"])}) for row in rows]
 
 
+def needed_queues(skills: list[LiveSkill]) -> set[str]:
+    return {skill.queue for skill in skills if not skill.disabled}
+
+
 async def standings(queries: Queries, skills: list[LiveSkill]) -> dict[str, Standing]:
     """By name, for those of `skills` that have an SLA."""
     by_window: dict[timedelta, list[str]] = {}

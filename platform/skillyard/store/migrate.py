@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 
 import psycopg
 from alembic import command
@@ -13,6 +14,7 @@ from sqlalchemy import Connection, NullPool, create_engine, exc, text
 from skillyard.errors import Invalid, SkillyardError, Unavailable
 from skillyard.shipped import shipped
 from skillyard.store.database import CONNECT_SECONDS
+from skillyard.store.readers import grant_history
 
 VERSION_TABLE = {"version_table": "skillyard_migrations", "version_table_schema": "public"}
 
@@ -20,13 +22,13 @@ VERSION_TABLE = {"version_table": "skillyard_migrations", "version_table_schema"
 def migrate(database_url: str) -> None:
     with connect(database_url) as connection:
         connection.execute(text("SELECT pg_advisory_xact_lock(hashtext('skillyard.migrate'))"))
-        if _is_current(connection):
-            return
-        if (encoding := connection.scalar(text("SHOW server_encoding"))) != "UTF8":
-            raise SkillyardError(f"The database's encoding is {encoding}. Create it with ENCODING 'UTF8'.")
-        config = _config()
-        config.attributes["connection"] = connection
-        command.upgrade(config, "head")
+        if not _is_current(connection):
+            _upgrade(connection)
+        grant_history(driver_of(connection))
+
+
+def driver_of(connection: Connection) -> psycopg.Connection[Any]:
+    return cast(psycopg.Connection[Any], connection.connection.driver_connection)
 
 
 def require_current_schema(database_url: str) -> None:
@@ -59,6 +61,14 @@ def connect(database_url: str) -> Iterator[Connection]:
         raise Invalid("SKILLYARD_DATABASE_URL must look like postgresql://USER:PASSWORD@HOST/NAME.") from None
     with connection, connection.begin():
         yield connection
+
+
+def _upgrade(connection: Connection) -> None:
+    if (encoding := connection.scalar(text("SHOW server_encoding"))) != "UTF8":
+        raise SkillyardError(f"The database's encoding is {encoding}. Create it with ENCODING 'UTF8'.")
+    config = _config()
+    config.attributes["connection"] = connection
+    command.upgrade(config, "head")
 
 
 def _config() -> Config:

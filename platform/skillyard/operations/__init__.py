@@ -1,0 +1,1 @@
+"""Keeping an installation healthy: background upkeep, pruning, diagnosis and backups."""

@@ -1,0 +1,74 @@
+"""One file holds all of record: skills, their code, keys and history. Redis holds nothing worth keeping."""
+
+import os
+import subprocess
+from pathlib import Path
+from typing import IO
+
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from skillyard.errors import Conflict, Invalid, SkillyardError
+from skillyard.store.migrate import connect, migrate
+
+# The original may have gone on to run these. So their time is up, and the reconciler ends them: those with
+# effects of their own as unknown. What waits for a person keeps waiting.
+_DOUBT = """
+    UPDATE skillyard.calls c SET deadline = now(), cut_off = true
+    WHERE finished_at IS NULL AND NOT read_only AND status <> 'awaiting_approval' AND NOT EXISTS (
+        SELECT FROM skillyard.calls d
+        WHERE d.request_id = c.request_id AND d.status = 'awaiting_approval' AND c.id = ANY(d.ancestors))"""
+
+
+def dump(database_url: str, programs: Path, file: IO[bytes]) -> None:
+    """A consistent snapshot, taken while calls go on."""
+    with connect(database_url) as connection:
+        if not connection.exec_driver_sql("SELECT to_regclass('public.skillyard_migrations')").scalar():
+            raise SkillyardError("The database holds no Skillyard data. Check SKILLYARD_DATABASE_URL.")
+    _run(programs / "pg_dump", database_url, ["--format=custom"], stdout=file)
+
+
+def restore(database_url: str, programs: Path, file: IO[bytes], *, resume: bool) -> dict[str, int]:
+    """Into an empty database, all or nothing. Counts the open calls that a person should look at."""
+    with connect(database_url) as connection:
+        if connection.exec_driver_sql("SELECT to_regnamespace('skillyard')").scalar():
+            raise Conflict(
+                "This database already holds Skillyard's tables, and a restore replaces nothing. "
+                "Name a new home with --home, or an empty database in SKILLYARD_DATABASE_URL."
+            )
+    _run(programs / "pg_restore", database_url, ["--single-transaction"], stdin=file)
+    with connect(database_url) as connection:
+        if not connection.exec_driver_sql("SELECT to_regnamespace('skillyard')").scalar():
+            raise Invalid("That was a backup of some other database: it held no Skillyard data.")
+    migrate(database_url)
+    with connect(database_url) as connection:
+        stopped = 0 if resume else connection.exec_driver_sql(_DOUBT).rowcount
+        connection.exec_driver_sql("DELETE FROM skillyard.workers")
+        connection.exec_driver_sql("ANALYZE")
+        waiting = "SELECT count(*) FROM skillyard.calls WHERE status = 'awaiting_approval'"
+        return {"stopped": stopped, "awaiting_approval": connection.exec_driver_sql(waiting).scalar_one()}
+
+
+def _run(
+    program: Path,
+    database_url: str,
+    options: list[str],
+    *,
+    stdin: IO[bytes] | None = None,
+    stdout: IO[bytes] | None = None,
+) -> None:
+    address = {name: str(value) for name, value in conninfo_to_dict(database_url).items()}
+    env = os.environ | ({"PGPASSWORD": address.pop("password")} if "password" in address else {})
+    # Owners and grants name roles that another server lacks. Migrating grants the readers' role again.
+    command = [
+        str(program),
+        "--no-owner",
+        "--no-privileges",
+        "--no-password",
+        *options,
+        "--dbname",
+        make_conninfo(**address),
+    ]
+    done = subprocess.run(command, env=env, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE)
+    if done.returncode:
+        cause = " ".join(done.stderr.decode(errors="replace").splitlines()[:2])
+        raise SkillyardError(f"{cause[:500]}. Nothing was changed.")

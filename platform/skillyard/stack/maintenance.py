@@ -1,0 +1,41 @@
+"""A home's database for one command, whether or not its stack is running."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from skillyard.errors import SkillyardError
+from skillyard.settings import Settings
+from skillyard.stack.binaries import server_binaries
+from skillyard.stack.home import StackHome
+from skillyard.stack.servers import Postgres, is_embedded
+
+
+@contextmanager
+def database_of(settings: Settings, *, may_be_new: bool = False) -> Iterator[str]:
+    """Its URL. An embedded Postgres that is not running is started for the length of the block."""
+    home, url = StackHome(settings.home), settings.database_url
+    if url is None or is_embedded(url, home.state):
+        url = None
+        with suppress(SkillyardError):
+            url = home.running_addresses()["database_url"]
+    if url:
+        yield url
+        return
+    if not (may_be_new or (home.state / "postgres" / "data").exists()):
+        raise SkillyardError(
+            f"There is no database in {home.path}. Name the home with --home, or set SKILLYARD_DATABASE_URL."
+        )
+    with home.occupy():
+        postgres = Postgres(home.state, home.logs, home.kept_ports().get("postgres"))
+        try:
+            yield postgres.start().url()
+        finally:
+            postgres.stop(timeout=60)
+
+
+def client_programs(settings: Settings, database_url: str) -> Path:
+    """The folder of `pg_dump` and `pg_restore`: for a server of the user's, theirs if they have them."""
+    own = None if is_embedded(database_url, StackHome(settings.home).state) else shutil.which("pg_dump")
+    return Path(own).parent if own else server_binaries()

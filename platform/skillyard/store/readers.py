@@ -1,0 +1,108 @@
+"""A role that reads the `history` views and nothing else, and logins that have it.
+
+Roles belong to the whole Postgres cluster. Each database has its own, so a reader of one sees no other.
+"""
+
+import re
+import secrets
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+from psycopg.sql import SQL, Identifier, Literal
+
+from skillyard.errors import Conflict, Forbidden, Invalid, NotFound
+
+Connection = psycopg.Connection[Any]
+
+_LIMITS = {
+    "search_path": "history",
+    "default_transaction_read_only": "on",
+    # An open snapshot keeps Postgres from reclaiming the rows that calls leave behind.
+    "statement_timeout": "5min",
+    "idle_in_transaction_session_timeout": "1min",
+}
+
+
+def grant_history(connection: Connection) -> None:
+    """Makes the role if we may and, if it then exists, lets it read every view."""
+    role = role_name(connection)
+    if not _exists(connection, role):
+        with suppress(psycopg.errors.InsufficientPrivilege), connection.transaction():
+            connection.execute(SQL("CREATE ROLE {} NOLOGIN").format(Identifier(role)))
+    if not _exists(connection, role):
+        return
+    for grant in ("USAGE ON SCHEMA history", "SELECT ON ALL TABLES IN SCHEMA history"):
+        connection.execute(SQL("GRANT {} TO {}").format(SQL(grant), Identifier(role)))
+
+
+def role_name(connection: Connection) -> str:
+    [(name,)] = connection.execute("SELECT ('history_of_' || current_database())::name::text")
+    return str(name)
+
+
+def create_login(connection: Connection, name: str) -> str:
+    """Its password. For a reader that exists, a new one replaces the old."""
+    if not re.fullmatch(r"(?!pg_|public$|none$)[a-z][a-z0-9_]{0,62}", name):
+        raise Invalid("A reader's name is lower-case letters, digits and _, such as `analyst`.")
+    login, password = Identifier(name), secrets.token_hex(24)
+    is_new = not _exists(connection, name)
+    if not (is_new or _is_reader(connection, name)):
+        raise Conflict(
+            f"Postgres has a role {name} that is not a reader of this database. Choose another name."
+        )
+    # Hashed here, so that the password is in no statement that Postgres might log.
+    verifier = connection.pgconn.encrypt_password(password.encode(), name.encode(), b"scram-sha-256").decode()
+    role = Identifier(role_name(connection))
+    try:
+        with connection.transaction():
+            grant_history(connection)
+            if is_new:
+                connection.execute(SQL("CREATE ROLE {} LOGIN CONNECTION LIMIT 10").format(login))
+                connection.execute(SQL("GRANT {} TO {}").format(role, login))
+                connection.execute(SQL("COMMENT ON ROLE {} IS {}").format(login, Literal(_mark(connection))))
+                for setting, value in _LIMITS.items():
+                    connection.execute(
+                        SQL("ALTER ROLE {} SET {} = {}").format(login, SQL(setting), Literal(value))
+                    )
+            connection.execute(SQL("ALTER ROLE {} PASSWORD {}").format(login, Literal(verifier)))
+    except psycopg.errors.InsufficientPrivilege:
+        raise Forbidden(
+            f"This database user may not manage roles. Have an administrator run: {_creation_advice(connection)} "
+            f"CREATE ROLE {name} LOGIN PASSWORD '...' IN ROLE {role.as_string(connection)}; "
+            "and then run `skillyard migrate`, which grants the views."
+        ) from None
+    return password
+
+
+def _creation_advice(connection: Connection) -> str:
+    role = role_name(connection)
+    return "" if _exists(connection, role) else f"CREATE ROLE {Identifier(role).as_string(connection)};"
+
+
+def drop_login(connection: Connection, name: str) -> None:
+    if not (name.isascii() and _is_reader(connection, name)):
+        raise NotFound("This database has no reader of that name.")
+    try:
+        connection.execute(
+            SQL("REVOKE {} FROM {}").format(Identifier(role_name(connection)), Identifier(name))
+        )
+        connection.execute(SQL("DROP ROLE {}").format(Identifier(name)))
+    except (psycopg.errors.InsufficientPrivilege, psycopg.errors.DependentObjectsStillExist) as error:
+        raise Conflict(
+            f"Postgres will not drop {name} ({error.diag.message_primary}). Ask its administrator."
+        ) from None
+
+
+def _mark(connection: Connection) -> str:
+    return f"Skillyard reader, in {role_name(connection)}"
+
+
+def _exists(connection: Connection, role: str) -> bool:
+    return connection.execute("SELECT FROM pg_roles WHERE rolname = %s", [role]).rowcount > 0
+
+
+def _is_reader(connection: Connection, role: str) -> bool:
+    """By our mark, not by membership: whoever made the role is a member too."""
+    sql = "SELECT FROM pg_roles WHERE rolname = %s AND shobj_description(oid, 'pg_authid') = %s"
+    return connection.execute(sql, [role, _mark(connection)]).rowcount > 0
