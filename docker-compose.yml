@@ -1,0 +1,181 @@
+# Run deploy/make-env once, and then `docker compose up -d --wait`. See docs/deploy.md.
+name: skillyard
+
+x-addresses: &addresses
+  SKILLYARD_DATABASE_URL: postgresql://skillyard:${POSTGRES_PASSWORD:?run deploy/make-env}@postgres:5432/skillyard
+  SKILLYARD_BROKER_URL: redis://:${REDIS_PASSWORD:?run deploy/make-env}@redis:6379/0
+
+x-traces: &traces
+  OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
+  OTEL_EXPORTER_OTLP_PROTOCOL: ${OTEL_EXPORTER_OTLP_PROTOCOL:-http/protobuf}
+
+x-service: &service
+  restart: unless-stopped
+  security_opt: ["no-new-privileges:true"]
+  logging: {driver: local}
+
+x-skillyard: &skillyard
+  <<: *service
+  image: skillyard
+  pull_policy: never
+  init: true
+  cap_drop: [ALL]
+  read_only: true
+  tmpfs: [/tmp]
+  env_file:
+    - {path: .env.settings, required: false}
+  depends_on:
+    migrate: {condition: service_completed_successfully}
+    redis: {condition: service_healthy}
+
+x-checked: &checked
+  interval: 15s
+  timeout: 10s
+  retries: 4
+  start_period: 60s
+  start_interval: 2s
+
+services:
+  postgres:
+    <<: *service
+    image: postgres:18
+    # Statements and rows in error reports would put callers' arguments in the log.
+    command: [postgres, -c, max_connections=300, -c, log_min_error_statement=panic, -c, log_error_verbosity=terse]
+    user: postgres
+    environment:
+      POSTGRES_USER: skillyard
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?run deploy/make-env}
+      POSTGRES_DB: skillyard
+    volumes: ["postgres:/var/lib/postgresql"]
+    shm_size: 256m
+    stop_grace_period: 60s
+    healthcheck:
+      <<: *checked
+      test: [CMD, pg_isready, --dbname, "postgresql://skillyard@127.0.0.1:5432/skillyard"]
+
+  redis:
+    <<: *service
+    image: valkey/valkey:9-alpine
+    user: valkey
+    # It saves nothing, since Postgres has everything. The password goes by stdin, to stay out of `ps`.
+    command:
+      - sh
+      - -c
+      - |
+        exec valkey-server - <<END
+        bind 0.0.0.0
+        port 6379
+        save ""
+        requirepass $$REDISCLI_AUTH
+        END
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?run deploy/make-env}
+    healthcheck:
+      <<: *checked
+      test: [CMD-SHELL, "valkey-cli -p 6379 ping | grep -q PONG"]
+
+  migrate:
+    <<: *skillyard
+    build: .
+    command: [skillyard, migrate]
+    restart: "no"
+    environment: *addresses
+    depends_on:
+      postgres: {condition: service_healthy}
+
+  orchestrator:
+    <<: *skillyard
+    command: [skillyard, serve, --host, 0.0.0.0, --port, "8400"]
+    environment:
+      <<: [*addresses, *traces]
+      SKILLYARD_METRICS_TOKEN: ${METRICS_TOKEN:?run deploy/make-env}
+      SKILLYARD_WEBHOOK_URL: ${WEBHOOK_URL:-}
+      SKILLYARD_WEBHOOK_SECRET: ${WEBHOOK_SECRET:-}
+    ports: ["${API_ADDRESS:-127.0.0.1:8400}:8400"]
+    networks: [default, monitoring]
+    volumes: ["orchestrator:/var/lib/skillyard"]
+    healthcheck:
+      <<: *checked
+      test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8400/readyz')"]
+
+  worker:
+    <<: *skillyard
+    command: [skillyard, worker, --concurrency, "${WORKER_CONCURRENCY:-32}", --queues, "${WORKER_QUEUES:-default}"]
+    env_file:
+      - {path: .env.settings, required: false}
+      - {path: .env.secrets, required: false}
+    environment:
+      <<: [*addresses, *traces]
+    volumes: [/var/lib/skillyard]
+    # Running calls finish first. Keep this above your longest timeout_seconds.
+    stop_grace_period: ${WORKER_GRACE:-120s}
+    deploy:
+      replicas: ${WORKERS:-2}
+      resources:
+        limits: {pids: 8192}
+    healthcheck:
+      <<: *checked
+      test: [CMD, skillyard, doctor, --this-worker]
+      interval: 60s
+
+  flower:
+    <<: *skillyard
+    command: [skillyard, flower, --host, 0.0.0.0, --port, "5555"]
+    env_file: []
+    environment:
+      SKILLYARD_BROKER_URL: redis://:${REDIS_PASSWORD:?run deploy/make-env}@redis:6379/0
+      SKILLYARD_FLOWER_URL: http://skillyard:${FLOWER_PASSWORD:?run deploy/make-env}@flower:5555
+    ports: ["127.0.0.1:5555:5555"]
+    healthcheck:
+      <<: *checked
+      test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:5555/healthcheck')"]
+
+  jaeger:
+    <<: *service
+    profiles: [observability]
+    image: jaegertracing/jaeger:2.10.0
+    ports: ["127.0.0.1:16686:16686"]
+    healthcheck:
+      <<: *checked
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:16686/"]
+
+  # It asks for no password, so it is kept off the network that skills can reach.
+  prometheus:
+    <<: *service
+    profiles: [observability]
+    image: prom/prometheus:v3.5.0
+    networks: [monitoring]
+    secrets: [metrics_token]
+    volumes: ["./deploy/prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    healthcheck:
+      <<: *checked
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
+
+  grafana:
+    <<: *service
+    profiles: [observability]
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?run deploy/make-env}
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/skillyard.json
+    ports: ["127.0.0.1:3000:3000"]
+    networks: [monitoring]
+    volumes:
+      - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana:/var/lib/grafana
+    healthcheck:
+      <<: *checked
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:3000/api/health"]
+
+networks:
+  monitoring:
+
+secrets:
+  metrics_token: {environment: METRICS_TOKEN}
+
+volumes:
+  postgres:
+  orchestrator:
+  prometheus:
+  grafana:
