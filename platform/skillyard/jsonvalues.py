@@ -40,6 +40,11 @@ def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
+def abridge(text: str, length: int = 2000) -> str:
+    """Without its middle. A long message usually says what it wants at its start or its end."""
+    return text if len(text) <= length else f"{text[: length // 2]}\n{text[1 - length // 2 :]}"
+
+
 class _TooDeep(Exception):
     pass
 

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from skillyard.calls import lookups
 from skillyard.calls.admission import Admission
@@ -23,6 +24,9 @@ from skillyard.settings import Settings
 from skillyard.store.database import Database
 from skillyard.store.express import Express
 from skillyard.telemetry.traces import Traces
+
+if TYPE_CHECKING:
+    from skillyard.search.service import Search
 
 OnProgress = Callable[[Call], Awaitable[None]]
 
@@ -44,6 +48,12 @@ class Engine:
         self.admission = Admission(self)
         self.decisions = Decisions(self)
         self.is_closing = False
+
+    @cached_property
+    def search(self) -> "Search":
+        from skillyard.search.service import Search  # with numpy, which workers do without
+
+        return Search(self.settings, self.database, self.catalog)
 
     async def wait(self, call: Call, seconds: float, on_progress: OnProgress | None = None) -> Call:
         """The call once it has ended or needs a person, or as it stands after `seconds`."""

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from skillyard.cli.advice import Strict, advice_for
 from skillyard.cli.options import AsJson, Home, print_json
 from skillyard.cli.terminal import visible
+from skillyard.cli.workflows import published_skills
 from skillyard.errors import Invalid
 
 if TYPE_CHECKING:
@@ -41,13 +43,15 @@ def new(
 @app.command()
 def check(
     path: Annotated[Path, typer.Argument(help="A skill's folder, a .py file, or a folder of them.")] = Path(),
+    strict: Strict = False,
     home: Home = None,
     as_json: AsJson = False,
 ) -> None:
-    """Validate and lint skills, without publishing them."""
+    """Validate and lint skills and advise on their descriptions, without publishing them."""
     from skillyard.packs import lint, loading
     from skillyard.packs.problems import Problem, Problems
     from skillyard.settings import load_settings
+    from skillyard.workflows import folders
 
     try:
         skills, problems = loading.load(path, load_settings(home=home))
@@ -56,16 +60,22 @@ def check(
             raise
         skills, problems = [], [Problem(path, 1, str(error))]
     problems += lint.graph_problems(skills)
+    problems += folders.problems(skills, lambda: published_skills(home))
     warnings = sorted(warning for skill in skills for warning in lint.warnings(skill))
+    advice = advice_for(skills)
+    refused = problems or ([*warnings, *(one.problem for one in advice)] if strict else [])
     if as_json:
-        print_json(_report(skills, sorted(set(problems)), warnings))
+        report = _report(skills, sorted(set(problems)), warnings)
+        print_json({"ok": not refused, **report, "advice": [one.json for one in advice]})
     else:
-        for skill in skills if not problems else ():
+        for skill in skills if not refused else ():
             print(f"ok  {skill.build.manifest.name} {skill.build.manifest.version}")
-        for warning in warnings:
+        for warning in warnings if problems or not strict else ():
             print(visible(f"warning: {warning}"), file=sys.stderr)
-    if problems:
-        raise Problems(problems)
+        for one in advice if not refused else ():
+            print(visible(f"advice: {one.problem}"), file=sys.stderr)
+    if refused:
+        raise Problems(refused)
 
 
 def _report(skills: list["Loaded"], problems: list["Problem"], warnings: list["Problem"]) -> dict[str, Any]:
@@ -83,7 +93,6 @@ def _report(skills: list["Loaded"], problems: list["Problem"], warnings: list["P
         for skill in skills
     ]
     return {
-        "ok": not problems,
         "skills": described,
         "problems": located(problems),
         "warnings": located(warnings),

@@ -10,6 +10,7 @@ from urllib.parse import quote
 import typer
 
 from skillyard.cli import skill_drawings
+from skillyard.cli.advice import Strict, doubts
 from skillyard.cli.options import AsJson, Home, print_json
 from skillyard.cli.terminal import one_line
 from skillyard.errors import Invalid, TooLarge
@@ -48,15 +49,20 @@ def publish(
         int | None,
         typer.Option(min=0, max=100, help="Give the new versions only this share of new sessions."),
     ] = None,
+    strict: Strict = False,
     as_json: AsJson = False,
     home: Home = None,
 ) -> None:
     """Publish a skill or a folder of them, all or nothing."""
-    from skillyard.packs import load_builds
+    from skillyard.packs import loading
+    from skillyard.packs.problems import Problems
     from skillyard.settings import load_settings
 
     settings = load_settings(home=home)
-    builds = load_builds(path, settings)
+    loaded, problems = loading.load(path, settings)
+    if problems := problems or (doubts(loaded) if strict else []):
+        raise Problems(problems)
+    builds = [skill.build for skill in loaded]
     # A server that hangs up in mid-upload could not say why.
     if (size := sum(len(build.bundle) for build in builds) * 4 // 3) > settings.max_publish_bytes:
         raise TooLarge(

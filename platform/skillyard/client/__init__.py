@@ -6,6 +6,7 @@ Each operation is written once, as a coroutine. The driver that it runs on makes
 from skillyard.client.clients import AsyncClient, Client
 from skillyard.client.records import ApprovalPending, Attempt, Call, CallError, CallPending, StaleResult, Tree
 from skillyard.client.scopes import AsyncRequest, AsyncSession, Request, Session
+from skillyard.client.tools import Tools
 
 __all__ = [
     "ApprovalPending",
@@ -20,5 +21,6 @@ __all__ = [
     "Request",
     "Session",
     "StaleResult",
+    "Tools",
     "Tree",
 ]

@@ -13,7 +13,9 @@ from skillyard.client.events import OnProgress
 from skillyard.client.operations import Operations, operation
 from skillyard.client.records import Call, StaleResult, Tree, read
 from skillyard.client.replies import as_messages, tool_calls_in
+from skillyard.client.tools import Tools
 from skillyard.errors import Unavailable
+from skillyard.jsonvalues import abridge, storable
 
 
 class Scope(Operations[Driver]):
@@ -41,6 +43,7 @@ class Scope(Operations[Driver]):
         user_id: str | None = None,
         max_calls: int | None = None,
         max_depth: int | None = None,
+        route_id: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> Call:
         """The call, whatever its status, after at most `wait` seconds (None: no limit).
@@ -53,6 +56,7 @@ class Scope(Operations[Driver]):
             user_id=user_id,
             max_calls=max_calls,
             max_depth=max_depth,
+            route_id=route_id,
         )
         body = {
             "skill": name,
@@ -70,6 +74,7 @@ class Scope(Operations[Driver]):
         format: str | None = None,
         wait: float = 30,
         idempotency_key: str | None = None,
+        route_id: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> list[Any]:
         """Runs a model's tool calls, and gives the messages to append after its reply: none if it made none.
@@ -86,6 +91,7 @@ class Scope(Operations[Driver]):
             "tool_calls": entries,
             "idempotency_key": key,
             "wait": wait,
+            **given(route_id=route_id),
             **self._context,
         }
         try:
@@ -121,14 +127,29 @@ class OpensRequests(Scope[Driver]):
         self,
         format: str,
         *,
+        query: str | None = None,
         category: str | None = None,
         limit: int | None = None,
+        token_budget: int | None = None,
         builtins: bool | None = None,
-    ) -> list[Any]:
-        """Definitions of the skills that may be called here, and of the built-in tools, in a provider's format."""
-        params = given(format=format, category=category, limit=limit, builtins=builtins, **self._context)
-        tools: list[Any] = (await self._api.send("GET", "/v1/tools", params=params, repeatable=True))["tools"]
-        return tools
+        fixed: bool | None = None,
+    ) -> Tools:
+        """Definitions of the skills that may be called here, and of the built-in tools, in a provider's format.
+
+        With a `query`, such as the user's message, only the hot skills and the `limit` cold ones that fit it best.
+        """
+        query = query and abridge(storable(query))
+        chosen = given(query=query, category=category, limit=limit, token_budget=token_budget, fixed=fixed)
+        params = given(format=format, builtins=builtins, **chosen, **self._context)
+        return Tools.of(await self._api.send("GET", "/v1/tools", params=params, repeatable=True))
+
+    @operation
+    async def feedback(
+        self, route_id: str, *, correct: bool, expected: list[str] | None = None, comment: str | None = None
+    ) -> None:
+        """Says whether a search led to the right skills and, in `expected`, which those were."""
+        body = given(correct=correct, expected=expected, comment=comment)
+        await self._api.send("POST", f"{waiting.path_of('route', route_id)}/feedback", body, repeatable=True)
 
     @operation
     async def request(

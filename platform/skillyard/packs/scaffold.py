@@ -10,7 +10,8 @@ _MANIFEST = """\
 name: "{name}"
 version: 0.1.0
 # A model chooses a skill by its description: say what it does, when to use it, and when not to.
-description: Greet someone by name, as in "say hello to Ada".
+description: Greet someone by name, as in "say hello to Ada". Not for sending messages.
+owner: your-team
 input_schema:
   type: object
   properties:

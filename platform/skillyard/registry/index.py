@@ -69,7 +69,7 @@ class Index:
 
     def problems(self, changed: Iterable[str], pin: Pin) -> list[str]:
         """What is wrong, for any seed, with these skills or with those that can reach them."""
-        roots = [root for name in self._with_users(changed) for root in self.release(name, pin).choices]
+        roots = [root for name in self.with_users(changed) for root in self.release(name, pin).choices]
         return graph.problems(roots, cache(lambda name, wanted: self.possibilities(name, pin, wanted)))
 
     def evasions(self, versions: Mapping[str, str], revision: int) -> list[str]:
@@ -94,7 +94,7 @@ class Index:
             return choice
         return self.timelines[choice.name].highest(pin.revision, wanted)
 
-    def _with_users(self, names: Iterable[str]) -> list[str]:
+    def with_users(self, names: Iterable[str]) -> list[str]:
         found = list(names)
         seen = set(found)
         for name in found:

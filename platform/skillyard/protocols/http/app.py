@@ -21,6 +21,7 @@ from skillyard.protocols.http import (
     session_routes,
     statistics_routes,
     tool_routes,
+    workflow_routes,
 )
 from skillyard.protocols.http.access import describe
 from skillyard.protocols.mcp.endpoint import mcp_router
@@ -49,6 +50,7 @@ def create_app(engine: Engine, ready: asyncio.Event) -> FastAPI:
         session_routes,
         registry_routes,
         key_routes,
+        workflow_routes,
         statistics_routes,
     ):
         app.include_router(routes.router)

@@ -55,6 +55,7 @@ class NewRequest(Limits):
 class CallContext(Limits):
     request_id: UUID | None = Field(None, description="Without it, a request is opened.")
     idempotency_key: Label | None = None
+    route_id: UUID | None = Field(None, description="The search that led to this, for the routing log.")
     wait: Wait = 30
 
 

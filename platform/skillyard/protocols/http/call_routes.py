@@ -12,6 +12,7 @@ from skillyard.protocols.http import bodies, events, replies
 from skillyard.protocols.http.access import Caller, Services, documents, read_body
 from skillyard.protocols.http.bodies import Label, Wait
 from skillyard.protocols.http.replies import CallReply
+from skillyard.protocols.tools.offers import note_route
 
 router = APIRouter(prefix="/v1/calls", tags=["calls"])
 
@@ -35,6 +36,7 @@ async def submit_call(http: Request, key: Caller, engine: Services) -> Response:
         traceparent=http.headers.get("traceparent"),
     )
     call = await engine.admission.admit(key, request, submission)
+    await note_route(engine, key, body.route_id, call.id)
     if events.are_wanted(http) and not call.has_ended:
         return events.of_call(engine, call, body.wait)
     return replies.submitted_reply(await engine.wait(call, body.wait))
@@ -72,7 +74,7 @@ async def get_call(call_id: UUID, http: Request, key: Caller, engine: Services, 
 async def list_attempts(call_id: UUID, key: Caller, engine: Services) -> dict[str, list[dict[str, Any]]]:
     """Tracebacks and logs, which are for those who write and run skills."""
     key.require("publish", "admin")
-    call = await lookups.get(engine.database, call_id, key)
+    call = await lookups.get(engine.database, call_id)
     return {"attempts": await lookups.attempts(engine.database, call.id)}
 
 

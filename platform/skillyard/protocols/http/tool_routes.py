@@ -1,24 +1,18 @@
-"""Tool definitions for a model, and its tool calls, in the provider's own shapes."""
+"""A model's tool calls and their results, in its provider's own shapes."""
 
-import asyncio
-from typing import Annotated, Any
-from uuid import UUID
+from typing import Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from skillyard.calls.batches import Batch
 from skillyard.calls.records import Call
-from skillyard.calls.requests import Scope
 from skillyard.errors import TooLarge
 from skillyard.jsonvalues import dumps
 from skillyard.protocols.http import bodies, events
 from skillyard.protocols.http.access import Caller, Services, documents, read_body
-from skillyard.protocols.http.bodies import Label
 from skillyard.protocols.providers import FORMATS, format_named
 from skillyard.protocols.tools.batches import finish_batch, start_batch
-from skillyard.protocols.tools.builtins import offered_builtins
-from skillyard.protocols.tools.listing import callable_skills, tool_of
 from skillyard.protocols.tools.records import Turn
 
 router = APIRouter(prefix="/v1", tags=["tools"])
@@ -30,29 +24,6 @@ _FULL_CALLS_IN_A_BATCH = 8
 class ToolCalls(bodies.CallContext):
     format: str = Field(description=_ONE_OF)
     tool_calls: list[Any] | None = Field(description="As the provider gave them.")
-
-
-@router.get("/tools", response_model=dict[str, list[dict[str, Any]]])
-async def list_tools(
-    key: Caller,
-    engine: Services,
-    format: Annotated[str, Query(description=_ONE_OF)],
-    category: Label | None = None,
-    limit: Annotated[int | None, Query(ge=1, description="The most skills to list.")] = None,
-    session_id: UUID | None = None,
-    builtins: Annotated[bool, Query(description="Whether the built-in tools follow the skills.")] = True,
-) -> Response:
-    """What this key and session may call, hot skills first."""
-    key.require("call")
-    shape = format_named(format)
-    request = await engine.requests.for_scope(key, Scope(session_id=session_id))
-    skills = (await callable_skills(engine, key, request, category))[:limit]
-
-    def written() -> str:
-        tools = [*map(tool_of, skills), *(offered_builtins() if builtins else ())]
-        return f'{{"tools":[{",".join(dumps(shape.definition(tool)) for tool in tools)}]}}'
-
-    return Response(await asyncio.to_thread(written), media_type="application/json")
 
 
 @router.post("/tool-calls", response_model=dict[str, Any], openapi_extra=documents(ToolCalls))
@@ -68,7 +39,9 @@ async def run_tool_calls(http: Request, key: Caller, engine: Services) -> Respon
     traceparent, scope = http.headers.get("traceparent"), body.scope(body.request_id)
     content = [[one.name, one.arguments] for one in asked]
     batch = await Batch.open(engine, key, scope, content, body.idempotency_key, traceparent)
-    turn = Turn(engine, key, batch.request, traceparent, is_resend=batch.refusals is not None)
+    turn = Turn(
+        engine, key, batch.request, traceparent, is_resend=batch.refusals is not None, route_id=body.route_id
+    )
     started = await start_batch(turn, batch, asked)
 
     async def finish(report: events.Report | None = None) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 from fastapi import Request
@@ -27,6 +27,7 @@ class Context(BaseModel):
     request: UUID | None = None
     user: Label | None = None
     idempotency_key: Label | None = None
+    tools: Literal["all", "search"] | None = None  # by default, as the catalogue's size suggests
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,7 +23,7 @@ from skillyard.protocols.mcp.calling import call_with_key, call_with_ticket
 from skillyard.protocols.mcp.changes import Changes
 from skillyard.protocols.mcp.exchange import Exchange
 from skillyard.protocols.providers.mcp import FORMAT
-from skillyard.protocols.tools.builtins import BUILTINS, offered_builtins
+from skillyard.protocols.tools.builtins import BUILTINS, SEARCH_BUILTINS, offered_builtins
 from skillyard.protocols.tools.listing import callable_skills, tool_of
 from skillyard.protocols.tools.media import mention
 from skillyard.protocols.tools.records import Answer, ToolCall
@@ -71,9 +71,14 @@ async def _list_tools(ctx: Context, params: types.PaginatedRequestParams | None)
         raise Invalid("That is not a cursor from this server. List the tools again without one.")
     turn, start = await _exchange(ctx).turn(ctx.meta or {}), int(cursor)
     skills = await callable_skills(turn.engine, turn.key, turn.request)
+    builtins = offered_builtins()
+    mode = _exchange(ctx).context(ctx.meta or {}).tools
+    if mode == "search" or (mode is None and len(skills) > turn.engine.settings.mcp_max_tools):
+        skills = [one for one in skills if one.skill.manifest.exposure == "hot"]
+        builtins = [*SEARCH_BUILTINS, *builtins]
     end = start + PAGE_SIZE
     # On the first page, since some clients read no other.
-    tools = [*map(tool_of, skills[start:end]), *(() if start else offered_builtins())]
+    tools = [*map(tool_of, skills[start:end]), *(() if start else builtins)]
     return types.ListToolsResult(
         tools=[types.Tool.model_validate(FORMAT.definition(tool)) for tool in tools],
         next_cursor=str(end) if end < len(skills) else None,

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
+from uuid import UUID
 
 from skillyard.calls.engine import Engine
 from skillyard.calls.records import Call
@@ -35,6 +36,7 @@ class Turn:
     request: Request
     traceparent: str | None = None
     is_resend: bool = False  # its built-in tools were counted the first time
+    route_id: UUID | None = None  # the search that led to its calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +48,7 @@ class ToolCall:
     id: str | None = None
     problem: str | None = None  # why it cannot be read as a call at all
     expects_text: bool = False  # its format sends arguments as a string
+    route_id: UUID | None = None
 
 
 @dataclass(frozen=True, slots=True)

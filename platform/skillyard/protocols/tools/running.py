@@ -7,6 +7,7 @@ from skillyard.calls.submissions import Submission
 from skillyard.errors import Code, Rejection
 from skillyard.protocols.tools.answers import answer_for
 from skillyard.protocols.tools.builtins import BUILTINS
+from skillyard.protocols.tools.offers import note_route
 from skillyard.protocols.tools.records import Answer, Builtin, ToolCall, Turn
 
 
@@ -29,7 +30,9 @@ async def start_tool(turn: Turn, asked: ToolCall, idempotency_key: str | None = 
         traceparent=turn.traceparent,
         expects_text=asked.expects_text,
     )
-    return await turn.engine.admission.admit(turn.key, turn.request, submission)
+    call = await turn.engine.admission.admit(turn.key, turn.request, submission)
+    await note_route(turn.engine, turn.key, asked.route_id or turn.route_id, call.id)
+    return call
 
 
 async def finish_tool(

@@ -23,7 +23,9 @@ embeddings = Table(
     metadata,
     required("model", Text, primary_key=True),
     required("version_id", BigInteger, ForeignKey("skill_versions.id", ondelete="CASCADE"), primary_key=True),
-    required("vector", LargeBinary),  # Empty if the model cannot read the skill's language.
+    # NULL while an orchestrator computes it, and empty if the model cannot read the skill.
+    Column("vector", LargeBinary),
+    moment("claimed_at", nullable=False),
 )
 
 routes = Table(

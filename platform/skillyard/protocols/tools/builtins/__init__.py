@@ -1,6 +1,6 @@
 """Tools that the orchestrator answers itself. Adding one is a file here and a line below."""
 
-from skillyard.protocols.tools.builtins import get_call, read_result
+from skillyard.protocols.tools.builtins import call_tool, get_call, read_result, search_tools
 from skillyard.protocols.tools.records import Builtin, Tool
 
 BUILTINS: dict[str, Builtin] = {
@@ -8,8 +8,12 @@ BUILTINS: dict[str, Builtin] = {
     for builtin in (
         get_call.BUILTIN,
         read_result.BUILTIN,
+        search_tools.BUILTIN,
+        call_tool.BUILTIN,
     )
 }
+# These stand in for the cold skills in a list that never changes.
+SEARCH_BUILTINS = (search_tools.BUILTIN.tool, call_tool.BUILTIN.tool)
 
 
 def offered_builtins() -> list[Tool]:

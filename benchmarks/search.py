@@ -1,0 +1,143 @@
+"""Search's recall and latency, through GET /v1/tools of a real orchestrator with default settings."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median, quantiles
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Annotated, Any
+
+import httpx
+import typer
+
+from benchmarks.report import describe_machine
+from skillyard.errors import SkillyardError
+from skillyard.search.cases import Case, read_cases
+from skillyard.search.evaluation import Outcome, summarise
+from skillyard.testing.cluster import Cluster, Servers
+
+SETS = {"bfcl": 92, "toole": 77, "toole+examples": 89, "acebench_zh": 91}  # With the least recall@5 allowed.
+MOST_MS = {1_400: 20, 10_000: 50}
+TIMED_QUERIES = 300
+
+Skill = dict[str, Any]
+
+
+def main(
+    data: Annotated[Path, typer.Option(help="A folder with bfcl/, toole/ and acebench_zh/.")],
+    queries: Annotated[str, typer.Option(help="The file of labelled queries in each.")] = "dev.jsonl",
+    recall: bool = True,
+    sizes: Annotated[list[int] | None, typer.Option("--size", help="Skills to time; 0 for none.")] = None,
+) -> None:
+    """Exits with 1 if a figure misses its bound."""
+    print(describe_machine(["skillyard", "onnxruntime"]))
+    held = []
+    with TemporaryDirectory() as directory, Servers(Path(directory, "servers")) as servers:
+        if recall:
+            print("\n| set | skills | queries | recall@1 | recall@5 | nDCG@5 | two in one, recall@5 | p50 |")
+            print("|---" * 8 + "|")
+            held += [_recall(servers, Path(directory), data, name, queries) for name in SETS]
+        if sizes := [size for size in sizes or MOST_MS if size]:
+            print("\n| skills | publish, each 1,000 | all vectors | p50 | p95 | p50, pinned and narrowed |")
+            print("|---" * 6 + "|")
+            held += [_latency(servers, Path(directory), data, size, queries) for size in sizes]
+    if not all(held):
+        sys.exit("A figure missed its bound.")
+
+
+def _recall(servers: Servers, directory: Path, data: Path, name: str, queries: str) -> bool:
+    folder = data / name.partition("+")[0]
+    skills, cases = _rows(folder / "skills.jsonl"), read_cases(folder / queries)
+    if "+" in name:
+        examples = {row["name"]: row["examples"] for row in _rows(folder / "examples.jsonl")}
+        skills = [{**skill, "examples": examples[skill["name"]]} for skill in skills]
+    joined = [
+        Case(f"{one.query} {other.query}", tuple({*one.expected, *other.expected}), one.line)
+        for one, other in zip(cases[:200], reversed(cases[len(cases) // 2 :]), strict=False)
+    ]
+    with _serving(servers, directory, skills) as (http, _, _):
+        outcomes, times = _ask(http, cases)
+        figures, double = summarise(outcomes), summarise(_ask(http, joined)[0])
+    scores = " | ".join(f"{figures[figure]:.1f}" for figure in ("recall@1", "recall@5", "ndcg@5"))
+    print(
+        f"| {name} | {len(skills):,} | {len(cases):,} | {scores} | {double['recall@5']:.1f} | {median(times):.1f} ms |"
+    )
+    return bool(figures["recall@5"] >= SETS[name])
+
+
+def _latency(servers: Servers, directory: Path, data: Path, size: int, queries: str) -> bool:
+    """English skills, since only they need vectors, repeated under new names, each with an action of its own."""
+    english = _rows(data / "bfcl/skills.jsonl") + _rows(data / "toole/skills.jsonl")
+    skills = [
+        {
+            **skill,
+            "name": f"{skill['name'][:56]}_{n}",
+            "execute": {"allowed_actions": [f"team{n % 4}.act{n}"]},
+        }
+        for n, skill in enumerate(islice(cycle(english), size))
+    ]
+    cases = read_cases(data / "bfcl" / queries)[:TIMED_QUERIES]
+    with _serving(servers, directory, skills) as (http, publishing, embedding):
+        times = _ask(http, cases)[1]
+        session = {
+            "pins": {skill["name"]: "1.0.0" for skill in skills[:10]},
+            "actions": ["team0.*", "team1.*"],
+        }
+        session_id = http.post("/v1/sessions", json=session).raise_for_status().json()["id"]
+        narrowed = median(_ask(http, cases, session_id=session_id)[1])
+    print(
+        f"| {size:,} | {publishing * 1000 / size:.1f} s | {embedding:.0f} s | {median(times):.1f} ms "
+        f"| {quantiles(times, n=20)[-1]:.1f} ms | {narrowed:.1f} ms |"
+    )
+    return max(median(times), narrowed) < MOST_MS.get(size, float("inf"))
+
+
+@contextmanager
+def _serving(
+    servers: Servers, directory: Path, skills: list[Skill]
+) -> Iterator[tuple[httpx.Client, float, float]]:
+    """A client, and the seconds that it took to publish and then to compute every vector."""
+    place = Path(mkdtemp(dir=directory))
+    for number, skill in enumerate(skills):
+        folder = place / f"part{number // 1000}" / str(number)
+        folder.mkdir(parents=True)
+        manifest = {"version": "1.0.0", "execute": {}, **skill}
+        (folder / "skill.yaml").write_text(json.dumps(manifest, ensure_ascii=False), encoding="utf-8")
+        (folder / "run.py").write_text("def run(ctx, **arguments):\n    return None\n")
+    with Cluster(servers, place / "cluster") as cluster:
+        cluster.start_orchestrator()
+        http, began = cluster.http(), time.perf_counter()
+        for part in sorted(place.glob("part*")):
+            cluster.publish(part)
+        published = time.perf_counter()
+        state = {"settled": False}
+        while not state["settled"]:
+            state = http.post("/v1/search", json={"query": "warm up", "wait": 30}).json()["search"]
+        if state["note"]:
+            raise SkillyardError(f"{state['note']}\n{cluster.parts[0].log()[-1000:]}")
+        yield http, published - began, time.perf_counter() - published
+
+
+def _ask(http: httpx.Client, cases: list[Case], **options: str) -> tuple[list[Outcome], list[float]]:
+    outcomes, milliseconds = [], []
+    for case in cases:
+        began = time.perf_counter()
+        answer = http.get("/v1/tools", params={"format": "anthropic", "query": case.query, **options})
+        milliseconds.append((time.perf_counter() - began) * 1000)
+        reply = answer.raise_for_status().json()
+        found = [tool["name"] for tool in reply["tools"] if not tool["name"].startswith("skillyard_")]
+        outcomes.append(Outcome(case, found, reply["search"]["mode"], reply["search"]["note"]))
+    return outcomes, milliseconds
+
+
+def _rows(path: Path) -> list[Skill]:
+    with path.open(encoding="utf-8-sig") as lines:
+        return [json.loads(line) for line in lines if line.strip()]
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,156 @@
+"""Commands that try a search, and measure searches against labelled queries."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from skillyard.cli.options import AsJson, Home, print_json
+from skillyard.cli.terminal import one_line
+from skillyard.errors import Invalid, SkillyardError
+from skillyard.jsonvalues import abridge, shorten, storable
+
+app = typer.Typer()
+
+Skills = Annotated[
+    Path | None, typer.Option("--skills", metavar="DIR", help="Search this folder of skills, with no stack.")
+]
+_SHOWN_MISSES = 50
+_WARM_UP_SECONDS = 900
+
+
+class Searcher(NamedTuple):
+    search: Callable[[str, int, str | None], dict[str, Any]]
+    names: Callable[[], list[str]]
+
+
+def _threshold(name: str, figure: str) -> Any:
+    return typer.Option(name, min=0, max=100, metavar="PERCENT", help=f"Fail if {figure} is lower.")
+
+
+@app.command()
+def search(
+    text: Annotated[list[str], typer.Argument(help="What a user might say.")],
+    limit: Annotated[int, typer.Option(min=1, max=100)] = 5,
+    category: Annotated[str | None, typer.Option(help="Only skills in this category.")] = None,
+    skills: Skills = None,
+    as_json: AsJson = False,
+    home: Home = None,
+) -> None:
+    """Show the skills that a message finds, with their scores."""
+    from skillyard.search.prose import sentences
+
+    if not (query := " ".join(text).strip()):
+        raise Invalid('There is nothing to search for. Try: skillyard search "will it rain tomorrow"')
+    with _searcher(skills, home) as searcher:
+        reply = searcher.search(query, limit, category)
+    if as_json:
+        print_json(reply)
+        return
+    width = max((len(one["skill"]) for one in reply["skills"]), default=0)
+    for one in reply["skills"]:
+        purpose = shorten(sentences(one["description"])[0], 100)
+        print(one_line(f"{one['score']:.3f}  {one['skill']:{width}}  {purpose}"))
+    if not reply["skills"]:
+        print("No skill matches.", file=sys.stderr)
+    if note := reply["search"]["note"]:
+        print(one_line(f"note: {note}"), file=sys.stderr)
+
+
+@app.command("eval")
+def evaluate(
+    file: Annotated[Path, typer.Argument(help="JSON Lines or CSV, with `query` and `expected`.")],
+    skills: Skills = None,
+    min_recall: Annotated[float | None, _threshold("--min-recall", "recall@5")] = None,
+    min_recall_at_1: Annotated[float | None, _threshold("--min-recall-at-1", "recall@1")] = None,
+    min_ndcg: Annotated[float | None, _threshold("--min-ndcg", "nDCG@5")] = None,
+    as_json: AsJson = False,
+    home: Home = None,
+) -> None:
+    """Measure recall@1, recall@5 and nDCG@5 on labelled queries, and show the misses."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from skillyard.search.cases import read_cases
+    from skillyard.search.evaluation import DEPTH, Outcome, summarise
+
+    floors = {"recall@1": min_recall_at_1, "recall@5": min_recall, "ndcg@5": min_ndcg}
+    for floor in floors.values():
+        # As a percentage, 0.9 would let everything pass.
+        if floor is not None and not (floor == 0 or floor > 1):
+            raise Invalid(f"Thresholds are percentages: for {floor:.0%}, write {floor * 100:g}.")
+    cases, outcomes, console = read_cases(file), [], Console(stderr=True)
+    with _searcher(skills, home) as searcher:
+        _warn_of_unknown({name for case in cases for name in case.expected}, searcher.names())
+        for case in track(
+            cases, "Searching", console=console, transient=True, disable=not console.is_terminal
+        ):
+            reply = searcher.search(case.query, DEPTH, None)
+            found = [one["skill"] for one in reply["skills"]]
+            outcomes.append(Outcome(case, found, reply["search"]["mode"], reply["search"]["note"]))
+    summary = summarise(outcomes)
+    (print_json if as_json else _print_summary)(summary)
+    shortfalls = [
+        f"{name} is {summary[name]:.2f}, below {floor:g}"
+        for name, floor in floors.items()
+        if floor and round(summary[name], 6) < floor
+    ]
+    if shortfalls:
+        raise SkillyardError(f"{'; '.join(shortfalls)}. Add `examples` to the skills that were missed.")
+
+
+@contextmanager
+def _searcher(folder: Path | None, home: Path | None) -> Iterator[Searcher]:
+    if folder:
+        from skillyard.packs import load_builds
+        from skillyard.search.offline import searching
+        from skillyard.settings import load_settings
+
+        settings = load_settings(home=home)
+        manifests = [build.manifest for build in load_builds(folder, settings)]
+        with searching(manifests, settings) as search:
+            yield Searcher(search, lambda: [one.name for one in manifests if one.exposure != "internal"])
+        return
+    from skillyard.client import Client
+
+    with Client(home=home, retry_seconds=10, timeout=120) as client:
+
+        def ask(query: str, limit: int, category: str | None) -> dict[str, Any]:
+            body = {"query": abridge(storable(query)), "limit": limit, "category": category, "wait": 5}
+            for turn in range(_WARM_UP_SECONDS // 5):
+                reply: dict[str, Any] = client.send("POST", "/v1/search", json=body)
+                if reply["search"]["settled"]:
+                    break
+                if turn == 0:
+                    print("Waiting for the embedding model and the skills' vectors...", file=sys.stderr)
+            return reply
+
+        yield Searcher(ask, lambda: [one["name"] for one in client.send("GET", "/v1/skills")["skills"]])
+
+
+def _warn_of_unknown(expected: set[str], names: list[str]) -> None:
+    for name in sorted(expected.difference(names))[:20]:
+        nearest = get_close_matches(name[:64], names, 1)
+        hint = f"; did you mean {nearest[0]}?" if nearest else "."
+        print(
+            one_line(f"warning: no skill is named {shorten(name, 64)!r}, so it is missed{hint}"),
+            file=sys.stderr,
+        )
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    misses = summary["misses"]
+    for miss in misses[:_SHOWN_MISSES]:
+        print(one_line(f"miss, line {miss['line']}: {shorten(' '.join(miss['query'].split()), 200)}"))
+        print(one_line(f"  expected  {', '.join(miss['expected'])}"))
+        print(one_line(f"  found     {', '.join(miss['found']) or 'nothing'}"))
+    if len(misses) > _SHOWN_MISSES:
+        print(f"and {len(misses) - _SHOWN_MISSES:,} more misses; --json lists them all")
+    figures = f"recall@1 {summary['recall@1']:.1f}  recall@5 {summary['recall@5']:.1f}  nDCG@5 {summary['ndcg@5']:.1f}"
+    print(f"{figures}  ({len(misses):,} missed of {summary['cases']:,})")
+    for note in summary["notes"]:
+        print(one_line(f"note, for {summary['lexical']:,} of the queries: {note}"), file=sys.stderr)

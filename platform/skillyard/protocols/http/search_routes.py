@@ -1,0 +1,84 @@
+"""Trying a search, and the routing log."""
+
+from typing import Annotated, Any
+from uuid import UUID
+
+from fastapi import APIRouter, Query, Request
+from pydantic import Field
+
+from skillyard.calls.requests import Scope
+from skillyard.protocols.http.access import Caller, Services, documents, read_body
+from skillyard.protocols.http.bodies import Label, Strict, Wait
+from skillyard.protocols.tools.offers import audience_of
+from skillyard.search import routes
+from skillyard.search.report import routing_report
+
+router = APIRouter(prefix="/v1", tags=["search"])
+
+
+class Trial(Strict):
+    query: str = Field(min_length=1)
+    limit: int = Field(5, ge=1, le=100)
+    category: Label | None = None
+    session_id: UUID | None = None
+    wait: Wait = Field(0, description="Seconds to wait for the model and the skills' vectors.")
+
+
+class Feedback(Strict):
+    correct: bool = Field(strict=True, description="Whether the search led to the right skills.")
+    expected: list[Label] | None = Field(None, max_length=20, description="The skills that were right.")
+    comment: str | None = Field(None, max_length=2000)
+
+
+@router.post("/search", openapi_extra=documents(Trial))
+async def try_search(http: Request, key: Caller, engine: Services) -> dict[str, Any]:
+    """The ranking with its scores, hot and cold skills alike. It is for people and tests, so it is not logged."""
+    key.require("call", "publish")
+    body = await read_body(http, Trial)
+    audience = audience_of(key, await engine.requests.for_scope(key, Scope(session_id=body.session_id)))
+    selection = await engine.search.select(
+        audience, body.query, limit=body.limit, category=body.category, with_hot=False, wait=body.wait
+    )
+    skills = [
+        {**one.summary, "description": one.resolved.skill.manifest.description} for one in selection.found
+    ]
+    return {"skills": skills, "search": selection.quality}
+
+
+@router.get("/routes")
+async def list_routes(
+    key: Caller,
+    engine: Services,
+    confirmed: Annotated[
+        bool, Query(description="Only those whose feedback names the right skills.")
+    ] = False,
+    before: Annotated[UUID | None, Query(description="The last id of the page before.")] = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+) -> dict[str, Any]:
+    """The caller's own searches, or all of them for an admin, newest first."""
+    return {"routes": await routes.recent(engine.database, key, limit, before, confirmed)}
+
+
+@router.get("/routes/report")
+async def report_on_routes(
+    key: Caller,
+    engine: Services,
+    days: Annotated[float, Query(gt=0, le=3650)] = 7,
+    limit: Annotated[int, Query(ge=1, le=1000, description="Rows in each list.")] = 20,
+) -> dict[str, Any]:
+    """Skills offered but never chosen, queries that led to no call, and pairs that get confused."""
+    return await routing_report(engine.database, caller=routes.visible_to(key), days=days, limit=limit)
+
+
+@router.get("/routes/{route_id}")
+async def get_route(route_id: UUID, key: Caller, engine: Services) -> dict[str, Any]:
+    return await routes.get(engine.database, key, route_id)
+
+
+@router.post("/routes/{route_id}/feedback", openapi_extra=documents(Feedback))
+async def give_feedback(route_id: UUID, http: Request, key: Caller, engine: Services) -> dict[str, Any]:
+    key.require("call")
+    body = await read_body(http, Feedback)
+    return await routes.give_feedback(
+        engine.database, key, route_id, body.correct, body.expected, body.comment
+    )

@@ -1,0 +1,99 @@
+"""Labelled queries, from JSON Lines, JSON or CSV as editors and spreadsheets save them."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from skillyard.errors import Invalid, TooLarge
+
+MAX_BYTES = 32 * 1024 * 1024
+_SHAPE = 'like {"query": "will it rain", "expected": ["get_weather"]}'
+_BETWEEN_NAMES = re.compile(r"""[\s,;|，；、\[\]"']+""")
+
+
+@dataclass(frozen=True)
+class Case:
+    query: str
+    expected: tuple[str, ...]
+    line: int
+
+
+def read_cases(path: Path) -> list[Case]:
+    text = _text_of(path)
+    rows = _json_rows(path, text) if text.lstrip()[:1] in ("{", "[") else _csv_rows(path, text)
+    if cases := [_case(path, line, row) for line, row in rows]:
+        return cases
+    raise Invalid(f"{path} holds no cases. Write one a line, {_SHAPE}.")
+
+
+def _text_of(path: Path) -> str:
+    advice = f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as CSV UTF-8)."
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise TooLarge(f"{path} is larger than {MAX_BYTES:,} bytes. Split it.")
+        text = content.decode("utf-8-sig")
+    except OSError as error:
+        raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise Invalid(advice) from None
+    if "\0" in text:
+        raise Invalid(advice)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Objects one after another, however they are laid out, or a list of them."""
+    decoder, gap = json.JSONDecoder(), re.compile(r"[\s,\[\]\ufeff]*")
+    position, counted, line = 0, 0, 1
+    while (match := gap.match(text, position)) and (start := match.end()) < len(text):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            row, position = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "it is too large to read")
+            raise Invalid(f"{path}:{line}: not JSON ({cause}). Write each case {_SHAPE}.") from None
+        yield line, row
+
+
+def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    lines = io.StringIO(text)
+    heading = next((line for line in text.split("\n") if "query" in line.lower()), "")
+    reader = csv.reader(lines, delimiter=max(",;\t", key=heading.count), skipinitialspace=True, strict=True)
+    columns: list[str] = []
+    try:
+        for cells in reader:
+            if not "".join(cells).strip() or (not columns and cells[0].startswith("sep=")):
+                continue
+            if not columns:
+                columns = [cell.strip().lower() for cell in cells]
+                if columns.count("query") != 1 or columns.count("expected") != 1:
+                    raise Invalid(
+                        f"{path}:{reader.line_num}: the first row needs the headings query and expected, once each."
+                    )
+            elif "".join(cells[len(columns) :]).strip():
+                raise Invalid(
+                    f"{path}:{reader.line_num}: more cells than headings. Put text that holds a comma in quotes."
+                )
+            else:
+                yield reader.line_num, dict(zip(columns, cells, strict=False))
+    except csv.Error as error:
+        raise Invalid(f"{path}:{reader.line_num}: not CSV ({error}). Check its quotes.") from None
+
+
+def _case(path: Path, line: int, row: Any) -> Case:
+    query, expected = (row.get("query"), row.get("expected")) if isinstance(row, dict) else (None, None)
+    names = _BETWEEN_NAMES.split(expected) if isinstance(expected, str) else expected
+    if not (isinstance(query, str) and query.strip()):
+        raise Invalid(f"{path}:{line}: query is missing or empty. It is what a user would say.")
+    if not (
+        isinstance(names, list) and all(isinstance(name, str) for name in names) and "".join(names).strip()
+    ):
+        raise Invalid(f"{path}:{line}: expected needs the name of a skill, or a list of names.")
+    return Case(query.strip(), tuple(dict.fromkeys(filter(None, map(str.strip, names)))), line)

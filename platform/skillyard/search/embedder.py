@@ -1,0 +1,129 @@
+"""Keeps a model loaded and the library's vectors complete, in the background. Its failures stop nothing."""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+
+from skillyard.errors import Unavailable
+from skillyard.search import vectors
+from skillyard.search.documents import Document
+from skillyard.search.index import Query, Vector
+from skillyard.search.library import Library
+from skillyard.search.models import Model, ModelFailed, TextRefused, open_model
+from skillyard.search.selection import FAILED, LOADING, NO_MODEL, UNREAD
+from skillyard.settings import Settings
+from skillyard.store.database import Database
+
+_BATCH = 16
+_READ_AT_ONCE = 2_000
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1, 60
+
+log = structlog.get_logger()
+
+
+class Embedder:
+    def __init__(self, settings: Settings, database: Database, library: Library) -> None:
+        self._settings = settings
+        self._database = database
+        self._library = library
+        self._model: Model | None = None
+        self._problem: str | None = NO_MODEL if settings.embedding_model == "none" else LOADING
+        self._seen = 0
+        self._missing: dict[int, int] = {}  # Slots, by version id.
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+
+    @property
+    def pending(self) -> int:
+        """How many versions have yet to get their vector."""
+        return len(self._missing) + len(self._library.versions) - self._seen
+
+    @property
+    def is_catching_up(self) -> bool:
+        return self._problem == LOADING or (self._problem is None and self.pending > 0)
+
+    async def query(self, texts: list[str]) -> tuple[Query, str | None]:
+        """With vectors, or else with the reason why it has none."""
+        words_only = Query(texts, [None] * len(texts))
+        if self._problem or not self._model:
+            return words_only, self._problem
+        try:
+            async with asyncio.timeout(self._settings.embedding_timeout_seconds):
+                query = await self._model.query(texts)
+        except TextRefused:
+            return words_only, "The embedding model refused this query"
+        except (ModelFailed, TimeoutError) as error:
+            self.fail(error)  # So only this search has waited for it.
+            return words_only, FAILED
+        return (words_only, UNREAD) if query.vectors[0] is None else (query, None)
+
+    async def run(self) -> None:
+        if self._problem == NO_MODEL:
+            return
+        try:
+            while True:
+                try:
+                    await self._catch_up(await self._working_model())
+                except Unavailable:
+                    await asyncio.sleep(1)
+                except (ModelFailed, TimeoutError) as error:
+                    self.fail(error)
+                await self._rest()
+        finally:
+            if self._model:
+                await self._model.close()
+
+    async def _working_model(self) -> Model:
+        if self._model is None:
+            self._model = await open_model(self._settings)
+        if self._problem:
+            async with asyncio.timeout(self._settings.embedding_timeout_seconds):
+                await self._model.embed(["hello"])
+            self._problem = None
+            log.info("embedding_model_ready", model=self._model.key)
+        return self._model
+
+    async def _rest(self) -> None:
+        if not self._problem:
+            self._retry_seconds = _FIRST_RETRY_SECONDS
+            await asyncio.sleep(0.25 if self._missing else 0.05)
+        if self._problem:
+            await asyncio.sleep(self._retry_seconds)
+            self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
+
+    def fail(self, error: Exception) -> None:
+        if self._problem != FAILED:
+            log.warning("embedding_model_failed", cause=str(error) or "it answered too slowly")
+        self._problem = FAILED
+
+    async def _catch_up(self, model: Model) -> None:
+        versions = self._library.versions
+        self._missing |= {versions[slot].id: slot for slot in range(self._seen, len(versions))}
+        self._seen = len(versions)
+        for some in _batches(list(self._missing), _READ_AT_ONCE):
+            await self._take(await vectors.stored(self._database, model.key, some))
+        for some in _batches(list(self._missing), _BATCH):
+            if claimed := await vectors.claim(self._database, model.key, some):
+                await self._compute(model, sorted(claimed))
+
+    async def _compute(self, model: Model, version_ids: list[int]) -> None:
+        manifests = [self._library.versions[self._missing[id]].manifest for id in version_ids]
+        try:
+            documents = await asyncio.to_thread(lambda: [Document.of(manifest) for manifest in manifests])
+            computed = dict(zip(version_ids, await model.skills(documents), strict=True))
+        except (ModelFailed, asyncio.CancelledError):
+            with suppress(Unavailable):
+                await vectors.release(self._database, model.key, version_ids)
+            raise
+        await vectors.store(self._database, model.key, computed)
+        await self._take(computed)
+
+    async def _take(self, found: dict[int, Vector | None]) -> None:
+        if by_slot := {self._missing[id]: vector for id, vector in found.items() if vector is not None}:
+            await asyncio.to_thread(self._library.index.set_vectors, by_slot)
+        for version_id in found:
+            del self._missing[version_id]
+
+
+def _batches(items: list[int], size: int) -> list[list[int]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

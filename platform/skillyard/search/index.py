@@ -1,0 +1,144 @@
+"""Ranks skills for a query, by their words and by their vectors. Each version has a slot, for good."""
+
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skillyard.registry.manifest import Manifest
+from skillyard.search.documents import Document
+from skillyard.search.lexical import Lexicon, Mask, Scores
+
+T = TypeVar("T", bound=np.generic)
+Vector = Scores
+
+# BM25 adds at most this much to a cosine, and half of it when the best match scores _HALF_TRUST.
+# A query that matches only one common word is thereby left to the vectors.
+_LEXICAL_WEIGHT = 0.6
+_HALF_TRUST = 8.0
+# The query's vector is drawn toward its best matches, which brings in their near relatives.
+_FEEDBACK_SKILLS = 3
+_FEEDBACK_WEIGHT = 0.3
+# A clause's best match is placed third or better if it scores this share of the whole query's best.
+_CLAUSE_SHARE = 0.7
+_IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9]*(?:[_-][A-Za-z0-9]+)+|[a-z]+(?:[A-Z][a-z0-9]+)+")
+
+
+@dataclass(frozen=True)
+class Query:
+    texts: list[str]  # The whole, then its parts.
+    vectors: Sequence[Vector | None]
+    scale: float = 1.0  # Brings the model's cosines to the spread that the weights here were set for.
+
+
+class Index:
+    """Safe to use from several threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lexicon = Lexicon()
+        self._named: dict[str, list[int]] = {}
+        self._size = 0
+        self._vectors: Scores = np.zeros((0, 0), np.float32)
+        self._embedded: Mask = np.zeros(0, bool)
+
+    def add(self, manifests: Sequence[Manifest]) -> range:
+        """Their slots."""
+        each = [Document.of(manifest).term_weights() for manifest in manifests]
+        with self._lock:
+            for manifest, weights in zip(manifests, each, strict=True):
+                self._lexicon.add(weights)
+                self._named.setdefault(manifest.name.lower(), []).append(self._size)
+                self._size += 1
+            return range(self._size - len(manifests), self._size)
+
+    def set_vectors(self, vectors: Mapping[int, Vector]) -> None:
+        with self._lock:
+            for slot, vector in vectors.items():
+                if slot >= len(self._vectors):
+                    room = self._size + self._size // 4
+                    grown = np.zeros((room, len(vector)), np.float32)
+                    grown[: len(self._vectors), : self._vectors.shape[1]] = self._vectors
+                    self._vectors, self._embedded = grown, fitted(self._embedded, room)
+                self._vectors[slot], self._embedded[slot] = vector, True
+
+    def scores(self, query: Query, in_view: Mask) -> Scores:
+        """Above 0 for each skill in view that has anything to do with the query."""
+        with self._lock:
+            in_view = fitted(in_view, self._size)
+            if not in_view.any():
+                return np.zeros(self._size, np.float32)
+            lexical = self._lexicon.scores(query.texts, in_view)
+            lexical *= _LEXICAL_WEIGHT / (lexical.max(axis=1, keepdims=True) + _HALF_TRUST)
+            embedded = fitted(self._embedded, self._size) & in_view
+            whole, *parts = (
+                self._fuse(words, vector, query.scale, embedded, feedback=row == 0)
+                for row, (words, vector) in enumerate(zip(lexical, query.vectors, strict=True))
+            )
+            _promote(whole, parts)
+            for name in {query.texts[0].strip(), *_IDENTIFIER.findall(query.texts[0])}:
+                whole[self._named.get(name.lower(), [])] += 1
+            return whole * in_view
+
+    def rank(self, query: Query, in_view: Mask, hot: Mask, limit: int) -> list[tuple[int, float]]:
+        """Slots and scores, best first: all the hot ones in view, and the best `limit` of the others."""
+        scores = self.scores(query, in_view)[: len(in_view)]
+        cold = in_view & ~hot
+        # Where all of them fit there is nothing to choose, and one that shares no word may still be right.
+        chosen = np.flatnonzero(cold).tolist() if cold.sum() <= limit else best(scores * cold, limit)
+        slots = [*np.flatnonzero(in_view & hot).tolist(), *chosen]
+        return [(slot, float(scores[slot])) for slot in sorted(slots, key=lambda slot: -scores[slot])]
+
+    def _fuse(
+        self, words: Scores, vector: Vector | None, scale: float, embedded: Mask, *, feedback: bool
+    ) -> Scores:
+        if vector is None or not embedded.any():
+            return words
+        scores = words + self._closeness(vector, scale, words, embedded)
+        if feedback:
+            leaders = best(scores * embedded, _FEEDBACK_SKILLS)
+            vector = vector + _FEEDBACK_WEIGHT * self._vectors[leaders].mean(axis=0)
+            scores = words + self._closeness(vector / np.linalg.norm(vector), scale, words, embedded)
+        return scores
+
+    def _closeness(self, vector: Vector, scale: float, words: Scores, embedded: Mask) -> Scores:
+        # Not a matrix product, for which BLAS would start threads that spin on a busy machine.
+        cosines = fitted(np.vecdot(self._vectors[: self._size], vector), self._size)
+        closeness: Scores = (cosines - cosines[embedded].min()) * np.float32(scale) * embedded
+        closeness[embedded] += 1e-4
+        # A skill with no vector, being new or in a language that the model cannot read, would lose to
+        # every other. It is taken to be as close as its rank by words suggests.
+        if (unembedded := np.flatnonzero((words > 0) & ~embedded)).size:
+            ranks = np.searchsorted(np.sort(-words), -words[unembedded])
+            typical = np.sort(closeness[embedded])[::-1]
+            closeness[unembedded] = typical[np.minimum(ranks, len(typical) - 1)]
+        return closeness
+
+
+def best(scores: Scores, count: int) -> list[int]:
+    """The slots of the highest scores above 0, best first."""
+    slots = np.flatnonzero(scores > 0)
+    if len(slots) > count:
+        slots = slots[scores[slots] >= np.partition(scores[slots], -count)[-count]]
+    return [int(slot) for slot in slots[np.argsort(-scores[slots], kind="stable")[:count]]]
+
+
+def fitted(values: NDArray[T], size: int) -> NDArray[T]:
+    """A copy, cut or filled with zeros to `size`."""
+    copy = np.zeros(size, values.dtype)
+    copy[: len(values)] = values[:size]
+    return copy
+
+
+def _promote(whole: Scores, parts: list[Scores]) -> None:
+    """Keeps the near-duplicates of one request in a message from crowding out another request."""
+    if parts and (leaders := best(whole, 3)):
+        top, third = whole[leaders[0]], whole[leaders[-1]]
+        for part in parts:
+            winner = part.argmax()
+            if part[winner] >= _CLAUSE_SHARE * top:
+                whole[winner] = max(whole[winner], third * 1.001)

@@ -1,0 +1,137 @@
+"""Which of the index's slots an audience may be offered. A new revision costs only what changed in it."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
+
+from skillyard.keys import ungranted
+from skillyard.registry.catalog import Catalog, Pin, Resolved, SkillVersion
+from skillyard.search.audience import Audience
+from skillyard.search.index import Index, fitted
+from skillyard.search.lexical import Mask
+
+_CHUNK = 500
+
+
+@dataclass
+class Shelf:
+    """The versions that one pin resolves to."""
+
+    revision: int = 0
+    skills: dict[str, Resolved] = field(default_factory=dict)
+    # By slot: 0 if it is not on this shelf, or else the number of the set of actions that it needs.
+    needs: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    in_rollout: frozenset[str] = frozenset()
+
+
+class Library:
+    def __init__(self, catalog: Catalog) -> None:
+        self.index = Index()
+        self.versions: list[SkillVersion] = []  # By slot.
+        self._catalog = catalog
+        self._slots: dict[int, int] = {}
+        self._hot: list[int] = []
+        self._categories: dict[str | None, list[int]] = {}
+        self._action_sets: dict[frozenset[str], int] = {}
+        self._granted: LRUCache[object, Mask] = LRUCache(1_000)
+        self._shelves: LRUCache[int, Shelf] = LRUCache(64)
+        self._building, self._indexing = asyncio.Lock(), asyncio.Lock()
+
+    async def shelf(self, pin: Pin) -> Shelf:
+        common = self._shelves.get(pin.revision) or await self._build(pin.revision)
+        own = common.in_rollout.union(pin.versions)
+        return await self._revised(common, own, pin) if own else common
+
+    async def in_view(self, shelf: Shelf, audience: Audience, category: str | None) -> Mask:
+        granted = await self._granted_sets(audience.key.actions, shelf) & await self._granted_sets(
+            audience.actions, shelf
+        )
+        mask: Mask = granted[shelf.needs]
+        for name in self._catalog.disabled & shelf.skills.keys():
+            mask[self._slots[shelf.skills[name].skill.id]] = False
+        if category is not None:
+            mask &= _mask_of(self._categories.get(category, []), len(mask))
+        return mask
+
+    def hot(self, size: int) -> Mask:
+        return _mask_of(self._hot, size)
+
+    async def _granted_sets(self, globs: Iterable[str] | None, shelf: Shelf) -> Mask:
+        """By the number of a set of actions, whether the globs grant all of it."""
+        size = int(shelf.needs.max(initial=0)) + 1
+        if globs is None:
+            return np.arange(size) > 0
+        known = self._granted.get(patterns := tuple(globs), np.zeros(1, bool))
+        if len(known) < size:
+            new = list(islice(self._action_sets, len(known) - 1, None))
+            verdicts = await asyncio.to_thread(lambda: [not ungranted(actions, patterns) for actions in new])
+            known = self._granted[patterns] = np.concatenate([known, verdicts])
+        return known[:size]
+
+    async def _build(self, revision: int) -> Shelf:
+        if revision > self._catalog.revision:
+            await self._catalog.refresh()
+        async with self._building:
+            if shelf := self._shelves.get(revision):
+                return shelf
+            near = min(self._shelves.values(), key=lambda one: abs(one.revision - revision), default=Shelf())
+            low, high = sorted((near.revision, revision))
+            changed = {
+                name: timeline.release_at(revision)
+                for name, timeline in self._catalog.index.timelines.items()
+                if timeline.revisions
+                and timeline.revisions[-1] > low
+                and any(low < one <= high for one in timeline.revisions)
+            }
+            shelf = await self._revised(near, changed, Pin(revision))
+            shelf.in_rollout = near.in_rollout.difference(changed).union(
+                name for name, release in changed.items() if release.candidate
+            )
+            self._shelves[revision] = shelf
+            return shelf
+
+    async def _revised(self, base: Shelf, changed: Iterable[str], pin: Pin) -> Shelf:
+        """A copy, with these skills resolved anew, and those that use them, since they need their actions."""
+        registry, names = self._catalog.index, self._catalog.index.with_users(changed)
+        found: list[Resolved] = []
+        for start in range(0, len(names), _CHUNK):
+            chosen = (registry.choose(name, pin) for name in names[start : start + _CHUNK])
+            some = await self._catalog.expand([one for one in chosen if one and not one.internal], pin)
+            await self._add([resolved.skill for resolved in some])
+            found += some
+        shelf = Shelf(pin.revision, base.skills.copy(), fitted(base.needs, len(self.versions)))
+        for name in names:
+            if before := shelf.skills.pop(name, None):
+                shelf.needs[self._slots[before.skill.id]] = 0
+        for resolved in found:
+            shelf.skills[resolved.skill.name] = resolved
+            number = self._action_sets.setdefault(resolved.actions, len(self._action_sets) + 1)
+            shelf.needs[self._slots[resolved.skill.id]] = number
+        return shelf
+
+    async def _add(self, skills: list[SkillVersion]) -> None:
+        if any(skill.id not in self._slots for skill in skills):
+            # Shielded, because a caller that left halfway would put the slots here out of step with the index's.
+            await asyncio.shield(self._add_new(skills))
+
+    async def _add_new(self, skills: list[SkillVersion]) -> None:
+        async with self._indexing:
+            new = [skill for skill in skills if skill.id not in self._slots]
+            slots = await asyncio.to_thread(self.index.add, [skill.manifest for skill in new])
+            for slot, skill in zip(slots, new, strict=True):
+                self.versions.append(skill)
+                self._slots[skill.id] = slot
+                self._categories.setdefault(skill.manifest.category, []).append(slot)
+                if skill.manifest.exposure == "hot":
+                    self._hot.append(slot)
+
+
+def _mask_of(slots: list[int], size: int) -> Mask:
+    mask = np.zeros(max([size, *slots[-1:]]) + 1, bool)
+    mask[slots] = True
+    return mask[:size]

@@ -1,0 +1,103 @@
+"""A sentence-embedding model in ONNX, from a folder or from the Hugging Face hub."""
+
+import asyncio
+import hashlib
+import json
+import os
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+
+import numpy as np
+
+from skillyard.search.lexical import Scores
+from skillyard.search.models.encoder import ModelFailed
+
+_WEIGHTS = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
+_TOKENIZER = "tokenizer.json"
+_POOLING = "1_Pooling/config.json"
+_MAX_TOKENS = 256
+
+
+class LocalEncoder:
+    def __init__(self, folder: Path) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+        import tokenizers
+
+        weights = _weights_in(folder)
+        if weights is None:
+            raise ModelFailed(f"{folder} needs {_TOKENIZER} and one of {', '.join(_WEIGHTS)}")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = 3
+        self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
+        self._inputs = [one.name for one in self._session.get_inputs()]
+        outputs = [one.name for one in self._session.get_outputs()]
+        self._output = "sentence_embedding" if "sentence_embedding" in outputs else outputs[0]
+        self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / _TOKENIZER)).compile()
+        self._truncation = tokenizers.Truncation(_MAX_TOKENS)
+        pooling = json.loads((folder / _POOLING).read_bytes()) if (folder / _POOLING).exists() else {}
+        self._pools_first = bool(pooling.get("pooling_mode_cls_token"))
+        with weights.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+        digest.update((folder / _TOKENIZER).read_bytes() + bytes([self._pools_first]))
+        self.identity = f"onnx:{digest.hexdigest()[:24]}"
+
+    async def encode(self, texts: list[str]) -> Scores:
+        # One at a time: in a batch, quantised layers would make a text's vector depend on its neighbours.
+        return await asyncio.to_thread(lambda: np.array([self._encode(text) for text in texts], np.float32))
+
+    async def close(self) -> None:
+        pass
+
+    def _encode(self, text: str) -> Scores:
+        ids = np.array(
+            [self._tokenizer.encode(text, padding=None, truncation=self._truncation).ids], np.int64
+        )
+        known = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        output: Scores = self._session.run([self._output], {name: known[name] for name in self._inputs})[0][0]
+        if output.ndim == 2:
+            output = output[0] if self._pools_first else output.mean(axis=0)
+        return output
+
+
+async def load(name: str) -> LocalEncoder:
+    """In a daemon thread, so that a stalled download cannot hold up the process's exit."""
+    loaded: Future[LocalEncoder] = Future()
+    loaded.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            loaded.set_result(LocalEncoder(_folder(name)))
+        except Exception as error:  # The hub's, the tokenizer's and the runtime's errors share no other base.
+            loaded.set_exception(ModelFailed(f"{name} could not be loaded: {error}"))
+
+    threading.Thread(target=run, name="load-model", daemon=True).start()
+    return await asyncio.wrap_future(loaded)
+
+
+def _folder(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if name.startswith(("/", ".", "~")):
+        raise ModelFailed("there is no such folder")
+    from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
+
+    # The tokenizer is fetched last, so a folder that has it is whole, and the hub need not be asked.
+    cached = try_to_load_from_cache(name, _TOKENIZER)
+    if isinstance(cached, str) and _weights_in(Path(cached).parent):
+        return Path(cached).parent
+    files = {file.rfilename for file in HfApi().model_info(name, timeout=30).siblings or ()}
+    weights = next((file for file in _WEIGHTS if file in files), None)
+    if weights is None or _TOKENIZER not in files:
+        raise ModelFailed(f"it needs {_TOKENIZER} and one of {', '.join(_WEIGHTS)}")
+    for file in files & {weights, f"{weights}_data", _POOLING}:
+        hf_hub_download(name, file)
+    return Path(hf_hub_download(name, _TOKENIZER)).parent
+
+
+def _weights_in(folder: Path) -> Path | None:
+    present = (folder / file for file in _WEIGHTS if (folder / file).exists())
+    return next(present, None) if (folder / _TOKENIZER).exists() else None

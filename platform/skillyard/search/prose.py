@@ -1,0 +1,48 @@
+"""Sentences in English and Chinese, and what a description's sentences are for."""
+
+import re
+
+# A full stop ends no sentence after an abbreviation or an initial. Quotations are matched to be skipped.
+_QUOTED_OR_END = re.compile(
+    r"""(?P<quoted>"[^"\n]{0,200}[^"\n.?!]"|“[^”\n]{0,200}”|「[^」\n]{0,200}」)
+    | (?<!\be\.g)(?<!\bi\.e)(?<!\betc)(?<!\bvs)(?<!\b[A-Z])(?<!\bMr)(?<!\bDr)\.["')]?(?=\s)
+    | [?!]["')]?(?=\s) | [。？！；] | \n(?=\s*\n|\s*[-*•]\s)""",
+    re.VERBOSE,
+)
+_EXCLUSION = re.compile(
+    r"\bnot (?:(?:meant|intended|suitable|to be used|used) )?for\b|^\W*not (?:when|if|to)\b"
+    r"|\b(?:do not|don['’]t|never|must not|should not) (?:be )?(?:use|call|invoke)"
+    r"|\buse \S+ instead\b|不适用|不适合|不用于|不能用于|不可用于|不要用|不要使用|不要调用|请勿|勿用",
+    re.IGNORECASE,
+)
+_CLAUSE_END = re.compile(r"[,;，；(（]|\bbut\b")
+
+
+def sentences(text: str) -> list[str]:
+    ends = [match.end() for match in _QUOTED_OR_END.finditer(text) if not match["quoted"]]
+    pieces = (text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True))
+    return [" ".join(words) for piece in pieces if (words := piece.split())]
+
+
+def excludes(sentence: str) -> bool:
+    """Whether it says when not to use a skill."""
+    return _EXCLUSION.search(sentence) is not None
+
+
+def essence(description: str) -> str:
+    """The first sentence, and those that say what the skill is not for."""
+    first, *rest = sentences(description) or [""]
+    return " ".join([first, *filter(excludes, rest)])
+
+
+def without_exclusions(description: str) -> str:
+    """What to search in: "not for reminders" must not make a skill match a request for a reminder."""
+    kept: list[str] = []
+    for sentence in sentences(description):
+        if match := _EXCLUSION.search(sentence):
+            clause_ends = [end.start() for end in _CLAUSE_END.finditer(sentence, 0, match.start())]
+            whole = not kept and match.start() > 0
+            sentence = sentence[: clause_ends[-1]] if clause_ends and not kept else sentence if whole else ""
+        if sentence:
+            kept.append(sentence)
+    return " ".join(kept)

@@ -1,0 +1,44 @@
+"""What a search found."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from skillyard.registry.catalog import Resolved
+from skillyard.registry.manifest import Manifest
+
+NO_MODEL = "No embedding model is set"
+LOADING = "The embedding model is still loading"
+FAILED = "The embedding model is unavailable (the orchestrator's log says why)"
+UNREAD = "The embedding model cannot read this query's language"
+
+
+def lexical_note(reason: str) -> str:
+    return f"{reason}, so skills were ranked by their words alone."
+
+
+def summary(manifest: Manifest, score: float) -> dict[str, Any]:
+    hot = manifest.exposure == "hot"
+    return {"skill": manifest.name, "version": manifest.version, "score": round(score, 4), "hot": hot}
+
+
+@dataclass(frozen=True)
+class Found:
+    resolved: Resolved
+    score: float
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return summary(self.resolved.skill.manifest, self.score)
+
+
+@dataclass(frozen=True)
+class Selection:
+    query: str
+    found: list[Found]  # Best first.
+    mode: Literal["hybrid", "lexical"]
+    note: str | None  # Why the ranking is less than it could be.
+    is_settled: bool  # False while it may improve by itself.
+
+    @property
+    def quality(self) -> dict[str, Any]:
+        return {"mode": self.mode, "note": self.note, "settled": self.is_settled}

@@ -1,0 +1,94 @@
+"""An orchestrator's search. It does nothing, and loads nothing, until the installation uses it."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import structlog
+
+from skillyard.errors import Unavailable
+from skillyard.jsonvalues import abridge, storable
+from skillyard.registry.catalog import FOLLOW_SECONDS, Catalog, Pin
+from skillyard.search import queries
+from skillyard.search.audience import Audience
+from skillyard.search.embedder import Embedder
+from skillyard.search.library import Library
+from skillyard.search.selection import Found, Selection, lexical_note
+from skillyard.settings import Settings
+from skillyard.store.database import Database, until_available
+
+# For this long after the model is first wanted, or new skills arrive, searches wait for their vectors.
+_FIRST_PATIENCE_SECONDS = 3
+_PATIENCE_SECONDS = 0.25
+
+log = structlog.get_logger()
+
+
+class Search:
+    def __init__(self, settings: Settings, database: Database, catalog: Catalog) -> None:
+        self._database = database
+        self._catalog = catalog
+        self._library = Library(catalog)
+        self._embedder = Embedder(settings, database, self._library)
+        self._wanted = asyncio.Event()
+        self._patient_until = 0.0
+        self._waited_for = 0
+
+    async def select(
+        self,
+        audience: Audience,
+        text: str,
+        *,
+        limit: int,
+        category: str | None = None,
+        with_hot: bool = True,
+        wait: float = 0,
+    ) -> Selection:
+        """The hot skills and the best `limit` others or, without `with_hot`, the best `limit` of any kind."""
+        self._want()
+        library, text = self._library, abridge(storable(text.strip()))
+        shelf = await library.shelf(audience.pin)
+        await self._let_vectors_arrive(wait)
+        query, reason = await self._embedder.query([text, *queries.parts(text)])
+        in_view = await library.in_view(shelf, audience, category)
+        hot = library.hot(len(in_view)) & with_hot
+        ranked = await asyncio.to_thread(library.index.rank, query, in_view, hot, limit)
+        found = [Found(shelf.skills[library.versions[slot].name], score) for slot, score in ranked]
+        is_settled = not self._embedder.is_catching_up
+        if reason:
+            return Selection(text, found, "lexical", lexical_note(reason), is_settled)
+        note = None if is_settled else "Some skills have no vector yet, and were ranked by their words alone."
+        return Selection(text, found, "hybrid", note, is_settled)
+
+    async def run(self) -> None:
+        """Where searches are being made, a restarted orchestrator gets ready before its first one."""
+        sql = "SELECT FROM routes WHERE created_at > now() - interval '1 day' LIMIT 1"
+        if await until_available(lambda: self._database.fetch(sql)):
+            self._want()
+        await self._wanted.wait()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._embed())
+            while True:
+                with suppress(Unavailable):
+                    await self._library.shelf(Pin(self._catalog.revision))
+                await asyncio.sleep(FOLLOW_SECONDS)
+
+    async def _embed(self) -> None:
+        try:
+            await self._embedder.run()
+        except Exception as error:  # Calls must go on, whatever a model does.
+            log.exception("embedding_stopped")
+            self._embedder.fail(error)
+
+    def _want(self) -> None:
+        if not self._wanted.is_set():
+            self._patient_until = time.monotonic() + _FIRST_PATIENCE_SECONDS
+            self._wanted.set()
+
+    async def _let_vectors_arrive(self, wait: float) -> None:
+        now = time.monotonic()
+        if self._waited_for < (indexed := len(self._library.versions)):
+            self._waited_for, self._patient_until = indexed, max(self._patient_until, now + _PATIENCE_SECONDS)
+        until = max(self._patient_until, now + wait)
+        while self._embedder.is_catching_up and time.monotonic() < until:
+            await asyncio.sleep(0.01)
