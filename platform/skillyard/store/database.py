@@ -112,7 +112,8 @@ _CONNECTION_OPTIONS: dict[str, Any] = {
     "keepalives_interval": 5,
     "keepalives_count": 3,
     # A frozen process must not keep its row locks, which would stop others from recovering its calls.
-    "options": "-c search_path=skillyard -c timezone=UTC -c idle_in_transaction_session_timeout=5s",
+    # Compiling a query over the statistics would take longer than running it.
+    "options": "-c search_path=skillyard -c timezone=UTC -c idle_in_transaction_session_timeout=5s -c jit=off",
 }
 
 
