@@ -81,11 +81,12 @@ def test_text_and_media_come_back_as_they_are(act):
     assert json.loads(act("draw").result) == Image(b"\0\0\0", "image/png")
 
 
-def test_progress_is_passed_on(act):
+def test_progress_is_passed_on_while_the_tool_works(act, folder):
     heard = []
 
     async def answer(request):
         heard.append(request)
+        (folder / "heard").touch()
         return {"value": None}
 
     act("work", answer=answer)

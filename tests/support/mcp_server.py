@@ -60,6 +60,8 @@ def call(params):
         case "work":
             progress = {"progressToken": params["_meta"]["progressToken"], "progress": 1, "total": 2}
             send(method="notifications/progress", params=progress | {"message": "half"})
+            while not os.path.exists(os.path.join(sys.argv[1], "heard")):
+                time.sleep(0.01)
     state = {"pid": os.getpid(), "token": os.environ.get("NOTES_TOKEN"), "tool": params["name"], **arguments}
     return text("See the structured content.", structuredContent=state)
 
