@@ -9,8 +9,9 @@ from skillyard.calls import arguments, lookups, transitions, undos, unwinding
 from skillyard.calls.edits import Edit, editing
 from skillyard.calls.policies import approval
 from skillyard.calls.records import Call, Error, Outcome, Status, Undoing
-from skillyard.calls.secrets import Scrubber, Sealed, unmask
-from skillyard.calls.submissions import Submission
+from skillyard.calls.secrets import Scrubber, Sealed
+from skillyard.calls.submissions import Submission, encode_arguments
+from skillyard.calls.unmasking import unmask
 from skillyard.errors import Code, Conflict, Forbidden, Invalid, Rejection
 from skillyard.jsonvalues import encode, storable
 from skillyard.keys import Key
@@ -98,6 +99,7 @@ class Decisions:
     async def _edit_arguments(self, call: Call, skill: SkillVersion, edited: dict[str, Any]) -> None:
         assert call.arguments
         sealed = Sealed.parse(call.secrets) if call.secrets else Sealed(call.arguments, [])
+        encode_arguments(edited, self._engine.settings)  # within the limits, before anything walks them
         real = unmask(edited, json.loads(call.arguments), json.loads(sealed.arguments))
         submission = Submission(skill=call.skill, arguments=real).read(self._engine.settings)
         secrets = Scrubber(sealed.values)

@@ -2,35 +2,54 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 from urllib.parse import quote, quote_plus
+
+from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
 
 from skillyard.jsonvalues import dumps
 
 MASK = "***"
 # A secret as short as a card's security code is masked only where it stands alone.
 _SHORT = 6
+_LETTER = re.compile("[A-Za-z0-9]")
+# Those of this length are few, and an automaton of them would take far more memory than they do.
+_HUGE = 2048
+_LONGEST_CUT = 256
 
 
 class Scrubber:
-    """Masks values as they are, and as JSON, `repr` and URLs spell them."""
+    """Masks values as they are, and as JSON, `repr` and URLs spell them. Its cost is linear in both."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
         self.values = sorted({value for value in values if value.strip()})
         spellings = {spelling for value in self.values for spelling in _spellings(value)}
-        patterns = (
-            re.escape(text) if len(text) > _SHORT else rf"(?<![A-Za-z0-9]){re.escape(text)}(?![A-Za-z0-9])"
-            for text in sorted(spellings, key=len, reverse=True)
+        self._whole = set(self.values)
+        self._short = {text for text in spellings if len(text) <= _SHORT}
+        self._huge = sorted((text for text in spellings if len(text) >= _HUGE), key=len, reverse=True)
+        others = [_as_bytes(text) for text in spellings if _SHORT < len(text) < _HUGE]
+        self._finder = (
+            BytesAhoCorasick(others, MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
+            if others
+            else None
         )
-        self._pattern = re.compile("|".join(patterns)) if spellings else None
+        initials = re.escape("".join({text[0] for text in self._short}))
+        self._short_starts = re.compile(rf"(?<![A-Za-z0-9])[{initials}]") if initials else None
 
     def text(self, text: str) -> str:
-        return self._pattern.sub(MASK, text) if self._pattern else text
+        if not self.values:
+            return text
+        for spelling in self._huge if len(text) >= _HUGE else ():
+            text = text.replace(spelling, MASK)
+        return self._without_short(self._without_cut(self._without_long(text)))
 
     def value(self, value: Any) -> Any:
-        if not self._pattern:
+        if not self.values:
             return value
         if isinstance(value, str):
             return self.text(value)
@@ -38,10 +57,41 @@ class Scrubber:
             return {self.text(key): self.value(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.value(item) for item in value]
-        return MASK if type(value) in (int, float) and str(value) in self.values else value
+        return MASK if type(value) in (int, float) and str(value) in self._whole else value
 
     def json(self, text: str) -> str:
-        return dumps(self.value(json.loads(text))) if self._pattern else text
+        return dumps(self.value(json.loads(text))) if self.values else text
+
+    def _without_long(self, text: str) -> str:
+        data = _as_bytes(text)
+        if not (self._finder and (matches := self._finder.find_matches_as_indexes(data))):
+            return text
+        between = pairwise([(0, 0, 0), *matches, (0, len(data), 0)])
+        kept = (data[end:start] for (_, _, end), (_, start, _) in between)
+        return MASK.encode().join(kept).decode(errors="surrogatepass")
+
+    def _without_short(self, text: str) -> str:
+        kept, done = [], 0
+        for found in self._short_starts.finditer(text) if self._short_starts else ():
+            if (start := found.start()) >= done:
+                for end in range(min(start + _SHORT, len(text)), start, -1):
+                    if text[start:end] in self._short and not _LETTER.match(text, end):
+                        kept.append(text[done:start])
+                        done = end
+                        break
+        return MASK.join([*kept, text[done:]])
+
+    def _without_cut(self, text: str) -> str:
+        """A message shortens a long name with an ellipsis, which may leave a secret's head or tail beside it."""
+        pieces = text.split("…")
+        for index in range(len(pieces) - 1):
+            pieces[index] = _without_head(pieces[index], self.values)
+            pieces[index + 1] = _without_head(pieces[index + 1][::-1], self._backwards)[::-1]
+        return "…".join(pieces)
+
+    @cached_property
+    def _backwards(self) -> list[str]:
+        return sorted(value[::-1] for value in self.values)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,16 +109,17 @@ class Sealed:
         return dumps({"arguments": self.arguments, "values": self.values})
 
 
-def unmask(edited: Any, masked: Any, real: Any) -> Any:
-    """An approver edits what they saw. Where that was masked and is left alone, the real value goes back."""
-    if isinstance(edited, dict) and isinstance(masked, dict) and isinstance(real, dict):
-        return {
-            key: unmask(item, masked[key], real[key]) if key in masked and key in real else item
-            for key, item in edited.items()
-        }
-    if isinstance(edited, list) and isinstance(masked, list) and len(edited) == len(masked) == len(real):
-        return [unmask(*items) for items in zip(edited, masked, real, strict=True)]
-    return real if isinstance(edited, str) and edited == masked else edited
+def _as_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _without_head(text: str, values: list[str]) -> str:
+    """`text` without the start of one of the sorted `values` at its end."""
+    for start in range(max(0, len(text) - _LONGEST_CUT), len(text) - _SHORT):
+        place = bisect_left(values, text[start:])
+        if place < len(values) and values[place].startswith(text[start:]):
+            return text[:start] + MASK
+    return text
 
 
 def _spellings(value: str) -> set[str]:
