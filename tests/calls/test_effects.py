@@ -248,3 +248,30 @@ def test_retries_back_off_and_hold_no_slot_meanwhile(skills, ledger, http):
     assert (second - first > 0.3, third - second > 0.6, third < time.monotonic()) == (True, True, True)
     for call in waiting:
         assert outcome(http.post(f"/v1/calls/{call['id']}/cancel").json()) == ("cancelled", "cancelled")
+
+
+def test_an_idempotent_call_cancelled_in_its_last_attempt_stays_unknown(cluster, skills, ledger, http):
+    with skills:
+        code = ledger.code("acted", then="wait_for('never')")
+        skills.add("last_try", code, effects="idempotent", retry={"attempts": 1}, execute=ledger.access)
+    call = start(http, "last_try")
+    ledger.wait_for("acted")
+    http.post(f"/v1/calls/{call['id']}/cancel")
+    reported = "SELECT 1 FROM calls WHERE id = %(id)s AND stops_by IS NULL"
+    wait_until(lambda: cluster.sql(reported, {"id": call["id"]}))
+    assert outcome(reread(http, call)) == ("outcome_unknown", "cancelled")
+
+
+def test_a_fault_with_no_time_left_for_its_pause_is_reported_as_it_is(skills, http):
+    code = """
+        import time
+        from skillyard import Retry
+        def run(ctx):
+            left = ctx.deadline.timestamp() - time.time()
+            time.sleep(0.5)
+            raise Retry(after=left - 0.25)
+        """
+    with skills:
+        skills.add("too_late", code, execute={"timeout_seconds": 60})
+    call = submit(http, "too_late", deadline_seconds=30)
+    assert (outcome(call), call["attempts"]) == (("failed", "exception"), 1)

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from dataclasses import replace
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from skillyard.calls import lookups, transitions
@@ -60,6 +62,11 @@ class Attempt:
                 return suspended
         verdict, end = verdicts.judge(self, report)
         return await until_available(lambda: self.supervisor.claims.conclude(self.claim, verdict, end))
+
+    def call_by_now(self) -> Call:
+        """The call with its clock moved on from the claim, to tell how much of its time is left."""
+        elapsed = timedelta(seconds=time.monotonic() - self._claimed_at)
+        return replace(self.call, read_at=self.call.read_at + elapsed)
 
     def interrupt(self) -> None:
         self._is_interrupted = True

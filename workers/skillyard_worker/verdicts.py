@@ -26,7 +26,7 @@ def judge(attempt: "Attempt", report: Report | LoadFailed) -> tuple[Outcome | Tr
     if isinstance(finding, Fault):
         fault = replace(finding, message=attempt.secrets.text(finding.message))
         code: Code | None = fault.code
-        verdict = effects.after_fault(attempt.call, fault, attempt.skill.manifest.retry)
+        verdict = effects.after_fault(attempt.call_by_now(), fault, attempt.skill.manifest.retry)
     else:
         code, verdict = finding.error.code if finding.error else None, finding
     traceback = report.traceback or (finding.message if isinstance(finding, Fault) else None)

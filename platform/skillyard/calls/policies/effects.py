@@ -9,7 +9,7 @@ from skillyard.registry.manifest import RetryPolicy
 
 MAX_BACKOFF_SECONDS = 300
 
-_CUT_OFF = {Code.TIMEOUT, Code.CRASHED, Code.OUT_OF_MEMORY, Code.WORKER_LOST}
+_CUT_OFF = {Code.TIMEOUT, Code.CRASHED, Code.OUT_OF_MEMORY, Code.WORKER_LOST, Code.CANCELLED}
 _DO_NOT_REPEAT = (
     "It may or may not have taken effect. Do not try again: tell the user that a person must check it."
 )
