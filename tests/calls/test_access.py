@@ -1,5 +1,7 @@
 """Keys, roles and actions."""
 
+from collections import defaultdict
+
 import pytest
 
 from skillyard.testing.cluster import wait_until
@@ -27,9 +29,7 @@ def test_every_route_but_the_health_checks_needs_a_key(cluster, http):
     assert len(routes) > 15
     stranger = cluster.http("sky_wrong")
     for method, path in routes:
-        concrete = path.replace("{name}", "mailer").format_map(
-            dict.fromkeys(["call_id", "request_id", "session_id", "route_id"], "0" * 32)
-        )
+        concrete = path.replace("{name}", "mailer").format_map(defaultdict(lambda: "0" * 32))
         assert (path, stranger.request(method, concrete).status_code) == (path, 401)
     del stranger.headers["Authorization"]
     assert [stranger.get(path).status_code for path in ("/v1/calls", "/healthz", "/readyz")] == [
@@ -109,3 +109,16 @@ def test_a_revoked_key_is_refused_and_its_waiting_call_never_starts(cluster, htt
     wait_until(lambda: doomed.get("/v1/calls").status_code == 401)
     http.post(f"/v1/calls/{call['id']}/approve")
     assert outcome(ended(http, call)) == ("rejected", "forbidden")
+
+
+def test_an_author_reads_the_attempts_of_any_callers_call_but_not_the_call(cluster, http):
+    call, author = submit(http, "mailer"), cluster.http(cluster.key("author", ["publish"]))
+    assert [a["number"] for a in author.get(f"/v1/calls/{call['id']}/attempts").json()["attempts"]] == [1]
+    assert author.get(f"/v1/calls/{call['id']}").status_code == 403
+
+
+def test_a_loop_of_forbidden_calls_is_stopped_like_any_other(cluster):
+    http = cluster.http(cluster.key("persistent", actions=["calendar.*"]))
+    request = http.post("/v1/requests").json()["id"]
+    codes = [outcome(submit(http, "mailer", request_id=request))[1] for _ in range(4)]
+    assert codes == ["forbidden"] * 3 + ["repeated_call"]

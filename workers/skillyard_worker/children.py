@@ -157,7 +157,9 @@ class Children:
     async def _admit(self, submission: Submission) -> Call:
         attempt = self._attempt
         key, request = await self.standing()
-        parent = Parent(attempt.call, attempt.skill, attempt.secrets, self._start_by())
+        parent = Parent(
+            attempt.call, attempt.skill, attempt.secrets, self._start_by(), self._waiting.unfinished
+        )
 
         async def admit() -> Call:
             if self._is_closed:
@@ -168,7 +170,7 @@ class Children:
         if (
             child.status == Status.QUEUED
             and child.published_at
-            and child.lane not in attempt.supervisor.queues
+            and child.queue not in attempt.supervisor.queues
         ):
             self._engine.broker.publish(child)
         return child

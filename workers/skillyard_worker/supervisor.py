@@ -69,7 +69,7 @@ class Supervisor:
         with suppress(Unavailable):
             while call.undoing == Undoing.UNDER_WAY:
                 call, children = await unwinding.advance(self.engine, call)
-                due = next((child for child in children if child.is_due and child.lane in self.queues), None)
+                due = next((child for child in children if child.is_due and child.queue in self.queues), None)
                 if due is None or await self.run(due.id, slot) is None:
                     break
         return call

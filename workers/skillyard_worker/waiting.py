@@ -29,7 +29,7 @@ class Waiting:
         self._attempt = attempt
         self._engine = attempt.engine
         self._batches = 0
-        self._unfinished = 0
+        self.unfinished = 0
         self._out_of_reach: set[UUID] = set()
         self._timer: asyncio.TimerHandle | None = None
         self.suspension: tuple[list[UUID], int] | None = None  # the children awaited, and how many must end
@@ -41,7 +41,7 @@ class Waiting:
     @contextmanager
     def for_batch(self, size: int) -> Iterator[None]:
         self._batches += 1
-        self._unfinished += size
+        self.unfinished += size
         try:
             yield
         finally:
@@ -74,14 +74,14 @@ class Waiting:
         if child.status == Status.SUCCEEDED and child.result is None:
             child = await self._reload(child)
         self._out_of_reach.discard(child.id)
-        self._unfinished -= 1
+        self.unfinished -= 1
         self._consider_suspending()
         return child
 
     def _can_take(self, child: Call) -> bool:
         """Taking one that is out of time rejects it, which need not wait for a worker of its queue."""
         is_out_of_time = child.status == Status.QUEUED and child.seconds_until(child.last_start) <= 0
-        return is_out_of_time or (child.is_due and child.lane in self._attempt.supervisor.queues)
+        return is_out_of_time or (child.is_due and child.queue in self._attempt.supervisor.queues)
 
     async def _run_here(self, child: Call) -> Call | None:
         attempt = self._attempt
@@ -100,7 +100,7 @@ class Waiting:
     def _is_long_wait(self, child: Call, waited: float) -> bool:
         if child.status in (Status.AWAITING_APPROVAL, Status.WAITING):
             return True
-        if child.status == Status.QUEUED and child.run_at and child.lane in self._attempt.supervisor.queues:
+        if child.status == Status.QUEUED and child.run_at and child.queue in self._attempt.supervisor.queues:
             return waited + child.seconds_until(child.run_at) > SHORT_WAIT_SECONDS
         return waited >= ELSEWHERE_SECONDS
 
@@ -114,11 +114,11 @@ class Waiting:
         self._timer = None
         if self._is_stuck() and self._attempt.runner and self.suspension is None:
             # One batch is of no use until it is whole. Of several, any may let the parent go on.
-            self.suspension = list(self._out_of_reach), self._unfinished if self._batches == 1 else 1
+            self.suspension = list(self._out_of_reach), self.unfinished if self._batches == 1 else 1
             self._attempt.interrupt()
 
     def _is_stuck(self) -> bool:
-        return 0 < self._unfinished == len(self._out_of_reach)
+        return 0 < self.unfinished == len(self._out_of_reach)
 
 
 def _pause(child: Call) -> float:

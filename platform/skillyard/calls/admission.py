@@ -9,7 +9,7 @@ from psycopg.errors import UniqueViolation
 
 from skillyard.calls import arguments, lookups, permissions, transitions, undos
 from skillyard.calls.policies import approval, cache, repeats
-from skillyard.calls.policies.backlog import Backlog
+from skillyard.calls.policies.backlog import Backlog, lane_of_child
 from skillyard.calls.records import Call, Error, Status, new_id
 from skillyard.calls.requests import Request
 from skillyard.calls.secrets import Scrubber
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from skillyard.calls.engine import Engine
 
 _NO_SECRETS = Scrubber()
+_BEFORE_THE_LOOP_GUARD = {Code.UNKNOWN_SKILL, Code.SKILL_DISABLED, Code.FORBIDDEN, Code.INVALID_ARGUMENTS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,7 @@ class Parent:
     skill: SkillVersion
     secrets: Scrubber
     start_by: datetime | None  # set when something above waits in its runner and cannot be suspended
+    open_children: int = 0
 
 
 @dataclass(slots=True)
@@ -91,8 +93,7 @@ class Admission:
             raise _too_deep(call.skill, call.depth, case.request)
         final = await arguments.attach(self._engine, call, case.submission, resolved.skill, case.inherited)
 
-        # A budget is never refunded, so the rest of a long batch is refused without a query.
-        if case.request.is_full and case.request.calls_used >= case.request.max_calls:
+        if case.request.is_spent:  # the rest of a long batch is refused without a query
             raise await self._not_charged(case)
         if not case.parent and case.request.is_stored and not manifest.polling:
             await repeats.refuse_loop(express, call)
@@ -104,6 +105,8 @@ class Admission:
             case.reservation = await self._reserve_undo(case, case.submission.undo)
 
         call.lane = manifest.execute.queue
+        if case.parent:
+            call.lane = lane_of_child(call.lane, case.parent.call, case.parent.open_children)
         if manifest.approval and approval.is_needed(manifest.approval, final):
             return await self._ask_a_person(case, manifest.approval.expires_seconds)
         if call.cache_key and manifest.cache and (result := await cache.fresh(express, call, manifest.cache)):
@@ -211,7 +214,7 @@ class Admission:
 
     async def _not_charged(self, case: _Case) -> Rejection:
         request, reserved = case.request, 0
-        if case.parent:
+        if case.parent and not request.is_spent:
             now = await self._engine.requests.get(request.id)
             reserved = now.calls_reserved + (case.reservation.units if case.reservation else 0)
             if now.calls_used + reserved < request.max_calls:
@@ -228,7 +231,8 @@ class Admission:
         """The call that this same submission made before, if any."""
         call, database = case.call, self._engine.database
         if case.parent:
-            return await lookups.same_child(database, call)
+            # Its parent knows the children of earlier attempts, and none was admitted since it was spent.
+            return None if case.request.is_spent else await lookups.same_child(database, call)
         if case.submission.idempotency_key is None:
             return None
         earlier = await lookups.by_idempotency_key(database, call.caller, case.submission.idempotency_key)
@@ -243,12 +247,8 @@ class Admission:
 
     async def _reject(self, case: _Case, rejection: Rejection) -> Call:
         """A rejected call holds no idempotency key: nothing ran, so sending it again is judged anew."""
-        call, engine = case.call, self._engine
-        if (
-            rejection.code in (Code.UNKNOWN_SKILL, Code.INVALID_ARGUMENTS)
-            and case.request.is_stored
-            and not case.parent
-        ):
+        call, request, engine = case.call, case.request, self._engine
+        if rejection.code in _BEFORE_THE_LOOP_GUARD and request.is_stored and not case.parent:
             try:
                 await repeats.refuse_loop(engine.database, call)
             except Rejection as repeated:
@@ -263,11 +263,13 @@ class Admission:
         call.result, call.secrets, call.cached = None, None, False
         limit = engine.settings.max_rejections_per_request
         parent = case.parent_call
-        if not case.request.is_full and self._may_record_rejection(call):
-            if await transitions.admit(engine.database, call, case.request, parent, max_rejections=limit):
+        if not request.is_full and self._may_record_rejection(call):
+            if await transitions.admit(engine.database, call, request, parent, max_rejections=limit):
                 engine.announcer.ended(call)
-            elif not parent:
-                case.request.is_full = True
+            else:
+                request.is_full = True
+        if parent and rejection.code == Code.BUDGET_EXCEEDED and request.is_full and not request.is_spent:
+            request.calls_used = (await engine.requests.get(request.id)).calls_used
         return call
 
     async def _may_hold_secrets(self, case: _Case) -> bool:

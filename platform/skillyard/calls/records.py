@@ -166,6 +166,10 @@ class Call:
         return len(self.ancestors) + 1
 
     @property
+    def queue(self) -> str | None:
+        return self.lane and self.lane.partition(".")[0]
+
+    @property
     def has_ended(self) -> bool:
         return self.finished_at is not None
 

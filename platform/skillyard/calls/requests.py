@@ -49,6 +49,11 @@ class Request:
         return self.created_at is not None
 
     @property
+    def is_spent(self) -> bool:
+        """It can take no call and record no rejection. A budget is never refunded, so that lasts."""
+        return self.is_full and self.calls_used >= self.max_calls
+
+    @property
     def session_id(self) -> UUID | None:
         return self.session.id if self.session else None
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from skillyard.calls.broker import lanes_of
+from skillyard.calls.records import Call
 from skillyard.errors import Code, Rejection
 from skillyard.store.database import Database
 
@@ -13,6 +14,12 @@ from skillyard.store.database import Database
 FRONT_PLACES = 32
 RECOUNT_SECONDS = 0.1
 RETRY_AFTER_SECONDS = 2
+
+
+def lane_of_child(queue: str, parent: Call, siblings: int) -> str:
+    """A flood is no less of one for being sent through a parent."""
+    front, bulk = lanes_of(queue)
+    return bulk if siblings > FRONT_PLACES or parent.lane != parent.queue else front
 
 
 @dataclass
