@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from skillyard import AsyncContext, BaseSkill, CallFailed, Context, Retry, SkillError, SkillyardError, skill
 from skillyard.errors import Invalid
+from skillyard.undo import Undo
 from support.skills import write_skill
 
 
@@ -99,6 +100,15 @@ def test_only_what_uses_lists_can_be_called_or_faked(skillyard_skill):
     assert stray.run().error.code == "undeclared_call"
     with pytest.raises(Invalid, match="it uses child"):
         stray.fake("other", 1)
+
+
+def test_an_undo_is_shown_with_its_call_and_must_be_in_uses_too(skillyard_skill):
+    def reserve(ctx):
+        return ctx.call("child", Undo("release", sku="A1"))
+
+    [call] = skillyard_skill(scripted(reserve, uses=["child", "release"])).fake("child", 1).run().calls
+    assert (call.undo["skill"], call.undo["arguments"]) == ("release", {"sku": "A1"})
+    assert skillyard_skill(scripted(reserve)).run().error.code == "undeclared_call"
 
 
 def test_a_missing_or_broken_fake_fails_the_test_even_if_the_skill_catches_everything(skillyard_skill):

@@ -12,6 +12,7 @@ from skillyard.calls import memory
 from skillyard.errors import CallFailed, Code, SkillError
 from skillyard.models import encode_with_models
 from skillyard.settings import Settings
+from skillyard.undo import Plan
 from skillyard_worker.operations import UseMemory
 
 
@@ -21,6 +22,7 @@ class ChildCall:
     arguments: Any
     result: Any = None
     error: CallFailed | None = field(default=None, compare=False)
+    undo: Plan | None = None
 
     def as_answer(self) -> dict[str, Any]:
         if self.error is None:

@@ -4,6 +4,7 @@ import json
 import threading
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -76,19 +77,22 @@ class OfflineLine:
         return None
 
     def _call(self, child: operations.Child) -> ChildCall:
+        step = f" as {child.step}" if child.step else ""
         identity = self._identify(
-            f"a call of {child.skill} with {child.problem or _canonical(child.arguments)}"
+            f"a call of {child.skill}{step} with {child.problem or _canonical(child.arguments)}"
         )
-        call: ChildCall = self._once(identity, lambda: self._call_anew(child))
+        undo = child.undo.plan() if child.undo else None
+        call: ChildCall = self._once(identity, lambda: replace(self._call_anew(child), undo=undo))
         self.calls.append(call)
         return call
 
     def _call_anew(self, child: operations.Child) -> ChildCall:
         skill, name = self._skill, child.skill
-        if name not in skill.manifest.dependencies:
-            message = f"{skill.manifest.name} may not call {name}. Add it to `uses`."
-            error = CallFailed(Code.UNDECLARED_CALL, message, status="rejected")
-            return ChildCall(name, child.arguments, error=error)
+        for needed in [name, child.undo.skill] if child.undo else [name]:
+            if needed not in skill.manifest.dependencies:
+                message = f"{skill.manifest.name} may not call {needed}. Add it to `uses`."
+                error = CallFailed(Code.UNDECLARED_CALL, message, status="rejected")
+                return ChildCall(name, child.arguments, error=error)
         if child.problem:
             return ChildCall(
                 name, None, error=CallFailed(Code.INVALID_ARGUMENTS, child.problem, status="rejected")
