@@ -57,6 +57,8 @@ def _calls(node: Any) -> Iterator[tuple[str | None, Any]]:
         # Other types are text, reasoning, or tools that the provider runs itself.
         if kind in _BY_TYPE or kind == "tool_call":
             yield _BY_TYPE.get(kind), node
+    elif _get(node, "call_id") is not None:
+        yield "openai-responses", node
     elif _get(node, "function") is not None:
         yield "openai", node
     elif (call := _first(node, ("functionCall", "function_call"))) is not None:
@@ -88,7 +90,7 @@ def _entry(format: str, call: Any) -> Json:
     fields = {"name": _plain(_get(function, "name"))}
     if (arguments := _field(function, place := _ARGUMENTS.get(format, "arguments"))) is not _ABSENT:
         fields[place] = _sendable(arguments)
-    elif format != "gemini" and _first(function, ("args", "input", "arguments")) is not None:
+    elif _first(function, ("args", "input", "arguments", "parameters")):
         raise Invalid(
             f"These tool calls are not in the format {format}. Pass them as the provider gave them."
         )

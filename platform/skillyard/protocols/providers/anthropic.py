@@ -34,7 +34,7 @@ def _schema(schema: Json) -> Json:
 
 
 def _read(entry: Json) -> ToolCall:
-    return tool_call(entry.get("id"), entry.get("name"), entry.get("input", {}))
+    return tool_call(entry.get("id"), entry, "input")
 
 
 def _result(call: ToolCall, answer: Answer) -> Json:

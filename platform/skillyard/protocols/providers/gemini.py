@@ -15,7 +15,7 @@ def _definition(tool: Tool) -> Json:
 
 def _read(entry: Json) -> ToolCall:
     call = inside(entry, "functionCall", "function_call")
-    return tool_call(call.get("id"), call.get("name"), call.get("args", {}))
+    return tool_call(call.get("id"), call, "args")
 
 
 def _result(call: ToolCall, answer: Answer) -> Json:

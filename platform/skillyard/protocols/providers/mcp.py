@@ -64,7 +64,7 @@ def _moved(node: Any, place: str) -> Any:
 
 def _read(entry: Json) -> ToolCall:
     call = inside(entry, "params")
-    return tool_call(entry.get("id"), call.get("name"), call.get("arguments", {}))
+    return tool_call(entry.get("id"), call, "arguments")
 
 
 def _result(_call: ToolCall, answer: Answer) -> Json:

@@ -19,7 +19,7 @@ def _definition(tool: Tool) -> Json:
 
 def _read(entry: Json) -> ToolCall:
     function = inside(entry, "function", "function_call")
-    call = tool_call(entry.get("id"), function.get("name"), function.get("arguments", {}), expects_text=True)
+    call = tool_call(entry.get("id"), function, "arguments", expects_text=True)
     is_older = call.id is None and "function" not in entry and call.name
     return _FunctionCall(call.name, call.arguments, expects_text=True) if is_older else call
 

@@ -17,7 +17,7 @@ def _definition(tool: Tool) -> Json:
 
 
 def _read(entry: Json) -> ToolCall:
-    return tool_call(entry.get("call_id"), entry.get("name"), entry.get("arguments", {}), expects_text=True)
+    return tool_call(entry.get("call_id"), entry, "arguments", expects_text=True)
 
 
 def _result(call: ToolCall, answer: Answer) -> Json:

@@ -9,6 +9,8 @@ from skillyard.protocols.tools.records import Answer, Tool, ToolCall
 
 Json = dict[str, Any]
 
+_PLACES = ("arguments", "args", "input", "parameters")
+
 
 @dataclass(frozen=True, slots=True)
 class Format:
@@ -17,13 +19,20 @@ class Format:
     result: Callable[[ToolCall, Answer], Json]
 
 
-def tool_call(call_id: Any, name: Any, arguments: Any, *, expects_text: bool = False) -> ToolCall:
-    """A call from whatever stood in those places."""
+def tool_call(call_id: Any, call: Json, place: str, *, expects_text: bool = False) -> ToolCall:
+    """A call from whatever stands in `call`, with its arguments at `place`."""
     call_id = storable(str(call_id)) if isinstance(call_id, str | int) else None
-    if isinstance(name, str) and name:
-        return ToolCall(storable(name), arguments, call_id, expects_text=expects_text)
-    problem = "This tool call names no tool, so nothing ran. Send it again with a tool's name and arguments."
-    return ToolCall("", None, call_id, problem)
+    if not (isinstance(name := call.get("name"), str) and name):
+        problem = (
+            "This tool call names no tool, so nothing ran. Send it again with a tool's name and arguments."
+        )
+        return ToolCall("", None, call_id, problem)
+    if place not in call and any(map(call.get, _PLACES)):  # it would run with every default instead
+        problem = (
+            f"This format has a call's arguments under `{place}`, and these are elsewhere, so nothing ran."
+        )
+        return ToolCall(storable(name), None, call_id, problem)
+    return ToolCall(storable(name), call.get(place, {}), call_id, expects_text=expects_text)
 
 
 def inside(entry: Json, *names: str) -> Json:

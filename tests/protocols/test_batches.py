@@ -1,0 +1,163 @@
+"""A batch gives one result for each call, under one budget, and a resend runs nothing again."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from skillyard import AsyncClient
+from support.tools import ask, chat_call, code_of, new_tag, post_batch, said
+
+
+def test_five_fates_give_five_results_that_say_what_to_do(client):
+    asked = [
+        ("tool_echo", {"a": 1}),
+        ("tool_ecko", {}),
+        ("tool_echo", '{"amount": 10'),
+        ("tool_hang", {}),
+        ("tool_pay", {"tag": new_tag()}),
+    ]
+    turn = client.request()
+    results = turn.run([chat_call(*one, id=f"c{number}") for number, one in enumerate(asked)])
+    assert [result["tool_call_id"] for result in results] == ["c0", "c1", "c2", "c3", "c4"]
+    success, unknown, cut_off, timeout, approval = map(said, results)
+    assert success == {"a": 1}
+    assert "Did you mean tool_echo" in unknown["error"]["message"]
+    assert (
+        code_of(cut_off) == "invalid_arguments" and "Send the whole call again" in cut_off["error"]["message"]
+    )
+    assert code_of(timeout) == "timeout" and "try once more" in timeout["error"]["message"]
+    assert approval["status"] == "awaiting_approval" and "skillyard_get_call" in approval["message"]
+
+    client.approve(approval["call_id"])
+    assert ask(turn, "skillyard_get_call", {"call_id": approval["call_id"]}) == asked[4][1]
+
+
+def test_a_stale_result_and_an_unknown_outcome_say_so(client, ledger):
+    tag = new_tag()
+    assert client.call("tool_flaky", tag=tag) == "sunny"
+    ledger.open(tag)
+    stale, unknown = client.run([chat_call("tool_flaky", {"tag": tag}), chat_call("tool_lost", {})])
+    assert stale["content"].startswith("sunny\n") and "out of date" in stale["content"]
+    assert said(unknown)["status"] == "outcome_unknown" and "Do not try again" in unknown["content"]
+
+
+def test_800_calls_under_a_budget_of_20_run_the_first_20(cluster, ledger):
+    turn = cluster.client(cluster.key("tools-flood")).request(max_calls=20)
+    answers = list(map(said, turn.run([chat_call("tool_echo", {"n": n}) for n in range(800)])))
+    assert answers[:20] == [{"n": n} for n in range(20)]
+    assert [code_of(answer) for answer in answers[20:]] == ["budget_exceeded"] * 780
+    assert turn.tree().calls_used == 20
+
+
+def test_identical_calls_are_distinct_and_run_side_by_side(client, ledger):
+    tag = new_tag()
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(client.run, [chat_call("tool_charge", {"tag": tag})] * 5)
+        ledger.wait_for(tag, times=2)
+        ledger.open(tag)
+    assert len({said(result)["call"] for result in running.result()}) == 5
+
+
+def test_malformed_entries_each_get_their_result(http):
+    entries = [None, "x", {"id": "a"}, {"id": "a", "function": {"name": 3}}, chat_call("tool_echo", {}, None)]
+    results = post_batch(http, entries)["results"]
+    assert [result["tool_call_id"] for result in results] == ["", "", "a", "a", ""]
+    assert [code_of(said(result)) for result in results] == ["invalid_arguments"] * 4 + [None]
+
+
+def test_a_resent_batch_runs_nothing_again(cluster, http, ledger):
+    tag, key = new_tag(), new_tag()
+    calls = [
+        chat_call("tool_note", {"tag": tag}),
+        chat_call("tool_nope", {}),
+        chat_call("tool_note", {"tag": tag}),
+    ]
+    with ThreadPoolExecutor() as threads:
+        first, *others = threads.map(lambda _: post_batch(http, calls, idempotency_key=key), range(3))
+    recorded = len(http.get(f"/v1/requests/{first['request_id']}").json()["calls"])
+    assert [*others, post_batch(http, calls, idempotency_key=key)] == [first] * 3
+    assert ledger.lines().count(tag) == 2
+    assert len(http.get(f"/v1/requests/{first['request_id']}").json()["calls"]) == recorded
+
+    other = {"format": "openai", "tool_calls": calls[:1], "idempotency_key": key}
+    assert http.post("/v1/tool-calls", json=other).status_code == 409
+    assert cluster.http(cluster.key("tools-other")).post("/v1/tool-calls", json=other).status_code == 200
+
+
+def test_a_models_reused_ids_are_no_idempotency_key(client, ledger):
+    turn, tag = client.request(), new_tag()
+    for _ in range(2):
+        ask(turn, "tool_note", {"tag": tag})
+    assert ledger.lines().count(tag) == 2
+
+
+def test_a_batch_past_the_limit_is_refused_whole(http):
+    reply = http.post("/v1/tool-calls", json={"format": "openai", "tool_calls": [{}] * 2001})
+    assert reply.status_code == 413 and "2,000" in reply.text
+
+
+def test_a_call_that_outlasts_the_wait_is_fetched_later_even_with_the_budget_spent(client, ledger):
+    turn, tag = client.request(max_calls=1), new_tag()
+    pending = ask(turn, "tool_charge", {"tag": tag}, wait=0)
+    assert "Do not send it again" in pending["message"]
+    ledger.open(tag)
+    assert ask(turn, "skillyard_get_call", {"call_id": pending["call_id"]}) == {"call": pending["call_id"]}
+
+
+def test_a_model_reads_only_its_own_users_calls(cluster, client):
+    handle = {"call_id": ask(client.session(user_id="ann"), "tool_rows", {"n": 999})["call_id"]}
+    strangers = [
+        client.session(user_id="bob"),
+        client,
+        cluster.client(cluster.key("tools-nosy")).session(user_id="ann"),
+    ]
+    for tool in ("skillyard_get_call", "skillyard_read_result"):
+        assert code_of(ask(client.session(user_id="ann"), tool, handle)) is None
+        assert [code_of(ask(scope, tool, handle)) for scope in strangers] == ["invalid_arguments"] * 3
+    guarded = {"call_id": client.submit("tool_guarded", wait=30).id}
+    assert code_of(ask(client.session(actions=["mail.*"]), "skillyard_get_call", guarded)) == "forbidden"
+
+
+def test_a_loop_on_built_in_tools_is_stopped(client):
+    turn = client.request()
+    page = chat_call("skillyard_read_result", {"call_id": ask(turn, "tool_rows", {"n": 999})["call_id"]})
+    assert [code_of(said(result)) for result in turn.run([page] * 4)] == [None] * 3 + ["repeated_call"]
+    guesses = turn.run([chat_call("skillyard_get_call", {"call_id": str(n)}) for n in range(101)])
+    assert [code_of(said(result)) for result in guesses] == ["invalid_arguments"] * 100 + ["budget_exceeded"]
+
+
+def test_only_marked_results_are_content_and_oversized_media_is_left_out(http):
+    lookalike = {"content": [{"type": "text", "text": "hi"}]}
+    calls = [{"name": "tool_echo", "input": lookalike}, {"name": "tool_media", "input": {"size": 4_000_000}}]
+    plain, large = post_batch(http, calls, "anthropic")["results"]
+    assert said(plain) == lookalike
+    assert "4,000,000 bytes of image/png, not shown" in large["content"]
+
+
+def test_progress_streams_while_the_call_runs(http, ledger):
+    tag, events = new_tag(), []
+    body = {"skill": "tool_report", "arguments": {"tag": tag}}
+    with http.stream("POST", "/v1/calls", json=body, headers={"Accept": "text/event-stream"}) as reply:
+        for chunk in reply.iter_text():
+            events += chunk.strip().split("\n")
+            ledger.open(tag)
+    assert (events[0], events[-2]) == ("event: progress", "event: result")
+    assert json.loads(events[-1].removeprefix("data: "))["result"] == "done"
+
+
+@pytest.mark.anyio
+async def test_both_clients_report_progress(cluster, client, ledger):
+    seen = []
+
+    def opening(tag):
+        return lambda progress: (seen.append(progress), ledger.open(tag))
+
+    one, two, three = new_tag(), new_tag(), new_tag()
+    assert client.submit("tool_report", {"tag": one}, wait=None, on_progress=opening(one)).result == "done"
+    assert client.result(client.submit("tool_report", {"tag": two}).id, on_progress=opening(two)) == "done"
+    async with AsyncClient(cluster.url, cluster.api_key) as awaited:
+        [message] = await awaited.run([chat_call("tool_report", {"tag": three})], on_progress=opening(three))
+    assert message["content"] == "done"
+    assert [(each["done"], each["total"], each["message"]) for each in seen] == [(1, 2, "half\u2028way")] * 3
+    assert seen[2]["tool_call_id"] == "call_0"

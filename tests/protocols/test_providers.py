@@ -1,0 +1,186 @@
+"""Definitions, calls and results, against the providers' own SDK types."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import mcp_types
+import pytest
+from anthropic import types as anthropic
+from google.genai import types as gemini
+from openai.types import chat, responses
+from openai.types.responses.response_input_param import FunctionCallOutput
+from pydantic import BaseModel, TypeAdapter
+
+from skillyard import AsyncClient
+from skillyard.errors import Invalid
+from support.calls import Skills
+from support.tools import chat_call, code_of, post_batch, said
+
+GITHUB = Path(__file__).parents[3] / "shared" / "data" / "mcp_github" / "skills.jsonl"
+
+DEFINITIONS = {
+    "openai": chat.ChatCompletionFunctionToolParam,
+    "openai-responses": responses.FunctionToolParam,
+    "anthropic": anthropic.ToolParam,
+    "gemini": gemini.FunctionDeclaration,
+    "mcp": mcp_types.Tool,
+}
+RESULTS = {
+    "openai": chat.ChatCompletionToolMessageParam,
+    "openai-responses": FunctionCallOutput,
+    "anthropic": anthropic.ToolResultBlockParam,
+    "gemini": gemini.Part,
+    "mcp": mcp_types.CallToolResult,
+}
+CALLS = {
+    "openai": lambda name, given: chat_call(name, given, "c"),
+    "openai-responses": lambda name, given: {"call_id": "c", "name": name, "arguments": json.dumps(given)},
+    "anthropic": lambda name, given: {"type": "tool_use", "id": "c", "name": name, "input": given},
+    "gemini": lambda name, given: {"functionCall": {"id": "c", "name": name, "args": given}},
+    "mcp": lambda name, given: {"name": name, "arguments": given},
+}
+adapter = cache(TypeAdapter)
+
+
+def assert_fits(kind, value):
+    """There and back, because a TypedDict drops unknown keys and checks an Iterable only when it is read."""
+    parsed = adapter(kind).validate_python(value)
+    if isinstance(parsed, BaseModel):
+        assert parsed.model_dump(mode="json", by_alias=True, exclude_unset=True) == value
+    else:
+        assert consumed(parsed) == value
+
+
+def consumed(value):
+    if isinstance(value, dict):
+        return {name: consumed(item) for name, item in value.items()}
+    return list(map(consumed, value)) if hasattr(value, "__iter__") and not isinstance(value, str) else value
+
+
+@pytest.mark.skipif(not GITHUB.exists(), reason="needs the public test data beside the checkout")
+def test_real_schemas_and_their_results_fit_every_sdk(make_cluster, tmp_path):
+    tools = [json.loads(line) for line in GITHUB.read_text(encoding="utf-8").splitlines()]
+    cluster = make_cluster()
+    cluster.start_orchestrator()
+    with Skills(cluster, tmp_path) as skills:
+        for tool in tools:
+            skills.add(code="def run(ctx, **arguments):\n    return arguments", **tool)
+    client, http = cluster.client(), cluster.http()
+    for format, kind in DEFINITIONS.items():
+        definitions = client.tools(format, builtins=False)
+        assert len(definitions) == len(tools) == 117
+        calls = [CALLS[format](tool["name"], {}) for tool in tools]
+        for definition, result in zip(
+            definitions, post_batch(http, calls, format, wait=0)["results"], strict=True
+        ):
+            assert_fits(kind, definition)
+            assert_fits(RESULTS[format], result)
+    exported = {tool["name"]: tool["inputSchema"] for tool in client.tools("mcp")}
+    for tool in tools:
+        assert not {"anyOf", "oneOf", "allOf"} & exported[tool["name"]].keys()
+        assert (
+            exported[tool["name"]]["properties"].keys() >= tool["input_schema"].get("properties", {}).keys()
+        )
+
+
+@pytest.mark.parametrize("format", RESULTS)
+def test_every_kind_of_result_fits_the_sdk(http, client, format):
+    for definition in client.tools(format, category="tools"):
+        assert_fits(DEFINITIONS[format], definition)
+    asked = [
+        ("tool_media", {}),
+        ("tool_rows", {"n": 999}),
+        ("tool_list", {}),
+        ("tool_value", {"value": ""}),
+        ("no", {}),
+    ]
+    results = post_batch(http, [*(CALLS[format](*one) for one in asked), 7], format)["results"]
+    assert len(results) == 6
+    for result in results:
+        assert_fits(RESULTS[format], result)
+    media = json.dumps(results[0])
+    assert "A chart." in media
+    assert ("cHBw" in media) == (format != "openai")
+    assert ("3 bytes of audio/wav, not shown" in media) == (format != "mcp")
+
+
+def test_openai_objects_run_as_they_are(client):
+    message = chat.ChatCompletionMessage(
+        role="assistant", content="Hm.", tool_calls=[chat_call("tool_echo", {"a": 1})]
+    )
+    choice = {"index": 0, "finish_reason": "tool_calls", "message": message}
+    reply = chat.ChatCompletion(id="r", choices=[choice], created=0, model="m", object="chat.completion")
+    for given in (message.tool_calls, message, reply, reply.model_dump()):
+        assert client.run(given) == [{"role": "tool", "tool_call_id": "call_0", "content": '{"a":1}'}]
+
+    older = chat.ChatCompletionMessage(role="assistant", function_call={"name": "tool_echo", "arguments": ""})
+    for given in (older, older.function_call):
+        assert client.run(given) == [{"role": "function", "name": "tool_echo", "content": "{}"}]
+
+    output = [
+        responses.ResponseReasoningItem(id="rs", summary=[], type="reasoning"),
+        responses.ResponseFunctionToolCall(
+            id="fc", call_id="c", name="tool_echo", arguments="{}", type="function_call"
+        ),
+    ]
+    for given in (output, responses.Response.model_construct(output=output)):
+        assert client.run(given) == [{"type": "function_call_output", "call_id": "c", "output": "{}"}]
+
+
+@pytest.mark.anyio
+async def test_anthropic_objects_give_one_user_message(cluster, ledger):
+    content = [
+        anthropic.TextBlock(type="text", text="Hm."),
+        anthropic.ToolUseBlock(type="tool_use", id="a", name="tool_echo", input={"a": None}),
+        anthropic.ToolUseBlock(type="tool_use", id="b", name="tool_echo", input={"a": float("nan")}),
+    ]
+    async with AsyncClient(cluster.url, cluster.api_key) as client:
+        for given in (
+            content,
+            anthropic.Message.model_construct(role="assistant", type="message", content=content),
+        ):
+            [message] = await (await client.request()).run(given)
+            assert_fits(anthropic.MessageParam, message)
+            good, bad = message["content"]
+            assert (good["tool_use_id"], good["is_error"], said(good)) == ("a", False, {"a": None})
+            assert (bad["is_error"], code_of(said(bad))) == (True, "invalid_arguments")
+
+
+def test_gemini_objects_give_one_user_message(client):
+    call = gemini.Part(function_call=gemini.FunctionCall(name="tool_echo"), thought_signature=b"\xff")
+    content = gemini.Content(role="model", parts=[gemini.Part(text="Hm."), call])
+    reply = gemini.GenerateContentResponse(candidates=[gemini.Candidate(content=content)])
+    for given in (reply, content, content.parts, reply.function_calls, reply.to_json_dict()):
+        [message] = client.run(given)
+        assert_fits(gemini.Content, message)
+        assert message["parts"] == [{"functionResponse": {"name": "tool_echo", "response": {"output": {}}}}]
+
+
+def test_a_reply_without_calls_gives_no_messages(client):
+    plain = chat.ChatCompletionMessage(role="assistant", content="Hello.")
+    for given in (None, [], plain, [anthropic.TextBlock(type="text", text="Hello.")]):
+        assert client.run(given) == []
+
+
+def test_calls_in_an_unknown_shape_are_not_passed_over(client):
+    foreign = [{"type": "tool_call", "id": "1", "name": "tool_echo", "args": {"a": 1}}]
+    for format in (None, "openai"):
+        with pytest.raises(Invalid, match="as the provider gave them"):
+            client.run(foreign, format=format)
+
+
+def test_calls_sent_under_the_wrong_format_do_not_run_without_their_arguments(http):
+    [result] = post_batch(http, [CALLS["anthropic"]("tool_echo", {"a": 1})], "openai")["results"]
+    assert code_of(said(result)) == "invalid_arguments"
+
+
+def test_a_list_holds_only_what_the_key_and_session_may_call(cluster, client, http):
+    def names(scope, **options):
+        return [tool["name"] for tool in scope.tools("anthropic", category="tools", **options)]
+
+    assert names(client, limit=1)[:3] == ["tool_echo", "skillyard_get_call", "skillyard_read_result"]
+    assert "tool_guarded" in names(client) and "tool_inner" not in names(client)
+    assert "tool_guarded" not in names(client.session(actions=["mail.*"]))
+    assert "tool_guarded" not in names(cluster.client(cluster.key("tools-narrow", actions=["mail.*"])))
+    assert "openai-responses" in http.get("/v1/tools?format=claude").json()["error"]["message"]
