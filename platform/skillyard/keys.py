@@ -16,7 +16,7 @@ from skillyard.jsonvalues import shorten, storable
 from skillyard.store.audit import audit
 from skillyard.store.database import Database, Row
 
-ROLES = ("call", "approve", "publish", "admin")
+ROLES = ("call", "approve", "compose", "publish", "admin")
 MAX_ACTIONS = 1000
 # How long a revoked key can go on working in a process that has just used it.
 CACHE_SECONDS = 0.5
@@ -24,7 +24,7 @@ CACHE_SECONDS = 0.5
 _MARK = "sky_"
 _PREFIX_LENGTH = len(_MARK) + 12
 _SHOWN = """
-    id::text, caller, prefix, roles, actions,
+    id::text, caller, prefix, roles, actions, secrets,
     to_json(created_at) AS created_at, to_json(revoked_at) AS revoked_at
 """
 
@@ -35,6 +35,7 @@ class Key:
     caller: str
     roles: frozenset[str]
     actions: tuple[str, ...] | None  # Globs. None grants every action.
+    secrets: tuple[str, ...] = ()  # Globs of the secrets that its drafts may use.
 
     @property
     def is_admin(self) -> bool:
@@ -72,6 +73,7 @@ class Keys:
         actions: Iterable[str] | None = None,
         *,
         actor: str,
+        granted_secrets: Iterable[str] = (),
     ) -> str:
         """The new key's secret, which is not stored and cannot be read again."""
         secret = _MARK + secrets.token_hex(32)
@@ -80,13 +82,14 @@ class Keys:
             "prefix": prefix_of(secret),
             "roles": _checked_roles(roles),
             "actions": _checked_actions(actions),
+            "secrets": _checked_secrets(granted_secrets),
         }
         _check_caller(caller)
         async with self._database.transaction() as transaction:
             await transaction.fetch(
                 """
-                INSERT INTO api_keys (id, caller, prefix, hash, roles, actions)
-                VALUES (%(id)s, %(caller)s, %(prefix)s, %(hash)s, %(roles)s, %(actions)s)
+                INSERT INTO api_keys (id, caller, prefix, hash, roles, actions, secrets)
+                VALUES (%(id)s, %(caller)s, %(prefix)s, %(hash)s, %(roles)s, %(actions)s, %(secrets)s)
                 """,
                 {**details, "caller": caller, "hash": _hash(secret)},
             )
@@ -145,7 +148,9 @@ class Keys:
         if row is None:
             return None
         actions = None if row["actions"] is None else tuple(row["actions"])
-        key = Key(uuid.UUID(row["id"]), row["caller"], frozenset(row["roles"]), actions)
+        key = Key(
+            uuid.UUID(row["id"]), row["caller"], frozenset(row["roles"]), actions, tuple(row["secrets"])
+        )
         self._recent[value] = (now, key)
         return key
 
@@ -175,6 +180,17 @@ def _checked_roles(given: Iterable[str] | None) -> list[str]:
             "name each by itself, as in `--role call --role approve`."
         )
     return [role for role in ROLES if role in roles]
+
+
+def _checked_secrets(given: Iterable[str]) -> list[str]:
+    globs = list(dict.fromkeys(given))
+    for glob in globs:
+        if not re.fullmatch(r"[A-Za-z0-9_*?]{1,128}", glob):
+            # Not repeated, in case it is the secret itself.
+            raise Invalid(
+                "Grant a secret by its name or a glob, as in `--secret CRM_TOKEN --secret 'SHOP_*'`."
+            )
+    return globs
 
 
 def _checked_actions(given: Iterable[str] | None) -> list[str] | None:

@@ -122,16 +122,16 @@ def test_success_undoes_nothing_and_gives_the_units_back(http, ledger):
 
 
 @pytest.mark.parametrize(
-    ("skill", "then", "fields", "expected", "record"),
+    ("skill", "then", "expected", "record"),
     [
-        ("u_parent", "refuse", {}, ("failed", "skill_error"), "a b . -b -a"),
-        ("u_parent", "crash", {}, ("failed", "crashed"), "a b . . -b -a"),
-        ("u_once", "crash", {}, ("outcome_unknown", "crashed"), "a b . -b -a"),
-        ("u_hasty", "hang", {}, ("failed", "timeout"), "a b . -b -a"),
+        ("u_parent", "refuse", ("failed", "skill_error"), "a b . -b -a"),
+        ("u_parent", "crash", ("failed", "crashed"), "a b . . -b -a"),
+        ("u_once", "crash", ("outcome_unknown", "crashed"), "a b . -b -a"),
+        ("u_hasty", "hang", ("failed", "timeout"), "a b . -b -a"),
     ],
 )
-def test_whatever_ends_the_parent_its_steps_are_undone(http, ledger, skill, then, fields, expected, record):
-    call = run(http, [step("a"), step("b")], skill, then=then, **fields)
+def test_whatever_ends_the_parent_its_steps_are_undone(http, ledger, skill, then, expected, record):
+    call = run(http, [step("a"), step("b")], skill, then=then)
     assert (outcome(call), done(ledger, call)) == (expected, record)
     assert "Undone: u_act." in call["error"]["message"]
 
@@ -164,7 +164,7 @@ def test_a_denial_undoes_and_an_undo_may_itself_await_approval(http, ledger):
 
 
 def test_a_spent_budget_still_pays_for_every_undo(http, ledger):
-    call = run(http, [step("a"), step("b", "u_twice"), step("c")], max_calls=8)
+    call = run(http, [step("a"), step("b", "u_twice"), step("c")], max_calls=7)
     assert outcome(call) == ("failed", "budget_exceeded")
     assert done(ledger, call) == "a b -b1 -b2 -a"
     assert tree(http, call)["calls_used"] == 7

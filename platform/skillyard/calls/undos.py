@@ -38,12 +38,13 @@ class Step:
 
 
 def extent(resolved: Resolved) -> tuple[int, int]:
-    """The calls and the levels that a skill takes if each skill in it calls each of its children once."""
+    """The calls and the levels that a skill takes if each of its steps or `uses`, and theirs, runs once."""
     by_name = {skill.name: skill for skill in resolved.reach}
 
     @cache
     def below(skill: SkillVersion) -> tuple[int, int]:
-        children = [below(by_name[name]) for name in skill.manifest.dependencies if name in by_name]
+        names = (use.partition("@")[0] for use in skill.manifest.execute.derived_uses or skill.manifest.uses)
+        children = [below(by_name[name]) for name in names if name in by_name]
         children += [(1, 1)] * len(skill.manifest.execute.parts)
         return 1 + sum(calls for calls, _ in children), 1 + max((deep for _, deep in children), default=0)
 

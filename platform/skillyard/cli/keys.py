@@ -25,26 +25,31 @@ def create(
     name: Annotated[str, typer.Argument(help="The caller. Give a new key the old one's name to rotate it.")],
     roles: Annotated[
         list[str] | None,
-        typer.Option("--role", metavar="ROLE", help="call, approve, publish or admin.", show_default="call"),
+        typer.Option(
+            "--role", metavar="ROLE", help="call, approve, compose, publish or admin.", show_default="call"
+        ),
     ] = None,
     actions: Annotated[
         list[str] | None,
         typer.Option("--action", metavar="GLOB", help="Such as 'calendar.*'.", show_default="every action"),
     ] = None,
+    secrets: Annotated[
+        list[str] | None,
+        typer.Option("--secret", metavar="GLOB", help="That its drafts may use.", show_default="none"),
+    ] = None,
     as_json: AsJson = False,
     home: Home = None,
 ) -> None:
-    """Make a key, and print it once. --role and --action can be repeated."""
+    """Make a key, and print it once. --role, --action and --secret can be repeated."""
 
     async def directly(keys: "Keys") -> Any:
         from skillyard.keys import prefix_of
 
-        secret = await keys.create(name, roles, actions, actor=DATABASE_ACTOR)
+        secret = await keys.create(name, roles, actions, actor=DATABASE_ACTOR, granted_secrets=secrets or ())
         return {"api_key": secret, "prefix": prefix_of(secret)}
 
-    made = _ask(
-        home, directly, "POST", "/v1/keys", {"name": name, "roles": roles or ["call"], "actions": actions}
-    )
+    body = {"name": name, "roles": roles or ["call"], "actions": actions, "secrets": secrets or []}
+    made = _ask(home, directly, "POST", "/v1/keys", body)
     if as_json:
         print_json(made)
     else:
@@ -69,12 +74,13 @@ def list_keys(as_json: AsJson = False, home: Home = None) -> None:
             key["prefix"],
             " ".join(key["roles"]),
             " ".join(key["actions"] or ["*"]),
+            " ".join(key["secrets"]),
             key["created_at"][:19],
             (key["revoked_at"] or "")[:19],
         )
         for key in listed["keys"]
     ]
-    print_table(("name", "prefix", "roles", "actions", "created (UTC)", "revoked (UTC)"), rows)
+    print_table(("name", "prefix", "roles", "actions", "secrets", "created (UTC)", "revoked (UTC)"), rows)
 
 
 @app.command()

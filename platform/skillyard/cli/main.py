@@ -21,6 +21,7 @@ from skillyard.cli import (
     routes,
     search,
     stack,
+    workflows,
 )
 from skillyard.cli.terminal import visible
 from skillyard.errors import SkillyardError
@@ -43,6 +44,7 @@ app.add_typer(decisions.app)
 app.add_typer(search.app)
 app.add_typer(routes.app)
 app.add_typer(keys.app)
+app.add_typer(workflows.app)
 app.add_typer(mcp.app)
 app.add_typer(operations.app)
 app.add_typer(backups.app)

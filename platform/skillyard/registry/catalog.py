@@ -16,7 +16,7 @@ from skillyard.registry.index import Index, Pin, read_rows
 from skillyard.registry.manifest import Manifest
 from skillyard.registry.schemas import InputSchema, OutputSchema
 from skillyard.registry.timeline import Outline, outline_fields
-from skillyard.store.database import Database, Row
+from skillyard.store.database import Queries, Row
 
 __all__ = ["Catalog", "Pin", "Resolved", "SkillVersion"]
 
@@ -74,7 +74,7 @@ class Resolved:
 
 
 class Catalog:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Queries) -> None:
         self.revision = 0
         self.index = Index()
         self.disabled: frozenset[str] = frozenset()
@@ -231,6 +231,8 @@ class Catalog:
                 """
                 SELECT id, skill AS name, version, manifest, bundle_digest, lock
                 FROM skill_versions WHERE id = ANY(%(ids)s)
+                UNION ALL
+                SELECT id, skill, version, manifest, bundle_digest, NULL FROM test_versions WHERE id = ANY(%(ids)s)
                 """,
                 {"ids": list(missing)},
             )

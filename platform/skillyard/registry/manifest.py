@@ -144,6 +144,21 @@ class Manifest(Section):
         return {True: {}, False: None}[value] if isinstance(value, bool) else value
 
     @model_validator(mode="after")
+    def _agrees_with_its_runtime(self) -> Self:
+        try:
+            self.execute.check_against(self.input_schema)
+        except Misplaced as error:
+            raise Misplaced(("execute", *error.path), error.cause) from None
+        if (calls := self.execute.derived_uses) is None:
+            return self
+        # It does nothing itself, so it can always be replayed.
+        derived = {"uses": tuple(sorted(set(calls))), "effects": "none"}
+        for key, value in derived.items():
+            if key in self.model_fields_set and getattr(self, key) != value:
+                raise Misplaced((key,), "is worked out from the steps; remove it")
+        return self.model_copy(update=derived)
+
+    @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
         if len(self.dependencies) < len(self.uses):
             raise Misplaced(("uses",), "names a skill twice; keep one")
@@ -153,8 +168,4 @@ class Manifest(Section):
             )
         if self.cache and self.effects != "none":
             raise Misplaced(("cache",), f"needs effects: none, and this skill has effects: {self.effects}")
-        try:
-            self.execute.check_against(self.input_schema)
-        except Misplaced as error:
-            raise Misplaced(("execute", *error.path), error.cause) from None
         return self

@@ -1,7 +1,7 @@
 """Publishing: builds become immutable versions and go live, all of them in one revision or none."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from skillyard.errors import Conflict, Invalid
@@ -16,6 +16,7 @@ from skillyard.registry.timeline import Outline, Release, Timeline
 from skillyard.settings import Settings
 from skillyard.store.audit import audit
 from skillyard.store.database import Database, Transaction
+from skillyard.workflows import published as workflows
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,18 @@ async def publish(
     actor: str,
     development: bool = False,
     percent: int | None = None,
+    first: Callable[[Transaction], Awaitable[None]] | None = None,
 ) -> list[Published]:
-    """`percent` is the new versions' share of sessions. `development` is for a watched folder."""
+    """`percent` is the new versions' share of sessions. `development` is for a watched folder.
+
+    `first` runs with the registry locked, and stands or falls with the publish.
+    """
     if percent is not None:
         check_percent(percent)
     submissions = await asyncio.to_thread(vet, builds, settings)
     async with changing(database) as transaction:
+        if first:
+            await first(transaction)
         index = await Index.of(transaction, (one.name for one in submissions))
         if development:
             submissions = [_as_development_build(one, index.timeline(one.name)) for one in submissions]
@@ -63,7 +70,8 @@ async def publish(
                     timeline, timeline.versions[one.version], 100 if development else percent
                 )
             await append_releases(transaction, revision, releases)
-            if found := await graph_problems(transaction, revision, changed):
+            found = await workflows.problems(transaction, new)
+            if found := found or await graph_problems(transaction, revision, changed):
                 raise Invalid(graph.refusal(NOTHING_PUBLISHED, found))
             details = {
                 name: {"version": one.version, "digest": one.digest, "after": summary(releases[name])}

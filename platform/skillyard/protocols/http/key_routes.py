@@ -19,6 +19,7 @@ class NewKey(BaseModel):
     name: str = Field(description="The caller. Keys with one name see the same calls.")
     roles: list[str] = Field(default=["call"])
     actions: list[str] | None = Field(None, description="Globs. Leave it out to grant every action.")
+    secrets: list[str] = Field(default=[], description="Globs of the secrets that its drafts may use.")
 
 
 class Revocation(BaseModel):
@@ -32,7 +33,9 @@ async def create_key(request: Request, response: Response, key: Caller, services
     """The reply is the only place where the key ever appears."""
     key.require("admin")
     body = await read_body(request, NewKey, max_bytes=MAX_BODY_BYTES)
-    secret = await services.keys.create(body.name, body.roles, body.actions, actor=key.caller)
+    secret = await services.keys.create(
+        body.name, body.roles, body.actions, actor=key.caller, granted_secrets=body.secrets
+    )
     response.headers["cache-control"] = "no-store"
     return {"api_key": secret, "prefix": prefix_of(secret)}
 

@@ -31,6 +31,7 @@ api_keys = Table(
     required("hash", LargeBinary, unique=True),
     required("roles", ARRAY(Text)),
     Column("actions", ARRAY(Text)),  # NULL grants every action.
+    required("secrets", ARRAY(Text), server_default="{}"),
     stamped("created_at"),
     moment("revoked_at"),
 )

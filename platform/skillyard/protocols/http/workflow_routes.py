@@ -1,0 +1,148 @@
+"""Checking and testing workflows, and taking drafts through review."""
+
+import asyncio
+from typing import Annotated, Any, Literal
+from uuid import UUID
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import Field
+
+from skillyard.calls.records import Call
+from skillyard.jsonvalues import dumps
+from skillyard.protocols.http import bodies, replies
+from skillyard.protocols.http.access import Caller, Services, documents, read_body
+from skillyard.protocols.http.bodies import Strict, Wait
+from skillyard.workflows import sources
+from skillyard.workflows.drafts import Drafts
+from skillyard.workflows.examination import examine
+from skillyard.workflows.trials import Trial, Trials
+
+router = APIRouter(prefix="/v1", tags=["workflows"])
+
+_ROOM = bodies.room_for(sources.MAX_BYTES)
+
+
+class Workflow(Strict):
+    source: str | None = Field(None, description="The YAML.")
+    document: dict[str, Any] | None = Field(None, description="The same as JSON, in place of `source`.")
+
+    async def yaml(self) -> str:
+        return await asyncio.to_thread(sources.source_of, self.source, self.document)
+
+
+class Edit(Workflow):
+    revision: int = Field(strict=True, ge=1, lt=2**31, description="The one that was edited.")
+
+
+class NewTestRun(Workflow, bodies.Limits):
+    arguments: Any = Field(default_factory=dict)
+    results: dict[str, Any] = Field(default_factory=dict, description="Fake results, by step id.")
+    errors: dict[str, str] = Field(default_factory=dict, description="Fake failures' messages, by step id.")
+    real_effects: bool = Field(False, strict=True)
+    wait: Wait = 30
+
+
+class Consent(Strict):
+    digest: str = Field(description="From the review.")
+
+
+class Objection(Strict):
+    comment: str = Field(min_length=1, max_length=4000)
+
+
+async def _drafts(engine: Services, key: Caller) -> Drafts:
+    return Drafts(engine, key)
+
+
+async def _trials(engine: Services, key: Caller) -> Trials:
+    return Trials(engine, key)
+
+
+KeysDrafts = Annotated[Drafts, Depends(_drafts)]
+KeysTrials = Annotated[Trials, Depends(_trials)]
+
+
+@router.post("/workflows/check", openapi_extra=documents(Workflow))
+async def check_workflow(http: Request, key: Caller, engine: Services) -> Response:
+    """Gives it as both YAML and JSON, with its problems and what is in scope at each step."""
+    key.require("compose", "publish")
+    found = await examine(
+        engine.catalog, key, await (await read_body(http, Workflow, max_bytes=_ROOM)).yaml()
+    )
+    return _exactly(await asyncio.to_thread(found.described))
+
+
+@router.post("/workflows/test-runs", openapi_extra=documents(NewTestRun))
+async def start_test_run(http: Request, trials: KeysTrials, engine: Services) -> Response:
+    """Runs a workflow without publishing it. Steps with effects are faked unless `real_effects`."""
+    body = await read_body(http, NewTestRun, max_bytes=_ROOM + bodies.room_for_arguments(engine.settings))
+    trial = Trial(
+        await body.yaml(), body.arguments, body.results, body.errors, body.real_effects, body.scope(None)
+    )
+    return await _test_run(trials, await engine.wait(await trials.start(trial), body.wait))
+
+
+@router.get("/workflows/test-runs/{call_id}")
+async def get_test_run(call_id: UUID, trials: KeysTrials, engine: Services, wait: Wait = 0) -> Response:
+    return await _test_run(trials, await engine.wait(await trials.find(call_id), wait))
+
+
+@router.get("/drafts")
+async def list_drafts(
+    drafts: KeysDrafts, status: Literal["editing", "submitted", "sent_back", "published"] | None = None
+) -> Response:
+    return _exactly({"drafts": await drafts.list(status)})
+
+
+@router.post("/drafts", openapi_extra=documents(Workflow))
+async def create_draft(http: Request, drafts: KeysDrafts) -> Response:
+    return _exactly(await drafts.create(await (await read_body(http, Workflow, max_bytes=_ROOM)).yaml()))
+
+
+@router.get("/drafts/{draft_id}")
+async def get_draft(draft_id: UUID, drafts: KeysDrafts) -> Response:
+    return _exactly(await drafts.get(draft_id))
+
+
+@router.put("/drafts/{draft_id}", openapi_extra=documents(Edit))
+async def save_draft(draft_id: UUID, http: Request, drafts: KeysDrafts) -> Response:
+    body = await read_body(http, Edit, max_bytes=_ROOM)
+    return _exactly(await drafts.save(draft_id, await body.yaml(), body.revision))
+
+
+@router.delete("/drafts/{draft_id}")
+async def delete_draft(draft_id: UUID, drafts: KeysDrafts) -> Response:
+    await drafts.delete(draft_id)
+    return _exactly({"id": str(draft_id), "deleted": True})
+
+
+@router.post("/drafts/{draft_id}/submit")
+async def submit_draft(draft_id: UUID, drafts: KeysDrafts) -> Response:
+    """Asks for a review of the draft as it now is."""
+    return _exactly(await drafts.submit(draft_id))
+
+
+@router.get("/drafts/{draft_id}/review")
+async def review_draft(draft_id: UUID, drafts: KeysDrafts) -> Response:
+    """What was submitted, and all that it can reach."""
+    return _exactly(await drafts.review(draft_id))
+
+
+@router.post("/drafts/{draft_id}/publish", openapi_extra=documents(Consent))
+async def publish_draft(draft_id: UUID, http: Request, drafts: KeysDrafts) -> Response:
+    return _exactly(await drafts.publish(draft_id, (await read_body(http, Consent)).digest))
+
+
+@router.post("/drafts/{draft_id}/send-back", openapi_extra=documents(Objection))
+async def send_draft_back(draft_id: UUID, http: Request, drafts: KeysDrafts) -> Response:
+    return _exactly(await drafts.send_back(draft_id, (await read_body(http, Objection)).comment))
+
+
+async def _test_run(trials: Trials, call: Call) -> Response:
+    text = f'{{"call":{replies.call_json(call)},"steps":{dumps(await trials.steps_of(call))}}}'
+    return Response(text, media_type="application/json")
+
+
+def _exactly(document: dict[str, Any]) -> Response:
+    # YAML can spell a lone surrogate, which JSON spells the same way.
+    return Response(dumps(document).encode(errors="backslashreplace"), media_type="application/json")

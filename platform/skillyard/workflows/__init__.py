@@ -1,0 +1,1 @@
+"""Skills whose steps are YAML: their language, their checks, and drafts on their way to being published."""

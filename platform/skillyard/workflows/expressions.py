@@ -1,0 +1,128 @@
+"""Tells a workflow's literal text from its `${expressions}`, and finds the values that those name."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from skillyard.errors import Invalid
+from skillyard.jsonvalues import shorten
+
+Path = tuple[str | int, ...]
+
+MAX_LENGTH = 2000
+NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_LITERALS = ("true", "false", "null")
+
+_STRING = "|".join(
+    [
+        *(rf"(?<!\w)[bB]?[rR]{quote}(?s:.*?){quote}" for quote in ('"""', "'''", '"', "'")),
+        *(rf"{quote}(?s:\\.|[^\\])*?{quote}" for quote in ('"""', "'''", '"', "'")),
+    ]
+)
+_KEY = rf"""\.({NAME})\b(?!\s*\()|\[([0-9]{{1,9}})\]|\["([^"\\]*)"\]|\['([^'\\]*)'\]"""
+_PATH = rf"(?<![\w.])(?P<root>{NAME})\b(?!\s*\()(?P<keys>(?:{_KEY})*)"
+_REFERENCE = re.compile(rf"{_STRING}|(?P<guard>\bhas\(\s*)?{_PATH}")
+_BRACE = re.compile(rf"{_STRING}|[{{}}]")
+_MACRO = re.compile(
+    rf"{_STRING}|(?P<macro>\.\s*(?:map|filter|all|exists|exists_one)\s*\(\s*(?P<name>{NAME}))"
+)
+_OPENING = re.compile(r"\$?\$\{")
+
+
+class Template(NamedTuple):
+    """`literals` has one item more than `expressions`, and the two alternate."""
+
+    literals: list[str]
+    expressions: list[str]
+
+    @property
+    def whole(self) -> str | None:
+        """The expression, if there is one and nothing else. A block's last line break does not count."""
+        return self.expressions[0] if self.literals in (["", ""], ["", "\n"]) else None
+
+
+@lru_cache(maxsize=4096)
+def split(text: str) -> Template:
+    template, position = Template([""], []), 0
+    while opening := _OPENING.search(text, position):
+        template.literals[-1] += text[position : opening.start()]
+        if opening[0] == "$${":
+            template.literals[-1] += "${"
+            position = opening.end()
+            continue
+        position = _closing(text, opening.end())
+        template.expressions.append(text[opening.end() : position - 1].strip())
+        template.literals.append("")
+    template.literals[-1] += text[position:]
+    return template
+
+
+@lru_cache(maxsize=4096)
+def as_path(expression: str) -> Path | None:
+    """The keys of an expression that only names a value, as `steps.order.items[0]` does."""
+    match = re.fullmatch(_PATH, expression)
+    return _path(match) if match and match["root"] not in _LITERALS else None
+
+
+def whole_path(value: Any) -> Path | None:
+    """The path, if this is text that holds one and nothing else."""
+    whole = split(value).whole if isinstance(value, str) else None
+    return as_path(whole) if whole else None
+
+
+def references(expression: str) -> list[Path]:
+    return [_path(match) for match in _REFERENCE.finditer(expression) if match["root"]]
+
+
+def guards(expression: str) -> set[Path]:
+    """The paths that it tests with `has`."""
+    return {_path(match) for match in _REFERENCE.finditer(expression) if match["guard"]}
+
+
+def own_variables(expression: str) -> set[str]:
+    """Those that it binds itself, as `x` in `list.map(x, x + 1)`."""
+    return {match["name"] for match in _MACRO.finditer(expression) if match["macro"]}
+
+
+def before_each_macro(expression: str, inserted: str) -> str:
+    return _MACRO.sub(lambda match: (inserted if match["macro"] else "") + match[0], expression)
+
+
+def texts(value: Any, place: Path = ()) -> Iterator[tuple[Path, str]]:
+    """Every string in a value, with its place. Keys are always literal."""
+    if isinstance(value, str):
+        yield place, value
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from texts(item, (*place, key))
+
+
+def written(path: Path) -> str:
+    """The expression that names this path."""
+    root, *keys = path
+    return str(root) + "".join(
+        f".{key}" if re.fullmatch(NAME, str(key)) else f"[{json.dumps(key, ensure_ascii=False)}]"
+        for key in keys
+    )
+
+
+def _closing(text: str, start: int) -> int:
+    depth = 1
+    for mark in _BRACE.finditer(text, start, start + MAX_LENGTH + 1):
+        depth += {"{": 1, "}": -1}.get(mark[0], 0)
+        if depth == 0:
+            return mark.end()
+    raise Invalid(
+        f"{shorten(text[start - 2 :], 40)!r} is not closed within {MAX_LENGTH:,} characters; "
+        "add }, or write $${ for a plain ${"
+    )
+
+
+def _path(match: re.Match[str]) -> Path:
+    keys = (
+        int(key[2]) if key[2] else key[1] or key[3] or key[4] or ""
+        for key in re.finditer(_KEY, match["keys"])
+    )
+    return (match["root"], *keys)

@@ -1,0 +1,125 @@
+"""The orders pack, against a real SMTP server."""
+
+import email
+import email.policy
+from pathlib import Path
+from shutil import copytree
+
+import pytest
+from aiosmtpd.controller import Controller
+
+from skillyard.stack.ports import free_port
+from skillyard.testing.cluster import Cluster
+from support.calls import outcome, submit, tree
+from support.web import Web
+from support.workflows import workflow
+
+ROOT = Path(__file__).parents[2]
+LETTER = {"to": "ada.berg@example.com", "subject": "Hello", "body": "Text"}
+
+
+class Mailbox:
+    """`replies` answer DATA in turn. None takes the message and hangs up."""
+
+    def __init__(self):
+        self.taken, self.replies = [], []
+
+    async def handle_DATA(self, server, session, envelope):
+        answer = self.replies.pop(0) if self.replies else "250 OK"
+        if answer in ("250 OK", None):
+            message = email.message_from_bytes(envelope.content, policy=email.policy.default)
+            self.taken.append((envelope.rcpt_tos, message))
+        if answer is None:
+            server.transport.abort()
+        return answer or "250 OK"
+
+
+@pytest.fixture(scope="module")
+def shop(servers, tmp_path_factory):
+    folder, mailbox, port = tmp_path_factory.mktemp("orders"), Mailbox(), free_port()
+    pack = copytree(ROOT / "skills/orders", folder / "pack")
+    (pack / "example").mkdir()
+    example = (ROOT / "docs/workflows.md").read_text().split("```")[1].removeprefix("yaml")
+    (pack / "example/skill.yaml").write_text(example)
+    secrets = {"SMTP_URL": f"smtp://127.0.0.1:{port}", "SMTP_FROM": "shop@example.com", "DESK": "t0p-s3cret"}
+    smtp = Controller(mailbox, hostname="127.0.0.1", port=port, server_hostname="localhost")
+    smtp.start()
+    with Cluster(servers, folder) as cluster:
+        cluster.start_orchestrator(skills=pack)
+        cluster.start_worker(concurrency=1, env={f"SKILLYARD_SECRET_{k}": v for k, v in secrets.items()})
+        yield cluster, mailbox
+    smtp.stop()
+
+
+@pytest.fixture
+def http(shop):
+    return shop[0].http()
+
+
+@pytest.fixture
+def mailbox(shop):
+    shop[1].__init__()
+    return shop[1]
+
+
+def test_a_customer_is_told_only_of_a_shipped_order_and_only_if_they_wish(http, mailbox):
+    calls = [submit(http, "notify_user_about_order_shipped", {"order_id": f"A-100{n}"}) for n in (1, 2, 3)]
+    assert [call["result"]["notified"] for call in calls] == [True, False, False]
+    [(recipients, message)] = mailbox.taken
+    assert (recipients, message["Subject"]) == (["ada.berg@example.com"], "Your order A-1001 has shipped")
+    assert message.get_content().splitlines()[-2:] == ["1 x Electric kettle", "4 x Stoneware mug"]
+
+
+def test_stock_and_coupon_are_taken_back_when_the_mail_is_refused(http, mailbox):
+    mailbox.replies = ["554 No"]
+    arguments = {"order_id": "A-1001", "sku": "KETTLE-1", "euros": 30}
+    call = submit(http, "replace_damaged_item", arguments)
+    assert call["error"]["message"].endswith("Undone: issue_coupon, reserve_stock.")
+    results = {one["skill"]: one["result"] for one in tree(http, call)["calls"]}
+    assert (results["release_stock"]["left"], results["revoke_coupon"]["total_euros"]) == (5, 0)
+
+    coupon = submit(http, "replace_damaged_item", arguments)["result"]["coupon"]
+    assert coupon in mailbox.taken[0][1].get_content()
+
+
+def test_mail_is_sent_again_only_when_it_surely_was_not_taken(http, mailbox):
+    mailbox.replies = ["451 Later"]
+    call = submit(http, "send_email", LETTER | {"subject": "发货通知 ✓", "body": ".\nBlåbær"})
+    [(_, message)] = mailbox.taken
+    assert (call["attempts"], message["Subject"]) == (2, "发货通知 ✓")
+    assert message.get_content().splitlines() == [".", "Blåbær"]
+    mailbox.replies = [None]
+    call = submit(http, "send_email", LETTER)
+    assert (call["status"], len(mailbox.taken)) == ("outcome_unknown", 2)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"subject": "Hi\r\nBcc: other@example.com"},
+        {"subject": "Hi\n"},
+        {"subject": "=?utf-8?q?Hi=0ABcc:_other@example.com?="},
+        {"to": "ada.berg@example.com\nBcc: other@example.com"},
+        {"to": "ada.berg@example.com\n"},
+        {"to": "ada.berg@example.com, other@example.com"},
+    ],
+)
+def test_no_argument_can_add_a_header_or_a_recipient(http, mailbox, field):
+    assert outcome(submit(http, "send_email", LETTER | field))[1] in ("skill_error", "invalid_arguments")
+    assert mailbox.taken == []
+
+
+def test_the_manuals_example_runs(http, mailbox):
+    assert submit(http, "hold_item", {"order_id": "A-1001", "sku": "MUG-4"})["result"]["left"] == 39
+    assert mailbox.taken[0][1]["Subject"] == "We are holding MUG-4 for you"
+
+
+def test_a_secret_reaches_its_host_and_no_record(shop, http):
+    with Web() as web:
+        web.answer = lambda request: (200, request.headers["X-Key"].encode(), {"Content-Type": "text/plain"})
+        steps = f"- {{id: a, http: {{url: '{web.url}/', headers: {{X-Key: 'k ${{secrets.DESK}}'}}}}}}"
+        source = workflow("desk", steps, execute={"hosts": ["127.0.0.1"], "secrets": ["DESK"]})
+        run = http.post("/v1/workflows/test-runs", json={"source": source, "real_effects": True}).json()
+    assert (web.requests[0].headers["X-Key"], run["steps"]["a"][0]["result"]) == ("k t0p-s3cret", "k ***")
+    for table in ("calls", "steps", "attempts", "test_versions"):
+        assert not shop[0].sql(f"SELECT 1 FROM {table} t WHERE strpos(t::text, 't0p-s3cret') > 0")

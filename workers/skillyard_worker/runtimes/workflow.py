@@ -1,0 +1,171 @@
+"""The workflow runtime: an interpreter that is a parent like any other, replayed from the top.
+
+It keeps nothing. Every step is worked out from the arguments and from its children's recorded results.
+"""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from skillyard.context import AsyncContext, Child
+from skillyard.errors import CallFailed, Code, Invalid, SkillError
+from skillyard.placeholders import CONTEXT
+from skillyard.undo import ResultPart, Undo
+from skillyard.workflows import evaluation, expressions, requests, steps
+from skillyard.workflows.evaluation import render
+from skillyard.workflows.steps import Step
+from skillyard_worker.runtimes import Entry
+from skillyard_worker.runtimes.workflow_tests import TestRun
+
+Scope = dict[str, Any]
+
+# A fallback must not be a way round a refusal or a limit, or repeat what may have happened.
+_NO_FALLBACK = {
+    *(Code.APPROVAL_DENIED, Code.APPROVAL_EXPIRED, Code.FORBIDDEN, Code.CANCELLED),
+    *(Code.BUDGET_EXCEEDED, Code.UNRESOLVED_OUTCOME),
+}
+
+
+def load(bundle: str, manifest: dict[str, Any]) -> Entry:
+    return Workflow(manifest["execute"])
+
+
+class Workflow:
+    is_async = True
+    keeps_state = keeps_processes = False
+
+    def __init__(self, execute: dict[str, Any]) -> None:
+        self._steps, self._test_run = execute["steps"], execute["test_run"]
+        written = (text for _, text in expressions.texts(self._steps) if "${" in text)
+        if any(not expressions.whole_path(text) for text in written):
+            evaluation.evaluate("true", {})  # loads CEL once here, not in each runner
+
+    def prepare(self, arguments: dict[str, Any]) -> Callable[[AsyncContext], Any]:
+        return partial(self._run, arguments)
+
+    async def _run(self, arguments: dict[str, Any], ctx: AsyncContext) -> Any:
+        scope = {"args": arguments, "steps": {}, "vars": {}, "ctx": {n: getattr(ctx, n) for n in CONTEXT}}
+        test = TestRun(ctx, self._test_run) if self._test_run else None
+        try:
+            await _Run(ctx, test).steps(self._steps, scope, "")
+        except _Returned as returned:
+            return returned.value
+        except CallFailed as failure:
+            if failure.call_id is None:  # a test's fake
+                raise SkillError(failure.message) from None
+            raise
+        return None
+
+
+class _Returned(Exception):
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class _Run:
+    """`rounds` holds the index of each loop around a step, as in `[2][0]`."""
+
+    def __init__(self, ctx: AsyncContext, test: TestRun | None) -> None:
+        self._ctx, self._test = ctx, test
+
+    async def steps(self, written: list[Step], scope: Scope, rounds: str) -> None:
+        for step in written:
+            try:
+                scope["steps"][step["id"]] = await self._step(step, scope, rounds)
+            except Invalid as error:
+                await self._note(step["id"], rounds, error={"code": Code.SKILL_ERROR, "message": str(error)})
+                raise SkillError(f"Step {step['id']}{rounds} failed: {error}.") from None
+
+    async def _step(self, step: Step, scope: Scope, rounds: str) -> Any:
+        result: Any = None
+        match kind := steps.kind_of(step):
+            case "call" | "http":
+                return await self._act_or_fall_back(step, scope, rounds)
+            case "set":
+                result = {name: render(value, scope) for name, value in step["set"].items()}
+                scope["vars"].update(result)
+            case "if":
+                result = _expect(step, "if", scope, bool, "true or false")
+            case "for_each":
+                result = await self._loop(step, scope, rounds)
+            case "parallel":
+                await self._parallel(step, scope, rounds)
+            case "return":
+                result = render(step["return"], scope)
+        await self._note(step["id"], rounds, result=result)
+        if kind == "return":
+            raise _Returned(result)
+        if kind == "if":
+            await self.steps(step.get("then" if result else "else", []), scope, rounds)
+        return result
+
+    async def _loop(self, step: Step, scope: Scope, rounds: str) -> list[Any]:
+        collected = []
+        for index, item in enumerate(_expect(step, "for_each", scope, list, "a list")):
+            inside = {**scope, "steps": dict(scope["steps"]), step["as"]: item, f"{step['as']}_index": index}
+            await self.steps(step["steps"], inside, f"{rounds}[{index}]")
+            collected.append(render(step.get("collect"), inside))
+        return collected
+
+    async def _parallel(self, step: Step, scope: Scope, rounds: str) -> None:
+        """Every branch runs to its end: stopping one would leave its step's outcome unknown."""
+        before = dict(scope["vars"])
+        scopes = [{**scope, "steps": dict(scope["steps"]), "vars": dict(before)} for _ in step["parallel"]]
+        branches = (self.steps(*pair, rounds) for pair in zip(step["parallel"], scopes, strict=True))
+        if failures := [one for one in await asyncio.gather(*branches, return_exceptions=True) if one]:
+            raise min(failures, key=lambda failure: getattr(failure, "status", None) != "outcome_unknown")
+        for own in scopes:
+            scope["steps"].update(own["steps"])
+            changed = (name for name, value in own["vars"].items() if before.get(name, own) is not value)
+            scope["vars"].update({name: own["vars"][name] for name in changed})
+
+    async def _act_or_fall_back(self, step: Step, scope: Scope, rounds: str) -> Any:
+        try:
+            return await self._act(step, step["id"], scope, rounds)
+        except CallFailed as failure:
+            # A failure that left effects behind is not as if nothing had been tried.
+            is_clean = failure.status != "outcome_unknown" and not failure.details.get("effects")
+            if "fallback" not in step or not is_clean or failure.code in _NO_FALLBACK:
+                raise
+            scope = {**scope, "error": {"code": failure.code, "message": failure.message}}
+        fallback, name = step["fallback"], f"{step['id']}.fallback"
+        if "value" not in fallback:
+            return await self._act(fallback, name, scope, rounds)
+        await self._note(name, rounds, result=(result := render(fallback["value"], scope)))
+        return result
+
+    async def _act(self, action: Step, name: str, scope: Scope, rounds: str) -> Any:
+        if "call" in action:
+            skill, written = steps.skill_name(action["call"]), action.get("with", {})
+        else:
+            skill, written = f".{name}", requests.Split(action["http"]).arguments
+        undo = _undo(action["undo"], scope) if "undo" in action else None
+        child = Child(skill, render(written, scope), undo, step=name + rounds)
+        if self._test:
+            return await self._test.call(child, name, rounds)
+        return (await self._ctx.gather([child]))[0]
+
+    async def _note(self, name: str, rounds: str, **outcome: Any) -> None:
+        if self._test:
+            await self._test.note(name, rounds, outcome)
+
+
+def _expect(step: Step, key: str, scope: Scope, kind: type, words: str) -> Any:
+    if not isinstance(value := render(step[key], scope), kind):
+        raise Invalid(f"`{key}` needs {words}")
+    return value
+
+
+def _undo(undo: Step, scope: Scope) -> Undo:
+    """Its arguments are worked out before the step runs, but for those that the platform takes from the result."""
+
+    def fill(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: fill(item) for key, item in value.items() if not evaluation.is_left_out(item, scope)}
+        if isinstance(value, list):
+            return [fill(item) for item in value]
+        path = expressions.whole_path(value)
+        return ResultPart(path[1:]) if path and path[0] == "result" else render(value, scope)
+
+    return Undo(steps.skill_name(undo["call"]), **fill(undo.get("with", {})))
