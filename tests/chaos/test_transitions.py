@@ -11,11 +11,11 @@ from hypothesis import HealthCheck, Phase, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from chaos.model import ATTEMPTS, ModelCall
+from chaos.bare_engine import SKILLS, BareEngine
+from chaos.model import ModelCall
 from skillyard.calls import lookups, transitions
 from skillyard.calls.admission import Parent
-from skillyard.calls.claims import Claim, Claims
-from skillyard.calls.engine import open_engine
+from skillyard.calls.claims import Claim
 from skillyard.calls.policies import effects
 from skillyard.calls.reconciler import Reconciler
 from skillyard.calls.records import AttemptEnd, Error, Outcome, Status
@@ -23,48 +23,18 @@ from skillyard.calls.requests import Scope
 from skillyard.calls.secrets import Scrubber
 from skillyard.calls.submissions import Submission
 from skillyard.errors import Code, Conflict
-from skillyard.registry.publish import publish
-from skillyard.settings import Settings
-from support.registry import build
 
 BUDGET = 8
-LEAVES = {"read": "none", "store": "idempotent", "charge": "once", "payout": "once"}
-SKILLS = {
-    **{name: (kind, []) for name, kind in LEAVES.items()},
-    "checkout": ("once", ["store", "charge"]),
-    "errand": ("none", [*LEAVES, "checkout"]),
-    "project": ("idempotent", ["errand", "checkout", "charge"]),
-}
 FAULTS = {
     "retry": effects.Fault(Code.EXCEPTION, "Not now.", may_have_acted=False),
     "exception": effects.Fault(Code.EXCEPTION, "It raised."),
     "crash": effects.Fault(Code.CRASHED, "It died."),
 }
-
-
-class Platform:
-    """An engine with no process around it. No time passes: the machine moves the rows' clocks."""
-
-    async def open(self, opened, database_url, broker_url):
-        given = Settings(database_url=database_url, broker_url=broker_url, lease_seconds=3600)
-        self.engine = engine = await opened.enter_async_context(open_engine(given))
-        self.claims = Claims(engine, "worker", warm_up=None)
-        # Else the reconciler would wait a lease after Postgres' start.
-        engine.settings = given.model_copy(update={"lease_seconds": 1e-6})
-        policies = {
-            "input_schema": {"type": "object", "additionalProperties": True},
-            "breaker": False,
-            "retry": {"attempts": ATTEMPTS, "backoff_seconds": 200},
-        }
-        builds = [
-            build(name, *uses, effects=kind, approval=name == "payout", **policies)
-            for name, (kind, uses) in SKILLS.items()
-        ]
-        await publish(engine.database, given, builds, actor="ada")
-        self.key = await engine.keys.authenticate(
-            await engine.keys.create("ada", ["admin"], None, actor="ada")
-        )
-        return self
+OUTCOMES = {
+    "succeeded": Outcome(Status.SUCCEEDED, "1"),
+    "failed": Outcome(Status.FAILED, error=Error(Code.SKILL_ERROR, "It refused.")),
+}
+ENDINGS = [(ending, None) for ending in (*FAULTS, *OUTCOMES)]
 
 
 class Calls(RuleBasedStateMachine):
@@ -294,12 +264,6 @@ class Calls(RuleBasedStateMachine):
         return self.wait(self.engine.database.fetch(query, parameters))
 
 
-OUTCOMES = {
-    "succeeded": Outcome(Status.SUCCEEDED, "1"),
-    "failed": Outcome(Status.FAILED, error=Error(Code.SKILL_ERROR, "It refused.")),
-}
-ENDINGS = [(ending, None) for ending in (*FAULTS, *OUTCOMES)]
-
 ARROWS = {
     "queued": "running cancelled failed outcome_unknown",
     "running": "queued waiting succeeded failed cancelled outcome_unknown",
@@ -323,9 +287,8 @@ def test_the_real_transitions_follow_the_model_along_every_arrow(servers, databa
     )
     with asyncio.Runner() as loop:
         try:
-            platform = loop.run(Platform().open(opened, database_url, servers.create_broker()))
+            platform = loop.run(BareEngine().open(opened, database_url, servers.create_broker()))
             run_state_machine_as_test(lambda: Calls(loop.run, platform, seen), settings=options)
         finally:
             loop.run(opened.aclose())
-    print(seen)
     assert {(was, now) for was, ends in ARROWS.items() for now in ends.split()} <= seen.keys()

@@ -320,7 +320,9 @@ _END_AND_WAKE = f"""
     WITH parent AS MATERIALIZED (
         SELECT id, status, undoing FROM calls WHERE id = %(parent_id)s FOR NO KEY UPDATE
     ), {_END_CALL}, woken AS (
-        UPDATE calls p SET awaited = p.awaited - 1,
+        -- If the parent suspended while we waited for its lock, Postgres first checks the constraints on a
+        -- row made from its running self, and only then starts over. So that row must hold no lease either.
+        UPDATE calls p SET awaited = p.awaited - 1, lease_until = NULL,
             status = CASE WHEN p.awaited > 1 THEN 'waiting' ELSE 'queued' END,
             published_at = CASE WHEN p.awaited <= 1 THEN now() END,
             deadline = greatest(p.deadline, (
