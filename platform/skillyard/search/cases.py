@@ -63,28 +63,26 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    lines = io.StringIO(text)
-    heading = next((line for line in text.split("\n") if "query" in line.lower()), "")
-    reader = csv.reader(lines, delimiter=max(",;\t", key=heading.count), skipinitialspace=True, strict=True)
+    """Whatever stands above the headings, such as a title, is passed over."""
+    heading = next((line for line in text.lower().split("\n") if "query" in line and "expected" in line), "")
+    delimiter = max(",;\t|", key=heading.count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     columns: list[str] = []
     try:
-        for cells in reader:
-            if not "".join(cells).strip() or (not columns and cells[0].startswith("sep=")):
-                continue
-            if not columns:
-                columns = [cell.strip().lower() for cell in cells]
-                if columns.count("query") != 1 or columns.count("expected") != 1:
-                    raise Invalid(
-                        f"{path}:{reader.line_num}: the first row needs the headings query and expected, once each."
-                    )
-            elif "".join(cells[len(columns) :]).strip():
+        for cells in (cells for cells in reader if "".join(cells).strip()):
+            names = [cell.strip().lower() for cell in cells]
+            if names.count("query") == names.count("expected") == 1:
+                columns = names
+            elif columns and "".join(cells[len(columns) :]).strip():
                 raise Invalid(
                     f"{path}:{reader.line_num}: more cells than headings. Put text that holds a comma in quotes."
                 )
-            else:
+            elif columns:
                 yield reader.line_num, dict(zip(columns, cells, strict=False))
     except csv.Error as error:
         raise Invalid(f"{path}:{reader.line_num}: not CSV ({error}). Check its quotes.") from None
+    if text.strip() and not columns:
+        raise Invalid(f"{path} is neither JSON nor CSV with the headings query and expected, once each.")
 
 
 def _case(path: Path, line: int, row: Any) -> Case:

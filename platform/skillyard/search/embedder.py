@@ -48,7 +48,7 @@ class Embedder:
         if self._problem or not self._model:
             return words_only, self._problem
         try:
-            async with asyncio.timeout(self._settings.embedding_timeout_seconds):
+            async with asyncio.timeout(self._model.query_seconds):
                 query = await self._model.query(texts)
         except TextRefused:
             return words_only, "The embedding model refused this query"
@@ -77,7 +77,7 @@ class Embedder:
         if self._model is None:
             self._model = await open_model(self._settings)
         if self._problem:
-            async with asyncio.timeout(self._settings.embedding_timeout_seconds):
+            async with asyncio.timeout(self._model.query_seconds):
                 await self._model.embed(["hello"])
             self._problem = None
             log.info("embedding_model_ready", model=self._model.key)

@@ -2,11 +2,9 @@
 
 import asyncio
 import time
-from contextlib import suppress
 
 import structlog
 
-from skillyard.errors import Unavailable
 from skillyard.jsonvalues import abridge, storable
 from skillyard.registry.catalog import FOLLOW_SECONDS, Catalog, Pin
 from skillyard.search import queries
@@ -68,15 +66,22 @@ class Search:
         await self._wanted.wait()
         async with asyncio.TaskGroup() as group:
             group.create_task(self._embed())
-            while True:
-                with suppress(Unavailable):
-                    await self._library.shelf(Pin(self._catalog.revision))
-                await asyncio.sleep(FOLLOW_SECONDS)
+            group.create_task(self._follow())
+
+    async def _follow(self) -> None:
+        """Indexes what is published before a search has to."""
+        while True:
+            try:
+                await until_available(lambda: self._library.shelf(Pin(self._catalog.revision)))
+            except Exception:  # Calls must go on, whatever becomes of search.
+                log.exception("indexing_failed")
+                await asyncio.sleep(60)
+            await asyncio.sleep(FOLLOW_SECONDS)
 
     async def _embed(self) -> None:
         try:
             await self._embedder.run()
-        except Exception as error:  # Calls must go on, whatever a model does.
+        except Exception as error:
             log.exception("embedding_stopped")
             self._embedder.fail(error)
 

@@ -17,7 +17,8 @@ _QUERY_CHARACTERS = 1_000
 
 
 class Model:
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, query_seconds: float | None = None) -> None:
+        self.query_seconds = query_seconds  # How long a search should wait for it.
         self._encoder = encoder
         self._dimensions = 0
         self._literacy = languages.Literacy(frozenset(), 1.0)
@@ -82,7 +83,8 @@ async def open_model(settings: Settings) -> Model:
     """Downloads it if need be. Raises `ModelFailed`."""
     name = settings.embedding_model
     if name.startswith(("http://", "https://")):
-        model = Model(EndpointEncoder(name, settings.embedding_name, settings.embedding_api_key))
+        encoder = EndpointEncoder(name, settings.embedding_name, settings.embedding_api_key)
+        model = Model(encoder, settings.embedding_timeout_seconds)
     else:
         model = Model(await local.load(name))
     try:
