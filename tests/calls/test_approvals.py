@@ -134,3 +134,18 @@ def test_disabling_a_skill_stops_its_calls_that_wait(cluster, skills, http):
         call = submit(http, name, wait=0)
         http.post(f"/v1/skills/{name}/disable").raise_for_status()
         assert outcome(ended(http, call)) == ("rejected", "skill_disabled")
+
+
+def test_an_orchestrator_with_one_connection_ends_a_call_whose_version_it_has_not_seen(
+    make_cluster, tmp_path
+):
+    cluster = make_cluster({"SKILLYARD_DATABASE_CONNECTIONS": "1"})
+    orchestrator = cluster.start_orchestrator()
+    with Skills(cluster, tmp_path) as skills:
+        skills.add("asks", "def run(ctx): pass", approval=True)
+    call = submit(cluster.http(), "asks")
+    with Skills(cluster, tmp_path / "later") as skills:  # live versions may be loaded for other reasons
+        skills.add("asks", "def run(ctx): pass", approval=True, version="1.0.1")
+    orchestrator.restart()
+    denied = cluster.http().post(f"/v1/calls/{call['id']}/deny").json()
+    assert outcome(denied) == ("rejected", "approval_denied")

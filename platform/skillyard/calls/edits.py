@@ -104,10 +104,8 @@ class Edit:
 
     async def _end(self, call: Call, outcome: Outcome, attempt: AttemptEnd | None, *, is_top: bool) -> Call:
         assert call.version_id
-        transaction, manifest = (
-            self.transaction,
-            (await self._engine.catalog.version(call.version_id)).manifest,
-        )
+        transaction = self.transaction
+        manifest = (await self._engine.catalog.version(call.version_id, transaction)).manifest
         must_wait = call.undoing == Undoing.ARMED and outcome.error is not None
         if manifest.has_children:
             for child in await transitions.lock_open_children(transaction, call):

@@ -110,11 +110,12 @@ class Catalog:
                 failing = True
             await asyncio.sleep(FOLLOW_SECONDS)
 
-    async def version(self, id: int) -> SkillVersion:
+    async def version(self, id: int, queries: Queries | None = None) -> SkillVersion:
+        """Inside a transaction, pass it: to wait for a second connection can deadlock the pool."""
         if id < 0:
             whole, position = divmod(-id, _PARTS_A_VERSION)
-            return list((await self.version(whole)).parts.values())[position]
-        return self._versions.get(id) or (await self._load([id]))[id]
+            return list((await self.version(whole, queries)).parts.values())[position]
+        return self._versions.get(id) or (await self._load([id], queries))[id]
 
     async def bundle(self, digest: str) -> bytes:
         sql = "SELECT content FROM bundles WHERE digest = %(digest)s"
@@ -223,11 +224,11 @@ class Catalog:
         self._resolved[(key, pin.seed) if in_rollout else key] = resolved
         return resolved
 
-    async def _load(self, ids: Iterable[int]) -> dict[int, SkillVersion]:
+    async def _load(self, ids: Iterable[int], queries: Queries | None = None) -> dict[int, SkillVersion]:
         ids = set(ids)
         found = {id: self._versions[id] for id in ids if id in self._versions}
         if missing := ids.difference(found):
-            rows = await self._database.fetch(
+            rows = await (queries or self._database).fetch(
                 """
                 SELECT id, skill AS name, version, manifest, bundle_digest, lock
                 FROM skill_versions WHERE id = ANY(%(ids)s)
