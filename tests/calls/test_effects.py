@@ -275,3 +275,12 @@ def test_a_fault_with_no_time_left_for_its_pause_is_reported_as_it_is(skills, ht
         skills.add("too_late", code, execute={"timeout_seconds": 60})
     call = submit(http, "too_late", deadline_seconds=30)
     assert (outcome(call), call["attempts"]) == (("failed", "exception"), 1)
+
+
+def test_respelling_the_arguments_does_not_get_round_an_unknown_outcome(skills, http):
+    with skills:
+        skills.add("times_out", "def run(ctx, **arguments): raise TimeoutError", effects="once")
+    assert submit(http, "times_out", {"amount": 100, "fee": 0.05})["status"] == "outcome_unknown"
+    again = submit(http, "times_out", {"fee": 0.05, "amount": 100.0})
+    assert outcome(again) == ("rejected", "unresolved_outcome")
+    assert submit(http, "times_out", {"amount": 100.05, "fee": 0.05})["status"] == "outcome_unknown"

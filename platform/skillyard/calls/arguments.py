@@ -1,6 +1,7 @@
 """Turns the arguments that were sent into those that run, and those that go on record."""
 
 import asyncio
+import json
 from typing import TYPE_CHECKING, Any
 
 from skillyard.calls.records import Call
@@ -41,9 +42,18 @@ def _attach(
     shown = scrubber.value(masked)
     call.arguments = text if shown is final else dumps(shown)
     call.secrets = Sealed(text, scrubber.values).text() if call.arguments != text else None
-    call.arguments_digest = engine.digests.of(final)
+    call.arguments_digest = engine.digests.of(final if call.read_only else _by_value(final, text))
     call.repairs = repairs or None
     return final
+
+
+def _by_value(arguments: dict[str, Any], text: str) -> Any:
+    """A payment of 100.0 repeats one of 100, and must not slip past `unresolved_outcome`."""
+    if ".0" not in text:
+        return arguments
+    return json.loads(
+        text, parse_float=lambda digits: int(digits[:-2]) if digits.endswith(".0") else float(digits)
+    )
 
 
 def of_rejected(submission: Submission, may_hold_secrets: bool, inherited: Scrubber) -> str | None:
