@@ -176,3 +176,20 @@ class TestMemory:
                 """
             skills.add("counter", code, retry=AT_ONCE)
         assert [submit(http, "counter", user_id="ann")["result"] for _ in range(2)] == [1, 2]
+
+
+def test_a_memory_search_that_finds_too_much_is_refused(skills, http):
+    code = """
+        from skillyard.errors import SkillyardError
+        def run(ctx):
+            for n in range(66):
+                ctx.memory.set(str(n), "x" * 260_000)
+            try:
+                ctx.memory.search("", limit=66)
+            except SkillyardError as error:
+                return [str(error), [found["key"] for found in ctx.memory.search("", limit=2)]]
+        """
+    with skills:
+        skills.add("hoarder", code, execute={"timeout_seconds": 60})
+    refusal, keys = submit(http, "hoarder", user_id="ann")["result"]
+    assert ("Lower its limit" in refusal, keys) == (True, ["65", "64"])

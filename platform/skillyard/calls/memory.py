@@ -12,6 +12,7 @@ from skillyard.store.database import Transaction
 
 MAX_KEYS = 10_000
 MAX_VALUE_BYTES = 256 * 1024
+MAX_FOUND_BYTES = 16 * 1024 * 1024
 MAX_TERMS = 64
 
 Scope = Literal["user", "session", "caller"]
@@ -53,13 +54,17 @@ class Memory:
     async def search(self, text: str, limit: int) -> list[dict[str, Any]]:
         """Entries that hold the most of the text's terms, newest first. With no text, simply the newest."""
         sql = f"""
-            SELECT key, value FROM memories,
+            SELECT key, CASE WHEN sum(octet_length(value)) OVER ranking <= {MAX_FOUND_BYTES} THEN value END AS value
+            FROM memories,
                 LATERAL (SELECT count(*) AS hits FROM unnest(%(terms)s::text[]) term
                          WHERE strpos(search_text, term) > 0) found
             WHERE {_MINE} AND (hits > 0 OR %(everything)s)
+            WINDOW ranking AS (ORDER BY hits DESC, updated_at DESC, key)
             ORDER BY hits DESC, updated_at DESC, key LIMIT %(limit)s"""
         parameters = {**self._mine, "terms": terms_of(text), "everything": not text.strip(), "limit": limit}
         rows = await self._transaction.fetch(sql, parameters)
+        if rows and rows[-1]["value"] is None:
+            raise TooLarge(f"What this search found is over {MAX_FOUND_BYTES:,} bytes. Lower its limit.")
         return [{"key": row["key"], "value": json.loads(row["value"])} for row in rows]
 
 
