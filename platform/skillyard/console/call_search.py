@@ -14,7 +14,7 @@ from skillyard.keys import Key
 from skillyard.protocols.http.bodies import Label
 from skillyard.store.database import Database
 
-MOST_EXAMINED = 10_000
+MOST_EXAMINED = 5000
 # The condition of the `calls_in_trouble` indexes. A flaky skill's calls often succeed in the end.
 TROUBLE = "(attempts > 1 OR status IN ('failed', 'outcome_unknown'))"
 

@@ -11,6 +11,7 @@ from skillyard.statistics.summaries import Summary, grain_for
 
 HEIGHT = 150
 _STEPS = {"minute": timedelta(minutes=1), "hour": timedelta(hours=1), "day": timedelta(days=1)}
+_STEPS_A_LABEL = {"minute": 15, "hour": 6, "day": 7}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -19,6 +20,7 @@ class Slot:
     """One minute, hour or day."""
 
     label: str
+    is_round: bool  # and so named on the axis
     left: float
     width: float
     summary: Summary
@@ -49,11 +51,6 @@ class Charts:
     durations: Axis
 
     @property
-    def ticks(self) -> list[Slot]:
-        every = math.ceil(len(self.slots) / 5)
-        return self.slots[every // 2 :: every]
-
-    @property
     def timed(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.summary.timed]
 
@@ -67,15 +64,17 @@ def charts(series: list[Summary], window: timedelta) -> Charts:
     """`series` is grouped by `at`."""
     grain, now = grain_for(window), datetime.now(UTC)
     step, known = _STEPS[grain], {summary.at: summary for summary in series}
-    starts = [
-        _EPOCH + number * step
-        for number in range((now - window - _EPOCH) // step, (now - _EPOCH) // step + 1)
-    ]
-    width, spelling = 100 / len(starts), "%b %d" if grain == "day" else "%H:%M"
-    slots = [
-        Slot(f"{start:{spelling}}", round(at * width, 3), round(width, 3), known.get(start, Summary()))
-        for at, start in enumerate(starts)
-    ]
+    numbers = range((now - window - _EPOCH) // step, (now - _EPOCH) // step + 1)
+    width, slots = 100 / len(numbers), []
+    for at, number in enumerate(numbers):
+        start = _EPOCH + number * step
+        label, is_round = (
+            f"{start:{'%b %d' if grain == 'day' else '%H:%M'}}",
+            number % _STEPS_A_LABEL[grain] == 0,
+        )
+        slots.append(
+            Slot(label, is_round, round(at * width, 3), round(width, 3), known.get(start, Summary()))
+        )
     most_calls = max(slot.summary.calls for slot in slots)
     slowest = max(slot.summary.p95_ms or 0 for slot in slots)
     return Charts(grain, slots, _axis(most_calls, _short), _axis(slowest, formats.milliseconds))

@@ -1,6 +1,7 @@
 """Numbers, times and addresses as the pages write them."""
 
 import math
+import re
 from datetime import UTC, datetime
 from urllib.parse import urlencode
 
@@ -33,9 +34,11 @@ def duration(seconds: float | None) -> str:
         return NOTHING
     if seconds < 0.9995:
         return f"{seconds * 1000:.{0 if seconds >= 0.00995 else 1}f}".removesuffix(".0") + " ms"
-    for unit, length, up_to in (("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172_800)):
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    for unit, length, up_to in (("min", 60, 3600), ("h", 3600, 172_800)):
         if seconds < up_to:
-            return f"{seconds / length:.3g} {unit}"
+            return f"{round(seconds / length, 1):g} {unit}"
     return f"{seconds / 86_400:,.0f} d"
 
 
@@ -58,13 +61,13 @@ def number(value: float | None) -> str:
 
 def percent(share: float | None) -> str:
     """Rounded down, so that only a clean record reads 100%."""
-    return NOTHING if share is None else f"{math.floor(round(share * 10_000, 6)) / 100:g}%"
+    steps = 1000 if share and share > 0.999 else 100 if share and share > 0.99 else 10
+    return NOTHING if share is None else f"{math.floor(round(share * 100 * steps, 6)) / steps:g}%"
 
 
-def size(length: int) -> str:
-    if length < 1024:
-        return f"{length} bytes"
-    return f"{length / 1024:,.0f} KiB" if length < 1024**2 else f"{length / 1024**2:,.1f} MiB"
+def without_bundle_paths(traceback: str) -> str:
+    """A skill's files as its author knows them, not as a worker keeps them."""
+    return re.sub(r'(?<=File ")[^"\n]*/bundles/[0-9a-f]{64}/', "", traceback)
 
 
 def words(name: str) -> str:

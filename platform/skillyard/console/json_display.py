@@ -17,6 +17,7 @@ MOST_TOKENS = 8_000
 
 # A string may lack its end, where the text was cut.
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.?)*+"?:?|\{\}|\[\]|[{}\[\],]|[^{}\[\],"]+')
+_ESCAPE = re.compile(r"(?:\\n)+|\\.")
 
 
 @dataclass(frozen=True)
@@ -88,4 +89,11 @@ def _coloured(token: str) -> str:
         return token
     if token.endswith('":'):
         return f'<span class="json-key">{characters.marked(token[:-1])}</span>:'
-    return f'<span class="json-{"string" if token[0] == chr(34) else "literal"}">{characters.marked(token)}</span>'
+    if token[0] != '"':
+        return f'<span class="json-literal">{characters.marked(token)}</span>'
+    return f'<span class="json-string">{_ESCAPE.sub(_with_break, characters.marked(token))}</span>'
+
+
+def _with_break(escapes: re.Match[str]) -> str:
+    """The stylesheet ends the line there, once however many follow, so what is copied is still JSON."""
+    return f'<span class="json-break">{escapes[0]}</span>' if escapes[0][1] == "n" else escapes[0]

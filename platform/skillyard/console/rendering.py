@@ -72,7 +72,7 @@ _templates.filters |= {
     "instant": datetime.fromisoformat,
     "number": formats.number,
     "percent": formats.percent,
-    "size": formats.size,
+    "without_bundle_paths": formats.without_bundle_paths,
     "words": formats.words,
     "marked": characters.marked,
     "json": json_display.of_value,

@@ -10,18 +10,18 @@ MOST_ROUTES = 5_000
 
 
 async def routing_report(
-    database: Queries, *, caller: str | None = None, days: float = 7, limit: int = 20
+    database: Queries, *, caller: str | None = None, days: float = 7, limit: int = 20, most: int = MOST_ROUTES
 ) -> dict[str, Any]:
-    """Over the latest `MOST_ROUTES` routes of those days, one caller's or all. Each list has the worst first."""
-    sql = """
+    """Over the latest `most` routes of those days, one caller's or all. Each list has the worst first."""
+    sql = f"""
         SELECT id, query, mode, offered, called, correct, expected, created_at FROM history.routes
         WHERE id = ANY(ARRAY(
             SELECT id FROM routes
             WHERE created_at > now() - %(days)s * interval '1 day'
-                AND (%(caller)s::text IS NULL OR caller = %(caller)s)
+                {"" if caller is None else "AND caller = %(caller)s"}
             ORDER BY created_at DESC LIMIT %(most)s))
         ORDER BY created_at DESC"""
-    routes = await database.fetch(sql, {"caller": caller, "days": float(days), "most": MOST_ROUTES})
+    routes = await database.fetch(sql, {"caller": caller, "days": float(days), "most": most})
     return {
         "routes": len(routes),
         "since": routes[-1]["created_at"] if routes else None,

@@ -55,18 +55,20 @@ async def summarize(
     The window reaches back to the start of a minute, hour or UTC day: `grain_for(window)`, the step of `at`.
     """
     keys = "".join(f"{name}, " for name in by)
+    stored = "".join(f"{name}, " for name in by if name in ("at", "skill", "version"))
     shown = "".join(f"{name}, " if name == "at" else f"nullif({name}, '') AS {name}, " for name in by)
     group = f"PARTITION BY {', '.join(by)}" if by else ""
+    if skills is not None:
+        chosen = "skill = ANY(%(skills)s) AND skill <> '*'"
+    else:
+        chosen = "skill <> '*'" if {"skill", "version"} & set(by) else "skill = '*'"
     sql = f"""
         WITH outcomes AS (
-            SELECT {"".join(f"{name}, " for name in by if name in ("at", "skill", "version"))}
-                status, error_code, history.failure_class(error_code) AS failure_class, bucket,
+            SELECT {stored} status, error_code, history.failure_class(error_code) AS failure_class, bucket,
                 sum(calls::float8) AS calls, sum(total_ms) AS total_ms
             FROM current_tallies
-            WHERE grain = %(grain)s AND at >= date_trunc(%(grain)s, now() - %(window)s, 'UTC')
-              {"" if skills is None else "AND skill = ANY(%(skills)s)"}
-            GROUP BY {"".join(f"{name}, " for name in by if name in ("at", "skill", "version"))}
-                status, error_code, bucket
+            WHERE grain = %(grain)s AND at >= date_trunc(%(grain)s, now() - %(window)s, 'UTC') AND {chosen}
+            GROUP BY {stored} status, error_code, bucket
         ), buckets AS (
             SELECT {keys} sum(calls) AS calls,
                 sum(calls) FILTER (WHERE status = 'succeeded') AS succeeded,

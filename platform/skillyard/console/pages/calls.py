@@ -21,10 +21,11 @@ from skillyard.protocols.http.access import describe
 
 PAGE = 50
 
-router = APIRouter(prefix="/console", dependencies=[needs("call", "approve")])
+router = APIRouter(prefix="/console")
+_READS_CALLS = [needs("call", "approve")]
 
 
-@router.get("/calls")
+@router.get("/calls", dependencies=_READS_CALLS)
 async def list_calls(http: Request, visit: Visiting, before: UUID | None = None) -> Response:
     typed = {name: http.query_params.get(name, "") for name in ("id", *Filters.model_fields)}
     # A user's id may begin or end with a space. Nothing else can.
@@ -50,7 +51,7 @@ async def list_calls(http: Request, visit: Visiting, before: UUID | None = None)
     )
 
 
-@router.get("/calls/{call_id}")
+@router.get("/calls/{call_id}", dependencies=_READS_CALLS)
 async def go_to_call(call_id: UUID, visit: Visiting) -> Response:
     return RedirectResponse(call_url(await lookups.get(visit.engine.database, call_id, visit.key)), 303)
 
@@ -63,7 +64,7 @@ async def download_attempts(call_id: UUID, visit: Visiting) -> Response:
     return _download(text, f"{call.id}-attempts.json")
 
 
-@router.get("/calls/{call_id}/{part}.json")
+@router.get("/calls/{call_id}/{part}.json", dependencies=_READS_CALLS)
 async def download_value(call_id: UUID, part: Literal["arguments", "result"], visit: Visiting) -> Response:
     call = await lookups.get(visit.engine.database, call_id, visit.key)
     if (text := getattr(call, part)) is None:

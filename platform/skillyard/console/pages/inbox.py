@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 from pydantic import ValidationError
 
 from skillyard.calls import lookups
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call, Status, Undoing
 from skillyard.console import characters, json_display, waiting
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Conflict, Invalid
@@ -65,6 +65,8 @@ async def resolve(call_id: UUID, visit: Visiting) -> Response:
         typed = visit.form.get("result", "").strip()
         result = json_display.read(typed, "Result") if typed else None
         await visit.engine.decisions.resolve(visit.key, call.id, happened, result)
+        if call.undoing == Undoing.PAUSED:
+            return f"The effects of {call.skill} stand." if happened else f"Undoing {call.skill} goes on."
         return f"Recorded that {call.skill} {'took effect' if happened else 'did not take effect'}."
 
     return await _decide(visit, call_id, decide)

@@ -12,21 +12,22 @@ from skillyard.console.rendering import reads_calls, reads_statistics
 from skillyard.console.traffic import WINDOWS, Period
 from skillyard.console.visits import Visit, Visiting
 from skillyard.statistics import load
-from skillyard.statistics.summaries import summarize
+from skillyard.statistics.summaries import Summary, summarize
 from skillyard.store.database import Database, Row
 
 LISTED = 6
 MOST_TROUBLE = 2000
+SAMPLE = 5000
 
 router = APIRouter()
 
 
 @router.get("/")
-async def show_overview(visit: Visiting, period: Period = "day") -> Response:
+async def show_overview(visit: Visiting, period: Period = "hour") -> Response:
     database, key = visit.engine.database, visit.key
     values: dict[str, Any] = {"period": period, "troubled": [], "in_wait": None}
     if reads_calls(key):
-        values["troubled"] = await _troubled(visit, WINDOWS[period])
+        values["troubled"] = await _troubled(visit, max(WINDOWS[period], WINDOWS["day"]))
     if key.has("approve"):
         values["in_wait"] = await waiting.counts(database)
     if reads_statistics(key):
@@ -37,17 +38,23 @@ async def show_overview(visit: Visiting, period: Period = "day") -> Response:
 
 
 async def _platform(database: Database, period: Period) -> dict[str, Any]:
-    by_skill = [each for each in await summarize(database, WINDOWS[period], ["skill"]) if each.skill]
-    missed = (
-        "SELECT skill, summary FROM alerts WHERE kind = 'sla' AND recovered_at IS NULL ORDER BY since LIMIT 6"
-    )
+    missed = "SELECT skill, owner, since FROM alerts WHERE kind = 'sla' AND recovered_at IS NULL ORDER BY since LIMIT 6"
     return {
         "traffic": await traffic.of(database, period),
-        "busiest": sorted(by_skill, key=lambda summary: -summary.calls)[:LISTED],
+        "busiest": await _busiest(database, min(WINDOWS[period], WINDOWS["day"])),
         "queues": await load.queues(database, set()),
         "breakers": (await load.open_breakers(database))[:LISTED],
         "missed": await database.fetch(missed),
     }
+
+
+async def _busiest(database: Database, window: timedelta) -> list[Summary]:
+    """The latest calls choose the skills, because adding up every skill's figures takes too long."""
+    sql = f"""
+        SELECT skill FROM (SELECT skill, version FROM calls ORDER BY id DESC LIMIT {SAMPLE}) latest
+        WHERE version IS NOT NULL GROUP BY skill ORDER BY count(*) DESC, skill LIMIT {LISTED}"""
+    names = [row["skill"] for row in await database.fetch(sql)]
+    return sorted(await summarize(database, window, ["skill"], skills=names), key=lambda each: -each.calls)
 
 
 async def _troubled(visit: Visit, window: timedelta) -> list[Row]:

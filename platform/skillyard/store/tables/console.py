@@ -1,9 +1,22 @@
-"""Browsers that are signed in to the console, and links that sign one in."""
+"""Browsers that are signed in to the console, links that sign one in, and what keeps its pages quick."""
 
-from sqlalchemy import Column, ForeignKey, Index, LargeBinary, Table, Text, Uuid, text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    LargeBinary,
+    SmallInteger,
+    Table,
+    Text,
+    Uuid,
+    text,
+)
 
 from skillyard.store.tables.calls import calls
 from skillyard.store.tables.columns import metadata, moment, required
+from skillyard.store.tables.search import routes
 
 console_sign_ins = Table(
     "console_sign_ins",
@@ -24,7 +37,21 @@ console_links = Table(
     Index("console_links_by_expiry", "expires_at"),
 )
 
+# The tallies summed over all skills. Triggers on `tallies` keep it so.
+overall_tallies = Table(
+    "overall_tallies",
+    metadata,
+    required("grain", Text, primary_key=True),
+    moment("at", primary_key=True),
+    required("status", Text, primary_key=True),
+    required("error_code", Text, primary_key=True),
+    required("bucket", SmallInteger, primary_key=True),
+    required("calls", BigInteger),
+    required("total_ms", Double),
+)
+
 _TROUBLE = text("attempts > 1 OR status IN ('failed', 'outcome_unknown')")
 Index("calls_in_trouble", calls.c.id, postgresql_where=_TROUBLE)
 Index("calls_of_skill_in_trouble", calls.c.skill, calls.c.id, postgresql_where=_TROUBLE)
 Index("calls_of_caller", calls.c.caller, calls.c.id)
+Index("routes_of_caller", routes.c.caller, routes.c.created_at)

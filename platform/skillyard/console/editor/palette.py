@@ -1,0 +1,77 @@
+"""The skills that a key may use, as the editor shows them: found by words, or named by a draft's steps."""
+
+from typing import Any
+
+from skillyard.console import schema_forms
+from skillyard.console.editor.comments import steps_in
+from skillyard.jsonvalues import shorten
+from skillyard.registry.catalog import Resolved
+from skillyard.registry.views import View
+from skillyard.workflows import form, published, shapes, steps
+
+PAGE = 40
+_SEARCHED = 1000  # characters of a description
+
+
+async def search(view: View, query: str) -> dict[str, Any]:
+    found = await visible(view, matching(await view.catalog.listing(view.pin), query), PAGE + 1)
+    return {"skills": [_card(one) for one in found[:PAGE]], "has_more": len(found) > PAGE}
+
+
+def matching(skills: list[Resolved], query: str) -> list[Resolved]:
+    """Those with every word: first in the name, shortest first, and then anywhere."""
+    words = query.casefold().split()[:10]
+    if not words:
+        return skills
+    by_name, by_text = [], []
+    for one in skills:
+        name, manifest = one.skill.name.lower(), one.skill.manifest
+        text = f"{name} {manifest.category or ''} {manifest.description[:_SEARCHED]}".casefold()
+        if all(word in text for word in words):
+            (by_name if all(word in name for word in words) else by_text).append(one)
+    return [*sorted(by_name, key=lambda one: len(one.skill.name)), *by_text]
+
+
+async def visible(view: View, skills: list[Resolved], most: int) -> list[Resolved]:
+    """The first of them that the API would list for this key."""
+    found: list[Resolved] = []
+    for start in range(0, len(skills), PAGE):
+        some = {one.skill.name: one for one in skills[start : start + PAGE]}
+        found += (some[skill["name"]] for skill in await view.skills(among=list(some)))
+        if len(found) >= most:
+            break
+    return found[:most]
+
+
+async def used_by(view: View, document: Any) -> dict[str, dict[str, Any]]:
+    """By how the steps name them, which may be with a range."""
+    written = [step for _, step in steps.walk(steps_in(document))][: form.MAX_STEPS]
+    actions = (action for step in written if not form.of_step(step) for _, action in steps.actions_of(step))
+    used = await published.resolve_uses(view.catalog, {use for one in actions for use in steps.uses_of(one)})
+    names = {skill["name"] for skill in await view.skills(among=sorted(set(map(steps.skill_name, used))))}
+    return {use: _card(one) for use, one in used.items() if one.skill.name in names}
+
+
+def _card(resolved: Resolved) -> dict[str, Any]:
+    manifest = resolved.skill.manifest
+    shape = shapes.of_arguments(manifest.input_schema)
+    choices = {field.name: field.choices for field in schema_forms.fields(manifest.input_schema)}
+    arguments = [
+        {
+            "name": name,
+            "type": field.name,
+            "required": name in shape.required,
+            "description": field.description,
+            "choices": choices.get(name, []),
+        }
+        for name, field in list(shape.fields.items())[: schema_forms.MOST_FIELDS]
+    ]
+    return {
+        "name": manifest.name,
+        "description": shorten(manifest.description, 300),
+        "read_only": resolved.read_only,
+        "needs_approval": any(one.manifest.approval for one in (resolved.skill, *resolved.reach)),
+        "actions": sorted(resolved.actions),
+        "arguments": arguments,
+        "takes_others": not shape.is_closed or len(arguments) < len(shape.fields),
+    }

@@ -1,0 +1,76 @@
+"""Reviewing a submitted draft: what it can reach and what it changes. Then publishing it, or sending it back."""
+
+import asyncio
+import json
+from typing import Any
+from uuid import UUID
+
+from fastapi import APIRouter, Response
+from pydantic import ValidationError
+
+from skillyard.console import differences
+from skillyard.console.editor import origins, palette
+from skillyard.console.visits import Visit, Visiting, needs
+from skillyard.errors import Conflict, Invalid
+from skillyard.protocols.http.access import describe
+from skillyard.protocols.http.workflow_routes import Objection
+from skillyard.store.database import Row
+from skillyard.workflows import sources
+from skillyard.workflows.drafts import Drafts
+from skillyard.workflows.reach import reach_of
+
+router = APIRouter(prefix="/console/workflows/drafts/{draft_id}", dependencies=[needs("publish")])
+
+
+@router.get("/review")
+async def show_review(draft_id: UUID, visit: Visiting) -> Response:
+    return await _review(visit, draft_id)
+
+
+@router.post("/publish")
+async def publish_draft(draft_id: UUID, visit: Visiting) -> Response:
+    try:
+        draft = await Drafts(visit.engine, visit.key).publish(draft_id, visit.form.get("digest", ""))
+    except (Conflict, Invalid) as error:
+        return await _review(visit, draft_id, f"Nothing was published. {error}")
+    name, version = draft["published"]["name"], draft["published"]["version"]
+    return await visit.done(f"{name} {version} is published.", f"/console/skills/{name}")
+
+
+@router.post("/send-back")
+async def send_draft_back(draft_id: UUID, visit: Visiting) -> Response:
+    try:
+        objection = Objection(comment=visit.form.get("comment", "").replace("\r\n", "\n").strip())
+    except ValidationError as error:
+        return await _review(visit, draft_id, describe(error.errors(), []))
+    draft = await Drafts(visit.engine, visit.key).send_back(draft_id, objection.comment)
+    return await visit.done(f"The draft is sent back to {draft['author']}.", "/console/workflows")
+
+
+async def _review(visit: Visit, draft_id: UUID, problem: str | None = None) -> Response:
+    drafts, status = Drafts(visit.engine, visit.key), 409 if problem else 200
+    try:
+        review = await drafts.review(draft_id)
+    except Conflict as error:
+        # One whose key was revoked can still be sent back.
+        values = {"draft": await drafts.get(draft_id), "reach": None, "problem": str(error)}
+        return await visit.page("workflow_review.html", status, **values)
+    drawn = {
+        "document": json.dumps(review["document"]),
+        "skills": json.dumps(await palette.used_by(await visit.registry(), review["document"])),
+    }
+    values = {"draft": review, "reach": review["reach"], "problem": problem, "drawn": drawn}
+    return await visit.page("workflow_review.html", status, **values, **await _against_live(visit, review))
+
+
+async def _against_live(visit: Visit, review: Row) -> dict[str, Any]:
+    catalog = visit.engine.catalog
+    live = review["reach"] and await origins.live_workflow(catalog, review["reach"]["name"])
+    source = await origins.source_of(catalog, live) if live else None
+
+    def compare() -> differences.Change:
+        # Both are written out anew, so that only what differs in meaning is shown.
+        old = source and sources.write(sources.read(source).value)
+        return differences.of_text("skill.yaml", old, sources.write(review["document"]))
+
+    return {"before": live and await reach_of(catalog, live.manifest), "change": await asyncio.to_thread(compare)}

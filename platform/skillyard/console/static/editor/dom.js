@@ -1,0 +1,80 @@
+// Making and replacing elements. Nothing here parses markup, so text stays text.
+const SVG = "http://www.w3.org/2000/svg";
+// What cannot be seen, or reorders its neighbours, but for the joiners that prose and emoji need.
+const HIDDEN = /(?![\n\t\u200c\u200d\ufe0f])[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}]/gu;
+
+export const byId = (id) => document.getElementById(id);
+
+const escaped = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
+export const spelled = (text) => text.replace(HIDDEN, (found) => found.split("").map(escaped).join(""));
+
+const present = (children) =>
+  [children].flat(Infinity).filter(Boolean).map((child) => (typeof child === "string" ? spelled(child) : child));
+
+// h("button.quiet", { onclick, "aria-label": "Close" }, child, …)
+export function h(selector, attributes, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  element.append(...present(children));
+  if (tag === "button") element.type = "button";
+  for (const [name, value] of Object.entries(attributes ?? {})) {
+    if (value === undefined || value === null || value === false) continue;
+    if (name.startsWith("on") || name === "value") element[name] = value;
+    else element.setAttribute(name, value === true ? "" : value);
+  }
+  if (classes.length) element.classList.add(...classes);
+  return element;
+}
+
+export function icon(name) {
+  const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS(SVG, tag));
+  use.setAttribute("href", `/console/static/editor/icons.svg#${name}`);
+  svg.classList.add("icon");
+  svg.ariaHidden = "true";
+  svg.append(use);
+  return svg;
+}
+
+export function announce(text) {
+  byId("announcer").replaceChildren(h("span", null, text));
+}
+
+export const keyed = (key, within = document) => within.querySelector(`[data-key="${CSS.escape(key)}"]`);
+
+// Replacing what is being pressed would swallow the click, so a redraw waits for the pointer to lift.
+const postponed = new Map();
+let isPressed = false;
+addEventListener("pointerdown", ({ button, target }) => (isPressed = button === 0 && !target.closest("select")), true);
+for (const ending of ["pointerup", "pointercancel", "contextmenu"]) {
+  addEventListener(ending, () => {
+    isPressed = false;
+    setTimeout(() => [...postponed].forEach(([container, build]) => redraw(container, build)));
+  }, true);
+}
+
+// The focus stays on whatever has the same data-key. `build` may give undefined, to change nothing.
+export function redraw(container, build) {
+  if (isPressed) return void postponed.set(container, build);
+  postponed.delete(container);
+  const children = build();
+  if (children === undefined) return;
+  const focused = container.contains(document.activeElement) ? document.activeElement : null;
+  const { scrollTop, scrollLeft } = container;
+  container.replaceChildren(...present(children));
+  container.scrollTo(scrollLeft, scrollTop);
+  const successor = focused?.dataset.key && keyed(focused.dataset.key, container);
+  if (!successor) return;
+  successor.focus({ preventScroll: true });
+  if (typeof focused.selectionStart === "number") successor.setSelectionRange?.(focused.selectionStart, focused.selectionEnd);
+}
+
+// Arrow keys, Home and End go through `stops`, of which only the last one visited is reached by Tab.
+export function rove(event, stops, [back, forth] = ["ArrowUp", "ArrowDown"]) {
+  const at = stops.indexOf(event.target);
+  const next = stops[{ [back]: at - 1, [forth]: at + 1, Home: 0, End: stops.length - 1 }[event.key]];
+  if (!next || at < 0) return;
+  event.preventDefault();
+  for (const stop of stops) stop.tabIndex = stop === next ? 0 : -1;
+  next.focus();
+  return next;
+}

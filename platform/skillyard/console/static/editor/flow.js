@@ -1,0 +1,106 @@
+// Draws a document as a diagram. It has no behaviour: the editor and the review both show it.
+import { h, icon } from "./dom.js";
+import { shown } from "./exact.js";
+import { brief } from "./outcomes.js";
+import { problemsOf } from "./problems.js";
+import { wholeExpression } from "./references.js";
+import { KINDS, gapIn, idOf, isAction, kindOf, lanesOf, mainLane, walk } from "./steps.js";
+import { asMap, getIn, isSame } from "./tree.js";
+
+const MOST_LINES = 3;
+const ROLES = { fallback: "If it fails", undo: "To undo" };
+
+// `view` has `skills`, and may have `isLive`, `mayEdit`, `selected`, `problems` and `run`.
+export function drawFlow(document, view) {
+  const inputs = [...asMap(getIn(document, ["input_schema", "properties"])).keys()];
+  const start = h(
+    view.isLive ? "button.terminal" : "p.terminal",
+    view.isLive && { "data-key": "start", "aria-label": `Start, with ${inputs.join(", ") || "no inputs"}`, "aria-describedby": "flow-help" },
+    icon("play"), h("strong", null, "Start"), h("span", null, inputs.join(", ") || "no inputs"),
+  );
+  const end = h("p.terminal.last", null, h("strong", null, "End"));
+  return h("div.flow", { "data-stale": view.run?.isStale }, start, drawLane(mainLane(document), view), end);
+}
+
+function drawLane(lane, view) {
+  const steps = lane.steps.map((step, at) => h("li", null, drawStep(step, lane, at, view), drawGap(lane, at + 1, view)));
+  return [drawGap(lane, 0, view), steps.length > 0 && h("ol", { "aria-label": `Steps of ${lane.name}` }, steps)];
+}
+
+function drawGap(lane, at, view) {
+  if (!view.mayEdit) return h("div.gap");
+  const { path, where } = gapIn(lane, at);
+  const isAlone = !lane.steps.length;
+  const attributes = { "data-key": `gap ${path}`, "data-gap": JSON.stringify({ path, where }), "aria-label": `Add a step ${where}` };
+  return h("div.gap", { "data-alone": isAlone }, h("button", attributes, icon("plus"), isAlone && (lane.label ? "Add a step" : "Drag a step here")));
+}
+
+function drawStep(step, lane, at, view) {
+  const path = [...lane.path, at];
+  const lanes = lanesOf(step, path);
+  const card = drawCard(step, path, `${at + 1} of ${lane.steps.length} in ${lane.name}`, view);
+  const inner = lanes.map((one) => h("div.lane", null, kindOf(step) !== "for_each" && h("span.sign", null, one.label), drawLane(one, view)));
+  return h("div.block", { "data-kind": kindOf(step) }, card, lanes.length > 0 && h("div.lanes", null, inner));
+}
+
+function drawCard(step, path, position, view) {
+  const kind = kindOf(step);
+  const problems = problemsOf(view.problems ?? [], step, path);
+  const outcome = view.run && brief(view.run.steps.get(idOf(step)), hasBegun(step, path, view.run));
+  const skill = view.skills.get(asMap(step).get("call"));
+  const label = [`${idOf(step)}: ${KINDS[kind]?.title ?? "Not a step"}`, summary(step), position, ...problems.map(({ text }) => `Problem: ${text}`), outcome?.textContent];
+  const isSelected = isSame(view.selected, path);
+  const head = h(
+    view.isLive ? "button.head" : "div.head",
+    view.isLive && { "data-key": `step ${path}`, "aria-label": label.filter(Boolean).join(". "), "aria-current": isSelected && "step" },
+    h("span.tile", null, icon(kind ?? "warning")),
+    h("span.words", null, h("strong", null, idOf(step)), h("small", { title: summary(step) }, summary(step))),
+    skill?.needs_approval ? h("span.tag.doubt", null, "approval") : skill?.read_only === false && h("span.tag.warn", null, "effects"),
+  );
+  const marks = { "data-selected": isSelected, "data-wrong": problems.length > 0, "data-skipped": Boolean(view.run?.has_ended && !outcome) };
+  return h(
+    "div.step", { "data-step": JSON.stringify(path), "data-id": idOf(step), "data-kind": kind, ...marks },
+    head,
+    drawValues(step),
+    isAction(step) && Object.keys(ROLES).map((role) => drawRole(step, role, view)),
+    problems.length > 0 && h("ul.faults", null, problems.slice(0, MOST_LINES).map(({ text }) => h("li", null, icon("warning"), h("span", null, text)))),
+    outcome,
+    view.mayEdit && isAction(step) && h("div.sockets", { "aria-hidden": "true" }, Object.keys(ROLES).map((role) => !step.has(role) && h("span", { "data-role": role }, icon(role), ROLES[role]))),
+  );
+}
+
+function drawRole(step, role, view) {
+  if (!step.has(role)) return null;
+  const action = asMap(step.get(role));
+  const notes = role === "fallback" && view.run?.steps.get(`${idOf(step)}.fallback`);
+  const does = action.has("value") ? `use ${plain(action.get("value"))}` : summary(action);
+  return [h("p.role", null, icon(role), h("span", null, ROLES[role]), h("strong", null, does)), notes && brief(notes)];
+}
+
+function drawValues(step) {
+  const fields = asMap(step);
+  const given = fields.has("collect") ? new Map([["collect", fields.get("collect")]]) : (fields.get("with") ?? fields.get("set") ?? fields.get("return"));
+  const entries = [...asMap(given)];
+  const line = ([name, value]) => [h("dt", null, name), h("dd", { "data-bound": wholeExpression(value) !== undefined }, plain(value))];
+  const shownCount = entries.length > MOST_LINES + 1 ? MOST_LINES : entries.length;
+  const rest = entries.length - shownCount;
+  return entries.length > 0 && h("dl.given", null, entries.slice(0, shownCount).map(line), rest > 0 && [h("dt", null, `${rest} more`), h("dd")]);
+}
+
+const plain = (value) => (wholeExpression(value) ?? shown(value)).slice(0, 200);
+
+function summary(step) {
+  const kind = kindOf(step);
+  const value = asMap(step).get(kind);
+  if (kind === "call") return plain(value);
+  if (kind === "http") return `${plain(asMap(value).get("method") ?? "GET")} ${plain(asMap(value).get("url"))}`;
+  if (kind === "if" && value !== null) return `If ${plain(value)}`;
+  if (kind === "for_each" && value !== null) return `Each ${plain(step.get("as"))} of ${plain(value)}`;
+  if (kind === "return" && value !== null && !(value instanceof Map)) return `Return ${plain(value)}`;
+  return KINDS[kind]?.title ?? "Not a step";
+}
+
+// A loop or a parallel step is noted when it ends, so one that failed midway has only its inner steps to show.
+function hasBegun(step, path, run) {
+  return lanesOf(step, path).some((lane) => [...walk(lane)].some((inner) => run.steps.has(idOf(inner.step))));
+}

@@ -1,0 +1,10 @@
+// The diagram on a review's page.
+import { byId } from "./dom.js";
+import { parse } from "./exact.js";
+import { drawFlow } from "./flow.js";
+
+const canvas = byId("diagram");
+if (canvas) {
+  canvas.append(drawFlow(parse(canvas.dataset.document), { skills: new Map(Object.entries(JSON.parse(canvas.dataset.skills))) }));
+  canvas.scrollLeft = (canvas.scrollWidth - canvas.clientWidth) / 2;
+}

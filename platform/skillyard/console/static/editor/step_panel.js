@@ -1,0 +1,115 @@
+// The panel of the selected step.
+import { actionSections } from "./action_fields.js";
+import { focusSelected, moveByChoice } from "./canvas.js";
+import { duplicate, following, remove, takenIds, withId } from "./commands.js";
+import { byId, h, icon, redraw } from "./dom.js";
+import { draft, edit, on, put, read } from "./draft.js";
+import { shown } from "./exact.js";
+import { addButton, field, iconButton, nameInput, newId, part, section, textField } from "./fields.js";
+import { inFull } from "./outcomes.js";
+import { mark, problemsOf } from "./problems.js";
+import { isName, renamed } from "./references.js";
+import { KINDS, idOf, kindOf } from "./steps.js";
+import { asList, asMap, setIn } from "./tree.js";
+import { valueField, valueRows } from "./values.js";
+
+const panel = byId("step");
+const badName = (name) => !isName(name) && "Use letters, digits and _, starting with a letter.";
+
+const SECTIONS = {
+  call: actionSections,
+  http: actionSections,
+
+  if(path) {
+    const spec = { name: "Condition", type: "boolean", modes: ["link", "expression"], placeholder: "args.total > 100" };
+    return section("Branch", valueField([...path, "if"], { ...spec, scope: "", isKept: true }));
+  },
+
+  for_each(path) {
+    const item = shown(read([...path, "as"]) ?? "");
+    const list = { name: "List", type: "array", modes: ["link", "expression", "json"], scope: "", isKept: true };
+    const collect = { name: "Collect", scope: ".collect", description: "What each round adds to this step's result." };
+    const name = (own) => nameInput(own, item, badName, (wanted) => renameItem(path, item, wanted));
+    return section("Loop", valueField([...path, "for_each"], list), field([...path, "as"], "Call each item", name), valueField([...path, "collect"], collect));
+  },
+
+  parallel(step) {
+    const path = [...step, "parallel"];
+    const branches = asList(read(path));
+    const row = (steps, at) => h("div.caption", null,
+      h("span.argument", null, `Branch ${at + 1}`),
+      h("small", null, `${asList(steps).length} ${asList(steps).length === 1 ? "step" : "steps"}`),
+      iconButton("trash", `Remove branch ${at + 1}`, () => put([...path, at], undefined)),
+    );
+    return section("Branches", branches.map(row), addButton("Add a branch", () => put([...path, branches.length], [])));
+  },
+
+  set(path) {
+    const onrename = (document, from, to) => following(document, `vars.${from}`, `vars.${to}`);
+    return section("Variables", Object.values(valueRows([...path, "set"], { noun: "variable", scope: "", refusal: badName, onrename })));
+  },
+
+  return(step) {
+    const path = [...step, "return"];
+    const outputs = asMap(read(["output_schema", "properties"]));
+    const value = read(path);
+    if (!outputs.size || !(value === null || value instanceof Map)) return section("Result", valueField(path, { name: "Result", scope: "", isKept: true }));
+    const output = ([name, schema]) => {
+      const required = asList(read(["output_schema", "required"])).includes(name);
+      return valueField([...path, name], { name, scope: "", required, type: shown(asMap(schema).get("type") ?? "any") });
+    };
+    const others = valueRows(path, { noun: "field", scope: "", known: [...outputs.keys()] });
+    return section("Result", [...outputs].map(output), others.rows, others.adder);
+  },
+};
+
+function renameItem(path, from, to) {
+  let step = setIn(read(path), ["as"], to);
+  for (const key of ["steps", "collect"]) {
+    step = setIn(step, [key], renamed(renamed(step.get(key), from, to), `${from}_index`, `${to}_index`));
+  }
+  put(path, step);
+}
+
+function draw() {
+  const path = draft.selected;
+  const step = path ? read(path) : undefined;
+  if (step === undefined) {
+    return h("div.empty", null, icon("call"), h("h2", null, "No step is selected"), h("p", null, "Choose one in the diagram, or drag one in from the palette."));
+  }
+  const kind = kindOf(step);
+  const then = (command) => () => (command(path), focusSelected());
+  const head = h(
+    "header.lead", { "data-kind": kind },
+    h("span.tile", null, icon(kind ?? "warning")), h("h2", null, KINDS[kind]?.title ?? "Not a step"),
+    iconButton("move", "Move to…", () => moveByChoice(path)),
+    kind && iconButton("copy", "Duplicate", then(duplicate)),
+    iconButton("trash", "Delete the step", then(remove)),
+  );
+  const refusal = (id) => badName(id) || (takenIds().has(id) && "Another step has that name.");
+  const name = (own) => nameInput(own, idOf(step), refusal, (id) => edit(withId(draft.now.document, path, id)));
+  const note = textField([...path, "description"], "Note", { isLong: true, isOptional: true, placeholder: "Optional", before: [kind] });
+  const general = part("div.group", path, newId(), kind && h("div.two", null, field([...path, "id"], "Step name", name), note));
+  return [h("fieldset", { disabled: !draft.mayEdit }, head, general, SECTIONS[kind]?.(path)), lastRun(idOf(step))];
+}
+
+function lastRun(id) {
+  const names = [id, `${id}.fallback`].filter((name) => draft.run?.steps.has(name));
+  return names.length > 0 && section("In the last test run", names.map((name) => inFull(draft.run.steps.get(name), name)));
+}
+
+function markProblems(form) {
+  const path = draft.selected;
+  const own = path ? problemsOf(draft.problems, read(path), path) : [];
+  mark(form, own.map((problem) => ({ ...problem, path: [...path, ...problem.path.slice(problem.at?.length)] })));
+  return form;
+}
+
+let shownPath;
+on("reshaped selected tested", () => {
+  redraw(panel, () => markProblems(h("div", null, draw())));
+  if (shownPath !== String(draft.selected)) panel.scrollTop = 0;
+  shownPath = String(draft.selected);
+});
+on("checked", () => markProblems(panel));
+on("edited checked", () => (panel.inert = draft.now.document === undefined));

@@ -1,0 +1,140 @@
+// The panel of a test run: its inputs, what to pretend, and how it ended. The diagram shows each step.
+import { announce, byId, h, icon, redraw } from "./dom.js";
+import { draft, emit, on } from "./draft.js";
+import { section } from "./fields.js";
+import { json } from "./outcomes.js";
+import { saving, settled } from "./saving.js";
+import { get, post } from "./server.js";
+import { allSteps, idOf, isAction } from "./steps.js";
+
+const FAKES = { "": "As usual", result: "Gives this JSON", error: "Fails with" };
+const [form, verdict] = [h("form", { novalidate: true, onsubmit: run }), h("div")];
+const typed = new Map(); // by an input's name
+const fakes = new Map(); // by a step's name: { kind, text }
+const state = { raw: null, hasRealEffects: false, isStarting: false, failure: null, isPretending: false };
+
+const drawForm = () => redraw(form, () => [inputs(), pretences(), controls()]);
+const change = (changes) => (Object.assign(state, changes), drawForm());
+
+function inputs() {
+  const isRaw = state.raw !== null;
+  const toggle = h("button.adds", { "data-key": "raw", onclick: () => change({ raw: isRaw ? null : "{}" }) }, isRaw ? "Use the form" : "Write JSON");
+  const oninput = ({ target }) => (state.raw = target.value);
+  const raw = h("textarea.mono", { "data-key": "arguments", "aria-label": "Inputs, as JSON", rows: 6, value: state.raw, oninput });
+  return section(["Inputs", toggle], isRaw ? raw : draft.inputs.length ? draft.inputs.map(input) : h("small", null, "There is nothing to fill in."));
+}
+
+function input({ id, name, kind, shape, is_required, is_secret, description, placeholder, choices }) {
+  const own = { id, "data-key": `input ${name}`, value: typed.get(name) ?? "", oninput: ({ target }) => typed.set(name, target.value) };
+  const control =
+    kind === "choice" ? h("select", own, [["", placeholder], ...choices].map(([value, label]) => h("option", { value }, label)))
+    : is_secret || ["line", "number"].includes(kind) ? h("input", { ...own, type: is_secret && "password", placeholder, autocomplete: "off" })
+    : h(kind === "json" ? "textarea.growing.mono" : "textarea.growing", { ...own, rows: 1, placeholder, spellcheck: "false" });
+  const caption = h("div.caption", null, h("label.argument", { for: id }, name), h("small", null, shape, is_required && " · required"));
+  return h("div.field", null, caption, control, description && h("small", null, description));
+}
+
+function fakeable() {
+  const actions = allSteps(draft.now.document).map(({ step }) => step).filter(isAction);
+  return actions.flatMap((step) => [idOf(step), ...(isAction(step.get("fallback")) ? [`${idOf(step)}.fallback`] : [])]);
+}
+
+function pretences() {
+  const row = (name) => {
+    const fake = fakes.get(name) ?? { kind: "", text: "" };
+    const onchange = ({ target }) => (fakes.set(name, { kind: target.value, text: "" }), drawForm());
+    const options = Object.entries(FAKES).map(([value, label]) => h("option", { value }, label));
+    const box = { "data-key": `fake ${name}`, "aria-label": `${name} ${FAKES[fake.kind].toLowerCase()}`, rows: 1, value: fake.text };
+    return h("div.field", null,
+      h("div.caption", null, h("span.argument", null, name), h("select.mode", { "data-key": `pretend ${name}`, "aria-label": `What ${name} does`, value: fake.kind, onchange }, options)),
+      fake.kind && h("textarea.mono.growing", { ...box, placeholder: fake.kind === "error" ? "A pretended failure" : "{}", oninput: ({ target }) => (fake.text = target.value) }),
+    );
+  };
+  const names = fakeable();
+  const ontoggle = ({ target }) => (state.isPretending = target.open);
+  const summary = h("summary", { "data-key": "pretend" }, "Pretend a step's result or failure");
+  return names.length > 0 && h("details.group", { open: state.isPretending, ontoggle }, summary, h("div.stack.tight", null, names.map(row)));
+}
+
+function controls() {
+  const { hasRealEffects } = state;
+  const box = h("input", { type: "checkbox", "data-key": "real", checked: hasRealEffects, onchange: () => change({ hasRealEffects: !hasRealEffects }) });
+  const requests = "mayPublish" in byId("editor").dataset ? "" : " HTTP requests are still faked, until it is reviewed.";
+  return h("div.group", null,
+    h("label.check", null, box, "Make effects real"),
+    hasRealEffects
+      ? h("p.callout.warn", null, icon("warning"), h("span", null, `E-mails will be sent and records changed, as in a real call.${requests}`))
+      : h("small", null, "Read-only skills really run. Other skills and HTTP requests give a sample instead."),
+    h(hasRealEffects ? "button.danger" : "button.primary", { type: "submit", "data-key": "run" }, icon("play"), hasRealEffects ? "Run with real effects" : "Run the test"),
+  );
+}
+
+function fields() {
+  const given = state.raw === null ? draft.inputs.map(({ id, name }) => [id, typed.get(name) ?? ""]) : [["arguments", state.raw]];
+  const pretended = fakeable().filter((name) => fakes.get(name)?.kind).map((name) => {
+    const { kind, text } = fakes.get(name);
+    return [`${kind}:${name}`, text.trim() || (kind === "error" ? "A pretended failure" : "{}")];
+  });
+  return { ...Object.fromEntries([...given, ...pretended]), source: draft.now.source, ...(state.hasRealEffects && { real_effects: "yes" }) };
+}
+
+async function run(event) {
+  event.preventDefault();
+  // A second click must not make real effects twice.
+  if (state.isStarting) return;
+  Object.assign(state, { isStarting: true, failure: null });
+  show(null);
+  try {
+    if (!(await settled())) throw saving.failure;
+    if (draft.problems.length) throw new Error("Nothing was run. Mend the workflow's problems first.");
+    const version = draft.now;
+    let reply = await post("test-runs", fields());
+    state.isStarting = false;
+    show(reply, version);
+    while (!reply.has_ended && draft.run?.id === reply.id) {
+      reply = await get(`test-runs/${reply.id}`);
+      if (draft.run?.id === reply.id) show(reply, version);
+    }
+    if (reply.has_ended) announce(`The test run ${reply.error ? `failed: ${reply.error}` : "succeeded."}`);
+  } catch (failure) {
+    Object.assign(state, { isStarting: false, failure: failure.message });
+    drawVerdict();
+  }
+  verdict.scrollIntoView({ block: "nearest" });
+}
+
+let lastShown;
+
+function show(reply, version) {
+  const text = JSON.stringify(reply);
+  if (reply && text === lastShown) return;
+  lastShown = text;
+  draft.run = reply && { ...reply, version, steps: new Map(Object.entries(reply.steps)) };
+  emit("tested");
+}
+
+function drawVerdict() {
+  const { run } = draft;
+  redraw(verdict, () => {
+    if (state.failure) return h("div.group", null, h("p.callout.bad", { role: "alert" }, icon("warning"), h("span.lines", null, state.failure)));
+    if (!run) return state.isStarting ? section(["Outcome", h("span.badge.busy", null, "Starting")]) : [];
+    const status = run.needs_approval ? "awaiting_approval" : run.status;
+    return section(
+      ["Outcome", h(`span.badge.is-${status}`, null, status[0].toUpperCase() + status.slice(1).replaceAll("_", " "))],
+      run.version !== draft.now && h("small", null, "The workflow has been edited since this run."),
+      run.error && h("p.callout.bad", null, h("span.lines", null, run.error)),
+      run.result && json("Result", run.result),
+      h("div.actions", null, run.url && h("a", { href: run.url, target: "_blank" }, "See its calls"), h("button.adds", { "data-key": "clear", onclick: () => show(null) }, "Clear from the diagram")),
+    );
+  });
+}
+
+let drawnFor;
+
+byId("test").append(form, verdict);
+on("tested edited", drawVerdict);
+on("checked", () => {
+  const wanted = JSON.stringify([draft.inputs, fakeable()]);
+  if (wanted !== drawnFor) drawForm();
+  drawnFor = wanted;
+});

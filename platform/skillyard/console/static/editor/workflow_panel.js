@@ -1,0 +1,51 @@
+// The panel of the workflow itself: what it is called, what it takes and gives, and what it may reach.
+import { ACTIONS } from "./commands.js";
+import { byId, h, redraw } from "./dom.js";
+import { draft, edit, on, read } from "./draft.js";
+import { namesField, section, textField } from "./fields.js";
+import { mark } from "./problems.js";
+import { schemaFields } from "./schema_fields.js";
+import { allSteps, isDrawable } from "./steps.js";
+import { asList, getIn, setBefore } from "./tree.js";
+
+const CALLS = [["call"], ["undo", "call"], ["fallback", "call"], ["fallback", "undo", "call"]];
+const panel = byId("workflow");
+
+function draw() {
+  if (!isDrawable(draft.now.document)) return h("p.group.muted", null, "These settings are back once the YAML can be read.");
+  const before = ["input_schema", "execute"];
+  return h(
+    "fieldset", { disabled: !draft.mayEdit },
+    h("div.group", null,
+      h("div.two.long-first", null, textField(["name"], "Name", { before }), textField(["version"], "Version", { before })),
+      textField(["description"], "Description", { isLong: true, before, help: "What it does, and when to use it. Agents choose by this." }),
+    ),
+    section("Inputs", schemaFields("input_schema", "input")),
+    section("Outputs", schemaFields("output_schema", "output")),
+    section(
+      "What it may reach",
+      namesField(ACTIONS, "Actions", "Add one, such as orders.read", "A caller needs all of them. A skill brings its own when you add it."),
+      actionsFix(),
+      namesField(["execute", "hosts"], "Hosts", "Add one, such as api.example.com"),
+      namesField(["execute", "secrets"], "Secrets", "Add one, such as DESK_TOKEN"),
+    ),
+  );
+}
+
+function actionsFix() {
+  const uses = allSteps(draft.now.document).flatMap(({ step }) => CALLS.map((path) => getIn(step, path))).filter(Boolean);
+  if (!uses.every((use) => draft.skills.has(use))) return null;
+  const needed = [...new Set(uses.flatMap((use) => draft.skills.get(use).actions))].sort();
+  if (String(needed) === String(asList(read(ACTIONS)).toSorted())) return null;
+  const onclick = () => edit(setBefore(draft.now.document, ACTIONS, needed.length ? needed : undefined, ["steps"]));
+  return h("button.adds", { onclick }, "Declare just the actions that the steps need");
+}
+
+function markProblems(form) {
+  mark(form, draft.problems.filter((problem) => !problem.at));
+  return form;
+}
+
+on("reshaped", () => redraw(panel, () => markProblems(draw())));
+on("checked", () => markProblems(panel));
+on("edited checked", () => (panel.inert = draft.now.document === undefined));
