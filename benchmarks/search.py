@@ -9,9 +9,10 @@ from itertools import cycle, islice
 from pathlib import Path
 from statistics import median, quantiles
 from tempfile import TemporaryDirectory, mkdtemp
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import httpx
+import psutil
 import typer
 
 from benchmarks.report import describe_machine
@@ -25,6 +26,13 @@ MOST_MS = {1_400: 20, 10_000: 50}
 TIMED_QUERIES = 300
 
 Skill = dict[str, Any]
+
+
+class Served(NamedTuple):
+    http: httpx.Client
+    orchestrator: psutil.Process
+    publishing_seconds: float
+    embedding_seconds: float
 
 
 def main(
@@ -42,8 +50,10 @@ def main(
             print("|---" * 8 + "|")
             held += [_recall(servers, Path(directory), data, name, queries) for name in SETS]
         if sizes := [size for size in sizes or MOST_MS if size]:
-            print("\n| skills | publish, each 1,000 | all vectors | p50 | p95 | p50, pinned and narrowed |")
-            print("|---" * 6 + "|")
+            print(
+                "\n| skills | publish, each 1,000 | all vectors | p50 | p95 | p50, narrowed | CPU a search |"
+            )
+            print("|---" * 7 + "|")
             held += [_latency(servers, Path(directory), data, size, queries) for size in sizes]
     if not all(held):
         sys.exit("A figure missed its bound.")
@@ -59,7 +69,7 @@ def _recall(servers: Servers, directory: Path, data: Path, name: str, queries: s
         Case(f"{one.query} {other.query}", tuple({*one.expected, *other.expected}), one.line)
         for one, other in zip(cases[:200], reversed(cases[len(cases) // 2 :]), strict=False)
     ]
-    with _serving(servers, directory, skills) as (http, _, _):
+    with _serving(servers, directory, skills) as (http, *_):
         outcomes, times = _ask(http, cases)
         figures, double = summarise(outcomes), summarise(_ask(http, joined)[0])
     scores = " | ".join(f"{figures[figure]:.1f}" for figure in ("recall@1", "recall@5", "ndcg@5"))
@@ -81,8 +91,10 @@ def _latency(servers: Servers, directory: Path, data: Path, size: int, queries: 
         for n, skill in enumerate(islice(cycle(english), size))
     ]
     cases = read_cases(data / "bfcl" / queries)[:TIMED_QUERIES]
-    with _serving(servers, directory, skills) as (http, publishing, embedding):
+    with _serving(servers, directory, skills) as (http, orchestrator, publishing, embedding):
+        used = sum(orchestrator.cpu_times()[:2])
         times = _ask(http, cases)[1]
+        cpu_ms = (sum(orchestrator.cpu_times()[:2]) - used) * 1000 / len(cases)
         session = {
             "pins": {skill["name"]: "1.0.0" for skill in skills[:10]},
             "actions": ["team0.*", "team1.*"],
@@ -91,16 +103,13 @@ def _latency(servers: Servers, directory: Path, data: Path, size: int, queries: 
         narrowed = median(_ask(http, cases, session_id=session_id)[1])
     print(
         f"| {size:,} | {publishing * 1000 / size:.1f} s | {embedding:.0f} s | {median(times):.1f} ms "
-        f"| {quantiles(times, n=20)[-1]:.1f} ms | {narrowed:.1f} ms |"
+        f"| {quantiles(times, n=20)[-1]:.1f} ms | {narrowed:.1f} ms | {cpu_ms:.1f} ms |"
     )
     return max(median(times), narrowed) < MOST_MS.get(size, float("inf"))
 
 
 @contextmanager
-def _serving(
-    servers: Servers, directory: Path, skills: list[Skill]
-) -> Iterator[tuple[httpx.Client, float, float]]:
-    """A client, and the seconds that it took to publish and then to compute every vector."""
+def _serving(servers: Servers, directory: Path, skills: list[Skill]) -> Iterator[Served]:
     place = Path(mkdtemp(dir=directory))
     for number, skill in enumerate(skills):
         folder = place / f"part{number // 1000}" / str(number)
@@ -109,7 +118,7 @@ def _serving(
         (folder / "skill.yaml").write_text(json.dumps(manifest, ensure_ascii=False), encoding="utf-8")
         (folder / "run.py").write_text("def run(ctx, **arguments):\n    return None\n")
     with Cluster(servers, place / "cluster") as cluster:
-        cluster.start_orchestrator()
+        orchestrator = cluster.start_orchestrator()
         http, began = cluster.http(), time.perf_counter()
         for part in sorted(place.glob("part*")):
             cluster.publish(part)
@@ -118,8 +127,10 @@ def _serving(
         while not state["settled"]:
             state = http.post("/v1/search", json={"query": "warm up", "wait": 30}).json()["search"]
         if state["note"]:
-            raise SkillyardError(f"{state['note']}\n{cluster.parts[0].log()[-1000:]}")
-        yield http, published - began, time.perf_counter() - published
+            raise SkillyardError(f"{state['note']}\n{orchestrator.log()[-1000:]}")
+        yield Served(
+            http, psutil.Process(orchestrator.pid), published - began, time.perf_counter() - published
+        )
 
 
 def _ask(http: httpx.Client, cases: list[Case], **options: str) -> tuple[list[Outcome], list[float]]:

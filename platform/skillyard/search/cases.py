@@ -25,7 +25,8 @@ class Case:
 
 def read_cases(path: Path) -> list[Case]:
     text = _text_of(path)
-    rows = _json_rows(path, text) if text.lstrip()[:1] in ("{", "[") else _csv_rows(path, text)
+    is_json = path.suffix.lower() in (".json", ".jsonl") or text.lstrip()[:1] in ("{", "[")
+    rows = _json_rows(path, text) if is_json else _csv_rows(path, text)
     if cases := [_case(path, line, row) for line, row in rows]:
         return cases
     raise Invalid(f"{path} holds no cases. Write one a line, {_SHAPE}.")

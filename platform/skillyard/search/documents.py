@@ -52,7 +52,7 @@ class Document:
             (self.description, 1.0),
             (self.category, 1.0),
             (self.choices, 0.7),
-            (" ".join(self.examples), 0.6),
+            (" ".join(self.examples), 0.4),
             (self.parameters, 0.5),
             (self.parameter_notes, 0.4),
         ):
@@ -64,5 +64,5 @@ class Document:
         """Texts whose vectors, added with these weights, make the skill's."""
         whole = f"{self.name}: {self.description} {self.parameter_notes} {self.choices}"
         examples = self.examples[:_EMBEDDED_EXAMPLES]
-        weighted = [(whole, 1.0), (self.name, 0.25), *((example, 0.35) for example in examples)]
+        weighted = [(whole, 1.0), (self.name, 0.25), *((example, 0.5) for example in examples)]
         return [(text[:_PASSAGE_CHARACTERS].strip(), weight) for text, weight in weighted]

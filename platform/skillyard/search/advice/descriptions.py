@@ -21,7 +21,8 @@ _PREAMBLE = re.compile(
     re.IGNORECASE,
 )
 _NO_VERB_FIRST = re.compile(
-    r"(?:this|these|the|it|we|our|there|many|in|as|if|before|since|users?)\b", re.IGNORECASE
+    r"(?:(?:this|it)(?: \w+)? (?:is|was|has)|the|we|our|there|many|in|as|if|before|since|users?)\b",
+    re.IGNORECASE,
 )
 _FILLER = frozenset(
     terms(

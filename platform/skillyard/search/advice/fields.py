@@ -63,6 +63,8 @@ def _is_free_text(field: Node) -> bool:
 
 def _kind_of(name: str, description: str) -> str | None:
     words, description = spaced(name).lower(), description[:500].strip()
+    if words.endswith(" id"):
+        return None
     for kind, (ending, said, _) in _KINDS.items():
         # A list after "such as" is a sample, not all that is allowed.
         text = _OPEN_ENDED.split(description)[0] if kind == "choice" else description
