@@ -24,4 +24,3 @@ def add_workflow(skills, name, steps, **manifest):
     folder = skills._folder / name
     folder.mkdir(parents=True)
     (folder / "skill.yaml").write_text(workflow(name, steps, **manifest), encoding="utf-8")
-    return folder

@@ -107,27 +107,29 @@ def test_a_mistake_is_reported_once_with_its_line_and_step(step, cause):
     assert cause in message
 
 
-BRANCH = "{id: b, if: '${args.n > 1}', then: [{id: t, call: order}, {id: u, set: {v: 1}}], else: [{id: e, set: {v: 2}}]}"
+BRANCH = """{id: b, if: '${args.n > 1}',
+    then: [{id: t, call: order}, {id: u, set: {v: 1}}], else: [{id: e, set: {v: 2}}]}"""
+FROM_T = mail("to: '${steps.t.id}'")
 
 
 @pytest.mark.parametrize(
     ("steps", "expected"),
     [
-        ([BRANCH, mail("to: '${steps.t.id}'")], "may not have run"),
+        ([BRANCH, FROM_T], "may not have run"),
         ([BRANCH, mail("to: \"${has(steps.t) ? steps.t.id : ''}\", copies: '${vars.v}'")], None),
         (
             [
                 BRANCH,
-                f"{{id: g, if: '${{has(steps.t)}}', then: [{mail('to: x${steps.t.id}').replace('x${steps.t.id}', repr('${steps.t.id}'))}]}}",
+                "{id: g, if: '${has(steps.t)}', then: [" + FROM_T + "]}",
             ],
             None,
         ),
         (
-            ["{id: l, for_each: [1], as: x, steps: [{id: t, call: order}]}", mail("to: '${steps.t.id}'")],
+            ["{id: l, for_each: [1], as: x, steps: [{id: t, call: order}]}", FROM_T],
             "not run",
         ),
         (["{id: p, parallel: [[{id: t, call: order}], [{id: u, set: {x: '${steps.t}'}}]]}"], "not run"),
-        (["{id: p, parallel: [[{id: t, call: order}], []]}", mail("to: '${steps.t.id}'")], None),
+        (["{id: p, parallel: [[{id: t, call: order}], []]}", FROM_T], None),
         (["{id: p, parallel: [[{id: t, return: 1}]]}"], "cannot return"),
         (["{id: r, return: 1}", "{id: s, call: order}"], "can never run"),
         (["{id: o, call: order}"], "earlier step too"),

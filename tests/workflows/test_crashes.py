@@ -24,16 +24,20 @@ STOPS = """
     CREATE TABLE stops (request_id uuid, children int);
     CREATE FUNCTION stop() RETURNS trigger LANGUAGE plpgsql AS $$
     BEGIN
-        IF EXISTS (SELECT FROM stops WHERE request_id = NEW.request_id
-                   AND children = (SELECT count(*) FROM calls WHERE request_id = NEW.request_id AND parent_id IS NOT NULL)) THEN
+        IF (SELECT children FROM stops WHERE request_id = NEW.request_id)
+            = (SELECT count(parent_id) FROM calls WHERE request_id = NEW.request_id) THEN
             PERFORM pg_advisory_xact_lock_shared(8);
         END IF;
         RETURN NEW;
     END $$;
-    CREATE TRIGGER stop_step BEFORE INSERT ON calls FOR EACH ROW WHEN (NEW.parent_id IS NOT NULL) EXECUTE FUNCTION stop();
-    CREATE TRIGGER stop_end BEFORE UPDATE OF finished_at ON calls FOR EACH ROW WHEN (NEW.parent_id IS NULL) EXECUTE FUNCTION stop();
+    CREATE TRIGGER stop_step BEFORE INSERT ON calls
+        FOR EACH ROW WHEN (NEW.parent_id IS NOT NULL) EXECUTE FUNCTION stop();
+    CREATE TRIGGER stop_end BEFORE UPDATE OF finished_at ON calls
+        FOR EACH ROW WHEN (NEW.parent_id IS NULL) EXECUTE FUNCTION stop();
 """
-HELD = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND objid = 8 AND NOT granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+HELD = """
+    SELECT pid FROM pg_locks JOIN pg_database d ON d.oid = database
+    WHERE datname = current_database() AND locktype = 'advisory' AND objid = 8 AND NOT granted"""
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +49,9 @@ def stack(servers, tmp_path_factory):
         orchestrator = cluster.start_orchestrator()
         with Skills(cluster, folder) as skills:
             skills.add("act", ledger.code(then=ACT), effects="once", execute=ledger.access, breaker=False)
-            add_workflow(skills, "five", "".join(STEP.format(n=n) for n in range(1, 6)))
+            steps = "".join(STEP.format(n=n) for n in range(1, 6))
+            add_workflow(skills, "five", steps)
+            add_workflow(skills, "five_unretried", steps, retry={"attempts": 1})
         cluster.sql(STOPS)
         yield cluster, orchestrator, ledger
 
@@ -53,11 +59,16 @@ def stack(servers, tmp_path_factory):
 def test_each_effect_and_each_undo_happens_once_wherever_the_worker_is_killed(stack):
     cluster, orchestrator, ledger = stack
     http, runs = cluster.http(), []
-    # With four failing, children five to seven are the undos.
-    for fails_at, children in [*((0, n) for n in range(1, 6)), *((4, n) for n in range(1, 8))]:
-        call = start(http, "five", {"fails_at": fails_at})
+    cases = [
+        *(("five", 0, n, ("succeeded", None), "1 2 3 4 5", 6) for n in range(1, 6)),
+        # Children five to seven are the undos.
+        *(("five", 4, n, ("failed", "skill_error"), "1 2 3 -3 -2 -1", 8) for n in range(1, 8)),
+        ("five_unretried", 0, 2, ("failed", "worker_lost"), "1 2 -2 -1", 5),
+    ]
+    for skill, fails_at, children, *expected in cases:
+        call = start(http, skill, {"fails_at": fails_at})
         cluster.sql("INSERT INTO stops VALUES (%s, %s)", [call["request_id"], children])
-        runs.append((fails_at, children, call))
+        runs.append((expected, children, call))
 
     with psycopg.connect(cluster.database_url, autocommit=True) as holder:
         holder.execute("SELECT pg_advisory_lock(8)")
@@ -72,12 +83,9 @@ def test_each_effect_and_each_undo_happens_once_wherever_the_worker_is_killed(st
 
     orchestrator.restart()
     cluster.start_worker()
-    for fails_at, _, call in runs:
+    for expected, _, call in runs:
         call = ended(http, call)
         done = " ".join(line.split()[1] for line in ledger.lines() if line.startswith(call["request_id"]))
         request = tree(http, call)
-        assert (outcome(call), done, request["calls_used"], request["calls_reserved"]) == (
-            (("failed", "skill_error"), "1 2 3 -3 -2 -1", 8, 0)
-            if fails_at
-            else (("succeeded", None), "1 2 3 4 5", 6, 0)
-        )
+        assert [outcome(call), done, request["calls_used"]] == expected
+        assert request["calls_reserved"] == 0

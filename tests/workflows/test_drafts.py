@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from support.calls import Ledger, Skills, outcome, submit
+from support.calls import Ledger, Skills, outcome, submit, tree
 from support.web import Web
 from support.workflows import workflow
 
@@ -209,6 +209,17 @@ def test_a_test_run_reads_for_real_and_fakes_effects(author, http, ledger):
     for name in ("d_tried", run["call"]["skill"]):
         assert outcome(submit(http, name)) == ("rejected", "unknown_skill")
     assert "d_tried" not in http.get("/v1/skills").text
+
+
+def test_a_test_run_fakes_the_version_that_it_would_get_from_a_rollout(author, http, skills, ledger):
+    for version, effects in (("1.0.0", "once"), ("1.1.0", "none")):
+        with skills:
+            skills.add("d_rolling", "def run(ctx): pass", version=version, effects=effects)
+    for version, percent in (("1.0.0", 100), ("1.1.0", 1)):
+        ok(http.post("/v1/skills/d_rolling/rollout", json={"version": version, "percent": percent}))
+    run = trial(author, workflow("d_tried", "- {id: a, call: d_rolling}"))
+    assert run["call"]["status"] == "succeeded"
+    assert "1.0.0" not in [call["version"] for call in tree(http, run["call"])["calls"][1:]]
 
 
 def test_a_tester_gives_results_and_errors_by_step(author):

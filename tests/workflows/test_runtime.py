@@ -1,12 +1,15 @@
+import base64
 import json
 import re
 
 import pytest
 
+from skillyard.registry import bundle
 from skillyard.testing.cluster import wait_until
+from skillyard.workflows import sources
 from support.calls import Ledger, Skills, ended, outcome, start, submit, tree
 from support.web import Web, reply
-from support.workflows import add_workflow
+from support.workflows import add_workflow, workflow
 
 ECHO = """
     if arguments.get("fail"):
@@ -198,12 +201,22 @@ def test_what_would_run_away_is_stopped_by_the_ordinary_limits(http, skill, code
     assert tree(http, call)["calls_used"] <= 5
 
 
-def test_the_server_checks_a_workflow_whatever_the_client_did(cluster, skills):
-    with pytest.raises(
-        AssertionError, match=r"w_bad/skill.yaml:4: step b: call: there is no skill w_ecko; did"
-    ):
-        with skills:
-            folder = add_workflow(skills, "w_bad", "- {id: a, call: w_echo}\n- {id: b, call: w_ecko}")
-    checked = cluster.cli("check", folder)
-    assert re.findall(r"skill.yaml:(\d+): step (\w+)", checked.stderr) == [("4", "b")]
-    assert (checked.returncode, cluster.http().get("/v1/skills/w_bad").status_code) == (1, 404)
+def test_the_server_checks_a_workflow_whatever_the_client_did(cluster, http, tmp_path):
+    (tmp_path / "skill.yaml").write_text(
+        workflow("w_bad", "- {id: a, call: w_echo}\n- {id: b, call: w_ecko}")
+    )
+    for command in ("check", "publish"):
+        assert re.findall(r"skill.yaml:(\d+): step (\w+)", cluster.cli(command, tmp_path).stderr) == [
+            ("4", "b")
+        ]
+
+    manifest = sources.read(workflow("w_bad", "- {id: a, call: w_echo}")).value
+    execute = manifest["execute"]
+    for changes, cause in [
+        ({"execute": execute | {"steps": [{"id": "a", "return": "${steps.b}"}]}}, "there is no step b"),
+        ({"execute": execute | {"test_run": {}}}, "the platform's own"),
+        ({"uses": ["w_echo", "w_guarded"]}, "worked out from the steps"),
+        ({"cache": {"fresh_seconds": 1}}, "is not read-only"),
+    ]:
+        upload = {"manifest": manifest | changes, "bundle": base64.b64encode(bundle.pack({})).decode()}
+        assert cause in http.post("/v1/skills", json={"skills": [upload]}).json()["error"]["message"]

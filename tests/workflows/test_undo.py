@@ -14,9 +14,7 @@ ACT = """
     note(f"{ctx.request_id} {name}")
     if arguments.get("crash"):
         os._exit(1)
-    if gate := arguments.get("gate"):
-        wait_for(gate)
-    return {"receipt": {"name": f"-{name}"}, "big": 10**30}
+    return {"receipt": {"name": f"-{name}"}}
 """
 
 # Each step is [skill, arguments] or [skill, arguments, undo's skill, undo's arguments].

@@ -59,7 +59,10 @@ async def _next_move(edit: Edit, children: list[Call]) -> undos.Step | Call:
     elif step and step.undo_id:
         error = by_id[str(step.undo_id)].error
         assert error
-        trouble = f"{step.undo_skill} could not undo {step.skill} ({error.code}), so undoing is paused."
+        trouble = (
+            f"{step.undo_skill} could not undo {step.skill} ({error.code}). Undoing is paused until that step "
+            "is reversed by hand and this call is resolved as not having happened."
+        )
     else:
         return step or await edit.finish_undoing(undos.reported(outcome, steps))
     assert outcome.error

@@ -13,6 +13,7 @@ from skillyard.cli import skill_drawings
 from skillyard.cli.advice import Strict, doubts
 from skillyard.cli.options import AsJson, Home, print_json
 from skillyard.cli.terminal import one_line
+from skillyard.cli.workflows import published_skills
 from skillyard.errors import Invalid, TooLarge
 
 app = typer.Typer()
@@ -57,6 +58,7 @@ def publish(
     from skillyard.packs import loading
     from skillyard.packs.problems import Problems
     from skillyard.settings import load_settings
+    from skillyard.workflows import folders
 
     settings = load_settings(home=home)
     loaded, problems = loading.load(path, settings)
@@ -77,7 +79,13 @@ def publish(
         }
         for build in builds
     ]
-    done = _send(home, "POST", "/v1/skills", json={"skills": uploads, "percent": percent})
+    try:
+        done = _send(home, "POST", "/v1/skills", json={"skills": uploads, "percent": percent})
+    except Invalid:
+        # The server gets no YAML, so only here can a workflow's problems be given their lines.
+        if located := list(folders.problems(loaded, lambda: published_skills(home))):
+            raise Problems(located) from None
+        raise
     if as_json:
         print_json(done)
         return

@@ -17,7 +17,7 @@ from skillyard.calls.records import new_id
 from skillyard.errors import Conflict, Forbidden, Invalid, NotFound
 from skillyard.jsonvalues import dumps, shorten, storable
 from skillyard.keys import Key
-from skillyard.registry import bundle
+from skillyard.registry import bundle, semver
 from skillyard.registry.catalog import Catalog
 from skillyard.registry.manifest import Manifest
 from skillyard.registry.publish import publish
@@ -87,8 +87,9 @@ class Drafts:
     async def submit(self, id: UUID) -> Row:
         source, catalog = (await self._own(id))["source"], self._engine.catalog
         manifest = (await examine(catalog, self._key, source)).sound_manifest()
-        if manifest.version in catalog.index.timeline(manifest.name).versions:
-            raise Conflict(f"{manifest.name} {manifest.version} is published already. Raise its `version`.")
+        for taken in catalog.index.timeline(manifest.name).versions:
+            if semver.parse(taken) >= semver.parse(manifest.version):
+                raise Conflict(f"{manifest.name} {taken} is published already. Give this a higher `version`.")
         sql = f"""
             UPDATE drafts SET status = 'submitted', submitted_source = %(source)s, submitted_at = now(),
                 submitted_key_id = %(key_id)s, comment = NULL, decided_by = NULL, updated_at = now()

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterator
-from difflib import get_close_matches
 from typing import Any
 
 from pydantic import ValidationError
@@ -64,7 +63,9 @@ def of_step(step: Any) -> list[Fault]:
 
 def nearest(word: object, known: Collection[str], otherwise: str = "") -> str:
     """Advice for a name that is not among `known`."""
-    if close := get_close_matches(str(word)[:100], known, n=1):
+    from rapidfuzz import fuzz, process
+
+    if close := process.extractOne(str(word)[:100], list(known), scorer=fuzz.ratio, score_cutoff=60):
         return f"did you mean {close[0]}?"
     return otherwise or (f"use {shorten(', '.join(known), 300)}" if known else "remove it")
 

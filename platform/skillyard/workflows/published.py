@@ -26,12 +26,13 @@ def reserved_keys(test_run: object) -> list[Finding]:
     return [] if test_run is None else [finding]
 
 
-async def resolve_uses(catalog: Catalog, uses: Iterable[str]) -> dict[str, Resolved]:
-    """Those that exist now. Of two versions in a rollout, the newer."""
-    pin, found = Pin(catalog.revision), {}
+async def resolve_uses(catalog: Catalog, uses: Iterable[str], pin: Pin | None = None) -> dict[str, Resolved]:
+    """Those that exist under the pin. Without one: those that exist now and, of two in a rollout, the newer."""
+    index, pin, found = catalog.index, pin or Pin(catalog.revision), {}
     for use in uses:
         name, _, versions = use.partition("@")
-        if outline := catalog.index.possibilities(name, pin, versions or None)[-1]:
+        newest = index.possibilities(name, pin, versions or None)[-1]
+        if outline := index.choose(name, pin, versions or None) if pin.seed else newest:
             found[use] = outline
     return dict(zip(found, await catalog.expand(list(found.values()), pin), strict=True))
 

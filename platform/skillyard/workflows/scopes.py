@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from skillyard.jsonvalues import shorten
@@ -32,7 +32,8 @@ _ELSEWHERE = {
     "error": "`error` is known only in a fallback",
 }
 _DEEPEST_LISTED = 3
-_MOST_LISTED = 300
+_MOST_OF_A_VALUE = 100
+_MOST_LISTED = 400
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,12 @@ class Scope:
         )
 
     def listing(self) -> list[dict[str, Any]]:
-        """For an editor to offer, each value before its fields."""
-        named = {(name,): shape for name, shape in self.roots.items()} | self.values
-        entries = (
-            entry
-            for path, shape in named.items()
-            for entry in islice(_entries(path, shape, path in self.doubtful), _MOST_LISTED)
+        """For an editor to offer: each value before its fields, and the latest steps before earlier ones."""
+        named = [*(((name,), shape) for name, shape in self.roots.items()), *reversed(self.values.items())]
+        each = (
+            islice(_entries(path, shape, path in self.doubtful), _MOST_OF_A_VALUE) for path, shape in named
         )
-        return list(entries)
+        return list(islice(chain.from_iterable(each), _MOST_LISTED))
 
 
 class Reader:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from skillyard.registry.schemas.nodes import ALL_TYPES, Node, type_of
 
-_DEEPEST_COMPARED = 4
+_MOST_COMPARED = 200  # schemas may refer to themselves
 
 
 class Shape:
@@ -121,15 +122,17 @@ def of_constant(value: Any) -> Shape:
     return Shape(["number", "integer"] if is_whole else [type_of(value)])
 
 
-def mismatch(given: Shape, wanted: Shape, depth: int = _DEEPEST_COMPARED) -> str | None:
+def mismatch(value: Shape, needed: Shape) -> str | None:
     """Why no value of the one shape can fit the other, or None if one might."""
-    shared = given.types & wanted.types
-    # Two values that could both be null agree on nothing else by that.
-    if not shared or (shared == {"null"} and given.types != {"null"}):
-        return f"is {given.name}, where {wanted.name} is needed"
-    if depth and shared - {"null"} == {"array"} and (cause := mismatch(given.item, wanted.item, depth - 1)):
-        return f"has an item that {cause}"
-    for name in given.fields if depth and shared - {"null"} == {"object"} else ():
-        if name in wanted.fields and (cause := mismatch(given.fields[name], wanted.fields[name], depth - 1)):
-            return f"has a field {name} that {cause}"
+    pairs = [(value, needed, "")]
+    for given, wanted, where in islice(pairs, _MOST_COMPARED):  # grows as it is read
+        shared = given.types & wanted.types
+        # Two values that could both be null agree on nothing else by that.
+        if not shared or (shared == {"null"} and given.types != {"null"}):
+            return f"{where}is {given.name}, where {wanted.name} is needed"
+        if shared - {"null"} == {"array"}:
+            pairs.append((given.item, wanted.item, f"{where}has an item that "))
+        if shared - {"null"} == {"object"} and len(pairs) < _MOST_COMPARED:
+            names = (name for name in given.fields if name in wanted.fields)
+            pairs += [(given.fields[n], wanted.fields[n], f"{where}has a field {n} that ") for n in names]
     return None

@@ -13,7 +13,7 @@ from skillyard.errors import Invalid, NotFound, Rejection
 from skillyard.jsonvalues import dumps, encode, shorten
 from skillyard.keys import Key
 from skillyard.registry import bundle
-from skillyard.registry.catalog import SkillVersion
+from skillyard.registry.catalog import Pin, SkillVersion
 from skillyard.registry.manifest import Manifest
 from skillyard.registry.runtimes.workflow import WorkflowExecute
 from skillyard.workflows import form, published, steps
@@ -49,7 +49,7 @@ class Trials:
         engine, key = self._engine, self._key
         manifest = (await examine(engine.catalog, key, trial.source)).sound_manifest()
         request = await engine.requests.for_scope(key, trial.scope)
-        skill = await self._store(await self._for_test(manifest, trial), request.id)
+        skill = await self._store(await self._for_test(manifest, trial, request.pin), request.id)
         submission = Submission(skill=skill.name, arguments=trial.arguments, unpublished=skill)
         return await engine.admission.admit(key, request, submission)
 
@@ -80,12 +80,12 @@ class Trials:
         uses = {name: action.get("call") for name, action in steps.actions(execute.steps)}
         return {name: resolved[use].skill for name, use in uses.items() if use in resolved}
 
-    async def _for_test(self, manifest: Manifest, trial: Trial) -> Manifest:
+    async def _for_test(self, manifest: Manifest, trial: Trial, pin: Pin) -> Manifest:
         execute = manifest.execute
         assert isinstance(execute, WorkflowExecute)
         # Only someone who could publish it anyway may have an unreviewed draft send requests.
         sends = trial.real_effects and self._key.has("publish")
-        plan = {"fakes": await self._fakes(execute, trial, sends), "real_effects": trial.real_effects}
+        plan = {"fakes": await self._fakes(execute, trial, pin, sends), "real_effects": trial.real_effects}
         written = manifest.model_dump(
             mode="json", exclude={"approval", "cache", "rate_limit", "max_concurrency", "sla"}
         )
@@ -97,7 +97,7 @@ class Trials:
         }
         return Manifest.model_validate(written | {"breaker": None, "retry": {"attempts": 1}})
 
-    async def _fakes(self, execute: WorkflowExecute, trial: Trial, sends: bool) -> dict[str, Any]:
+    async def _fakes(self, execute: WorkflowExecute, trial: Trial, pin: Pin, sends: bool) -> dict[str, Any]:
         settings, actions = self._engine.settings, dict(steps.actions(execute.steps))
         given = {name: {"result": result} for name, result in trial.results.items()}
         given |= {name: {"error": message} for name, message in trial.errors.items()}
@@ -106,13 +106,14 @@ class Trials:
             raise Invalid(
                 f"No call or http step has the id {shorten(name, 64)!r}; {form.nearest(name, actions)}"
             )
-        resolved = await published.resolve_uses(self._engine.catalog, execute.derived_uses)
+        # Under the run's own pin: in a rollout, one version may be read-only and the other not.
+        resolved = await published.resolve_uses(self._engine.catalog, execute.derived_uses, pin)
         made: dict[str, Any] = {}
         for name, action in actions.items():
             if "http" in action:
                 made |= {} if sends else {name: {"result": {}}}
-            elif not (trial.real_effects or resolved[action["call"]].read_only):
-                made[name] = {"result": sample_of(resolved[action["call"]].skill.manifest.output_schema)}
+            elif (callee := resolved.get(action["call"])) and not (trial.real_effects or callee.read_only):
+                made[name] = {"result": sample_of(callee.skill.manifest.output_schema)}
         return made | given
 
     async def _store(self, manifest: Manifest, request_id: UUID) -> SkillVersion:
