@@ -89,6 +89,9 @@ services:
     environment:
       <<: [*addresses, *traces]
       SKILLYARD_METRICS_TOKEN: ${METRICS_TOKEN:?run deploy/make-env}
+      # For the console's links, so as a browser reaches them.
+      SKILLYARD_FLOWER_URL: http://skillyard:${FLOWER_PASSWORD:?run deploy/make-env}@127.0.0.1:5555
+      SKILLYARD_TRACE_URL: ${TRACE_URL:-}
       SKILLYARD_WEBHOOK_URL: ${WEBHOOK_URL:-}
       SKILLYARD_WEBHOOK_SECRET: ${WEBHOOK_SECRET:-}
     ports: ["${API_ADDRESS:-127.0.0.1:8400}:8400"]

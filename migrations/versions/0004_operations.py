@@ -102,15 +102,17 @@ FROM skillyard.calls WHERE finished_at IS NOT NULL;
 CREATE FUNCTION skillyard.bucket(ms float8) RETURNS smallint LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN CASE WHEN ms IS NULL THEN -1 ELSE ceil(16 * ln(greatest(ms * 16, 1)) / ln(2::float8)) END::smallint;
 
--- Endings in the shape of tallies. An invented skill name becomes ''.
+-- Endings in the shape of tallies: under their skill, or '' for a name that is no published skill's, and
+-- again under '*' for all skills. Days have buckets twice as wide, to keep a long window quick to read.
 CREATE VIEW skillyard.fresh_tallies AS
-SELECT grain, date_trunc(grain, finished_at, 'UTC') AS at, coalesce(s.name, '') AS skill,
-    coalesce(version, '') AS version, status, coalesce(error_code, '') AS error_code,
-    skillyard.bucket(ms) AS bucket, weight::bigint AS calls, weight * coalesce(ms, 0) AS total_ms,
-    e.ctid AS ending
+SELECT grain, date_trunc(grain, finished_at, 'UTC') AS at, coalesce(whole, s.name, '') AS skill,
+    CASE WHEN whole IS NULL AND s.name IS NOT NULL THEN coalesce(version, '') ELSE '' END AS version,
+    status, coalesce(error_code, '') AS error_code,
+    (skillyard.bucket(ms) | (grain = 'day')::int)::smallint AS bucket,
+    weight::bigint AS calls, weight * coalesce(ms, 0) AS total_ms, e.ctid AS ending
 FROM skillyard.endings e LEFT JOIN skillyard.skills s ON s.name = e.skill,
     LATERAL (SELECT date_part('epoch', finished_at - started_at) * 1000 AS ms) duration,
-    (VALUES ('minute'), ('hour'), ('day')) grains (grain);
+    (VALUES ('minute'), ('hour'), ('day')) grains (grain), (VALUES (NULL), ('*')) scopes (whole);
 
 -- A roll-up moves rows from one side to the other in one statement, so this is always whole and current.
 CREATE VIEW skillyard.current_tallies AS
@@ -127,19 +129,19 @@ VIEWS = """
 CREATE VIEW history.skill_stats AS
 SELECT skill, version, hour, sum(calls)::bigint AS calls,
     sum(succeeded)::bigint AS succeeded, sum(faults)::bigint AS faults,
-    (sum(succeeded) / sum(calls))::float8 AS success_rate,
-    (sum(succeeded) / nullif(sum(succeeded + faults), 0))::float8 AS sla_success_rate,
+    sum(succeeded) / sum(calls) AS success_rate,
+    sum(succeeded) / nullif(sum(succeeded + faults), 0) AS sla_success_rate,
     min(mean_ms) FILTER (WHERE up_to >= 0.5 * timed) AS p50_ms,
     min(mean_ms) FILTER (WHERE up_to >= 0.95 * timed) AS p95_ms
 FROM (
-    SELECT skill, version, at AS hour, sum(calls) AS calls,
-        coalesce(sum(calls) FILTER (WHERE status = 'succeeded'), 0) AS succeeded,
-        coalesce(sum(calls) FILTER (WHERE skillyard.counts_against_sla(error_code)), 0) AS faults,
-        CASE WHEN bucket >= 0 THEN sum(total_ms) / sum(calls) END AS mean_ms,
-        sum(sum(calls)) FILTER (WHERE bucket >= 0) OVER (each_hour ORDER BY bucket) AS up_to,
-        sum(sum(calls)) FILTER (WHERE bucket >= 0) OVER each_hour AS timed
+    SELECT skill, version, at AS hour, sum(calls::float8) AS calls,
+        coalesce(sum(calls::float8) FILTER (WHERE status = 'succeeded'), 0) AS succeeded,
+        coalesce(sum(calls::float8) FILTER (WHERE skillyard.counts_against_sla(error_code)), 0) AS faults,
+        CASE WHEN bucket >= 0 THEN sum(total_ms) / sum(calls::float8) END AS mean_ms,
+        sum(sum(calls::float8)) FILTER (WHERE bucket >= 0) OVER (each_hour ORDER BY bucket) AS up_to,
+        sum(sum(calls::float8)) FILTER (WHERE bucket >= 0) OVER each_hour AS timed
     FROM skillyard.current_tallies WHERE grain = 'hour' AND version <> ''
-    GROUP BY skill, version, at, bucket HAVING sum(calls) > 0
+    GROUP BY skill, version, at, bucket HAVING sum(calls::float8) > 0
     WINDOW each_hour AS (PARTITION BY skill, version, at)
 ) buckets
 GROUP BY skill, version, hour;
@@ -192,6 +194,8 @@ COLUMN_COMMENTS = {
         "arguments": "With defaults filled in, and writeOnly values masked.",
         "repairs": "What was mended in the arguments as the model wrote them.",
         "result": "NULL unless the call succeeded.",
+        "step": "The id of the workflow step that made it, if one did.",
+        "undoes": "The call that it undoes, or helps to, if any.",
         "attempts": "How many tries were started.",
         "cached": "Answered from a fresh cached result, without running.",
         "stale": "It failed, and an old cached result was given instead.",
@@ -215,6 +219,7 @@ COLUMN_COMMENTS = {
         "max_calls": "Its budget, for the whole tree.",
         "max_depth": "How deep its calls may nest.",
         "calls_used": "How much of the budget is spent. Calls rejected at admission cost nothing.",
+        "calls_reserved": "How much of it is set aside for undoing steps.",
         "deadline_seconds": "The time that each root call has.",
     },
     "sessions": {
@@ -231,6 +236,14 @@ COLUMN_COMMENTS = {
         "decided_by": "The name on the key that decided.",
         "decided_at": "When it was decided.",
         "reason": "Given with a denial.",
+    },
+    "undos": {
+        "parent_id": "The call that made the step.",
+        "undo_skill": "The skill that undoes it.",
+        "undo_call_id": "The call of that skill. NULL unless one was made.",
+        "undo_status": "The status of that call.",
+        "undone": "Whether the step has been undone.",
+        "undone_by": "Who undid it by hand, if anyone did.",
     },
     "skill_versions": {
         "digest": "Of its manifest and files.",

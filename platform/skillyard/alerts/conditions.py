@@ -92,7 +92,8 @@ def unknown_outcomes(queries: Queries) -> Condition:
         return f"The outcome of a call of {call['skill']} is known now: it {call['status']}."
 
     # A parent that is unknown only because of its child is settled along with it.
-    own = "status = 'outcome_unknown' AND NOT history.as_jsonb(error) -> 'details' ? 'child'"
+    own = """status = 'outcome_unknown' AND NOT EXISTS (
+        SELECT FROM calls child WHERE child.parent_id = calls.id AND child.status = 'outcome_unknown')"""
     return _of_calls(queries, "unknown_outcome", own, summary)
 
 
@@ -109,7 +110,8 @@ def _of_calls(queries: Queries, kind: str, chosen: str, summary: Callable[[Row],
         sql = """
             SELECT c.id::text, c.request_id::text, c.skill, c.version, c.caller, c.status, c.error_code,
                 v.owner, a.decision, to_json(a.expires_at) AS expires_at
-            FROM calls c JOIN skill_versions v ON v.id = c.version_id LEFT JOIN approvals a ON a.call_id = c.id
+            FROM calls c LEFT JOIN skill_versions v ON v.id = c.version_id
+            LEFT JOIN approvals a ON a.call_id = c.id
             WHERE c.id = ANY(%(ids)s::uuid[])"""
         found = {subject: Finding(f"The call {subject} has ended, and is pruned.") for subject in subjects}
         own = ("decision", "expires_at") if kind == "approval" else ("error_code",)

@@ -26,7 +26,7 @@ def backup(
 
     settings = load_settings(home=home)
     with _written_whole(file) as output, database_of(settings) as url:
-        dump(url, client_programs(settings, url), output)
+        dump(url, client_programs(url), output)
     print("Saved. It holds callers' arguments and results: keep it private.", file=sys.stderr)
 
 
@@ -46,7 +46,7 @@ def restore(
 
     settings = load_settings(home=home)
     with _opened(file) as source, database_of(settings, may_be_new=True) as url:
-        found = backups.restore(url, client_programs(settings, url), source, resume=resume)
+        found = backups.restore(url, client_programs(url), source, resume=resume)
     print("Restored. Start the stack when you are ready.")
     if found["stopped"]:
         print(f"Open calls that may have run since the backup, and will not run again: {found['stopped']:,}.")

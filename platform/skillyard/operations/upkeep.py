@@ -24,19 +24,19 @@ log = structlog.get_logger()
 class Upkeep:
     def __init__(self, database: Database, settings: Settings) -> None:
         lookout_seconds, webhook = settings.alert_interval_seconds, Webhook.of(settings)
-        self._chores: dict[str, tuple[float, Callable[[], Awaitable[None]]]] = {
+        self.chores: dict[str, tuple[float, Callable[[], Awaitable[None]]]] = {
             "roll_up": (ROLL_UP_SECONDS, partial(rollup.roll_up, database)),
             "drop_old_minutes": (60, partial(rollup.drop_old_minutes, database)),
             "alerts": (lookout_seconds, Lookout(database, has_webhook=webhook is not None).look),
         }
         if webhook:
-            self._chores["webhook"] = (min(lookout_seconds, 2), partial(webhook.deliver, database))
+            self.chores["webhook"] = (min(lookout_seconds, 2), partial(webhook.deliver, database))
         if settings.retention_days:
             age = timedelta(days=settings.retention_days)
-            self._chores["retention"] = (RETENTION_SECONDS, partial(_apply_retention, database, age))
+            self.chores["retention"] = (RETENTION_SECONDS, partial(_apply_retention, database, age))
 
     async def run(self) -> None:
-        await asyncio.gather(*(_repeat(name, *chore) for name, chore in self._chores.items()))
+        await asyncio.gather(*(_repeat(name, *chore) for name, chore in self.chores.items()))
 
 
 async def _apply_retention(database: Database, age: timedelta) -> None:

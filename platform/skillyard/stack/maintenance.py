@@ -1,6 +1,8 @@
 """A home's database for one command, whether or not its stack is running."""
 
+import re
 import shutil
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +12,7 @@ from skillyard.settings import Settings
 from skillyard.stack.binaries import server_binaries
 from skillyard.stack.home import StackHome
 from skillyard.stack.servers import Postgres, is_embedded
+from skillyard.store.migrate import connect, driver_of
 
 
 @contextmanager
@@ -35,7 +38,12 @@ def database_of(settings: Settings, *, may_be_new: bool = False) -> Iterator[str
             postgres.stop(timeout=60)
 
 
-def client_programs(settings: Settings, database_url: str) -> Path:
-    """The folder of `pg_dump` and `pg_restore`: for a server of the user's, theirs if they have them."""
-    own = None if is_embedded(database_url, StackHome(settings.home).state) else shutil.which("pg_dump")
-    return Path(own).parent if own else server_binaries()
+def client_programs(database_url: str) -> Path:
+    """The folder of `pg_dump` and `pg_restore`: those on the PATH if they are new enough, or else our own."""
+    if own := shutil.which("pg_dump"):
+        with connect(database_url) as connection:
+            server = driver_of(connection).info.server_version // 10_000
+        version = re.search(rb"\d+", subprocess.run([own, "--version"], capture_output=True).stdout)
+        if version and int(version[0]) >= server:
+            return Path(own).parent
+    return server_binaries()

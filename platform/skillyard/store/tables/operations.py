@@ -36,7 +36,7 @@ endings = Table(
     moment("finished_at", nullable=False),
 )
 
-# Ended calls by minute, hour and day. In a key, '' and bucket -1 stand for none.
+# Ended calls by minute, hour and day. In a key, '' and bucket -1 stand for none, and the skill '*' for all.
 tallies = Table(
     "tallies",
     metadata,
