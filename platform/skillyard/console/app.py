@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
@@ -18,21 +18,24 @@ from skillyard.console.browsers import Browser
 from skillyard.console.formats import url
 from skillyard.console.pages import (
     calls,
+    editing,
     inbox,
     overview,
     releases,
     requests,
+    reviews,
     routing,
     sign_in,
     skills,
     trials,
+    workflows,
 )
 from skillyard.console.rendering import render
 from skillyard.console.visits import signed_in
 from skillyard.protocols.http.access import describe
 from skillyard.protocols.http.app import status_of
 
-PAGES = (overview, calls, requests, inbox, skills, releases, trials, routing)
+PAGES = (overview, calls, requests, inbox, skills, releases, trials, routing, workflows, editing, reviews)
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -87,7 +90,10 @@ async def _explain(http: Request, error: Exception) -> Response:
         status, message = error.status_code, "The console has no such page."
     else:
         status, message = status_of(error)[0], str(error)
-    if visit := getattr(http.state, "visit", None):
+    visit = getattr(http.state, "visit", None)
+    if visit and http.headers.get("accept") == "application/json":
+        return JSONResponse({"message": message}, status)
+    if visit:
         with suppress(errors.Unavailable):
             response: Response = await visit.page("failure.html", status, status=status, message=message)
             return response

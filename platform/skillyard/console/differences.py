@@ -47,6 +47,12 @@ def between(old: SkillVersion, new: SkillVersion, bundles: Mapping[str, bytes]) 
     return changes
 
 
+def of_text(path: str, old: str | None, new: str) -> Change:
+    if old == new:
+        return Change(path, "changed", note="There are no differences.")
+    return _change(path, None if old is None else old.encode(), new.encode(), MOST_LINES)
+
+
 def _files(version: SkillVersion, bundle: bytes | None) -> dict[str, bytes]:
     """No path in a bundle begins with a slash, so the two that do cannot be shadowed."""
     manifest = json.dumps(version.manifest.model_dump(mode="json"), indent=2, ensure_ascii=False)

@@ -37,6 +37,9 @@ SECTIONS = (
     Section("calls", "Calls", "/console/calls", reads_calls),
     Section("inbox", "Inbox", "/console/inbox", lambda key: key.has("approve")),
     Section("skills", "Skills", "/console/skills", lambda key: True),
+    Section(
+        "workflows", "Workflows", "/console/workflows", lambda key: key.has("compose") or key.has("publish")
+    ),
     Section("routing", "Routing", "/console/routing", lambda key: key.has("call")),
 )
 

@@ -25,7 +25,9 @@ def rewritten(earlier: str, document: dict[str, Any]) -> str:
     except Invalid:
         return plain
     lines, above = plain.split("\n"), defaultdict[int, list[str]](list)
-    subjects = {line: place for place, line in sorted(old.lines.items(), key=lambda one: -len(one[0])) if place}
+    subjects = {
+        line: place for place, line in sorted(old.lines.items(), key=lambda one: -len(one[0])) if place
+    }
     moves, starts = _moves(old, new), sorted(subjects)
     for line, is_alone, comment in _comments(earlier):
         nearest = max(0, bisect_right(starts, line) - (not is_alone))
@@ -49,7 +51,9 @@ def _comments(source: str) -> Iterator[tuple[int, bool, str]]:
             if event.style in ("|", ">"):  # whose first line may end in a comment
                 start += len(source[start:end].partition("\n")[0])
             masked[start:end] = re.sub(r"[^\n ]", "x", source[start:end])
-    for number, (text, mask) in enumerate(zip(source.split("\n"), "".join(masked).split("\n"), strict=True), 1):
+    for number, (text, mask) in enumerate(
+        zip(source.split("\n"), "".join(masked).split("\n"), strict=True), 1
+    ):
         if found := re.search(r"(?<!\S)#", mask):
             yield number, not mask[: found.start()].strip(), text[found.start() :].rstrip()
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import json
 import zipfile
 
 from skillyard.console.editor import comments
@@ -16,7 +15,6 @@ from skillyard.registry.runtimes.workflow import WorkflowExecute
 from skillyard.registry.views import View
 from skillyard.store.database import Database
 from skillyard.workflows import sources
-from skillyard.workflows.published import MANIFEST_FILE
 
 
 def blank(name: str, description: str) -> str:
@@ -31,7 +29,9 @@ async def next_version(view: View, database: Database, name: str) -> str:
     if not await view.skills(among=[name]) or (live := await live_workflow(catalog, name)) is None:
         raise NotFound(f"There is no published workflow named {name[:64]!r}.")
     if not await readable(database, view.key, [live]):
-        raise Forbidden(f"Only its author or a publish key may read the steps of {name}. Ask one for its YAML.")
+        raise Forbidden(
+            f"Only its author or a publish key may read the steps of {name}. Ask one for its YAML."
+        )
     source = await source_of(catalog, live)
     last = max(map(semver.parse, catalog.index.timeline(name).versions))
     version = f"{last.major}.{last.minor}.{last.patch + last.is_release}"
@@ -44,10 +44,11 @@ async def readable(database: Database, key: Key, skills: list[SkillVersion]) -> 
     """The API shows how a skill is built only to publishers. An author learns nothing from their own."""
     if key.has("publish"):
         return {skill.name for skill in skills}
-    sql = "SELECT subject, details::text FROM audit WHERE action = 'publish_draft' AND subject = ANY(%(names)s)"
-    rows = await database.fetch(sql, {"names": [skill.name for skill in skills]})
-    entries = (json.loads(row["details"]) for row in rows)
-    own = {(one["reach"]["name"], one["reach"]["version"]) for one in entries if one["author"] == key.caller}
+    sql = """
+        SELECT subject, details #>> '{reach,version}' AS version FROM audit
+        WHERE action = 'publish_draft' AND subject = ANY(%(names)s) AND details ->> 'author' = %(caller)s"""
+    rows = await database.fetch(sql, {"names": [skill.name for skill in skills], "caller": key.caller})
+    own = {(row["subject"], row["version"]) for row in rows}
     return {skill.name for skill in skills if (skill.name, skill.version) in own}
 
 
@@ -65,7 +66,7 @@ def _source(bundle: bytes, manifest: Manifest) -> str:
     """The manifest is what runs, so the file that came with it is used only if it says the same."""
     try:
         with zipfile.ZipFile(io.BytesIO(bundle)) as files:
-            source = sources.source_of(files.read(MANIFEST_FILE).decode(), None)
+            source = sources.source_of(files.read("skill.yaml").decode(), None)
         written = manifests.validate(sources.read(source))
         if written.model_dump_json(exclude={"version"}) == manifest.model_dump_json(exclude={"version"}):
             return source

@@ -23,7 +23,7 @@ def matching(skills: list[Resolved], query: str) -> list[Resolved]:
     words = query.casefold().split()[:10]
     if not words:
         return skills
-    by_name, by_text = [], []
+    by_name, by_text = list[Resolved](), list[Resolved]()
     for one in skills:
         name, manifest = one.skill.name.lower(), one.skill.manifest
         text = f"{name} {manifest.category or ''} {manifest.description[:_SEARCHED]}".casefold()

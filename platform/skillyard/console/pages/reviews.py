@@ -73,4 +73,7 @@ async def _against_live(visit: Visit, review: Row) -> dict[str, Any]:
         old = source and sources.write(sources.read(source).value)
         return differences.of_text("skill.yaml", old, sources.write(review["document"]))
 
-    return {"before": live and await reach_of(catalog, live.manifest), "change": await asyncio.to_thread(compare)}
+    return {
+        "before": live and await reach_of(catalog, live.manifest),
+        "change": await asyncio.to_thread(compare),
+    }

@@ -22,7 +22,9 @@ router = APIRouter(prefix="/console/workflows", dependencies=[needs("compose", "
 async def list_drafts(visit: Visiting, q: str = "", start: Start = 0) -> Response:
     drafts, words = await Drafts(visit.engine, visit.key).list(), q.casefold().split()
     found = [
-        one for one in drafts if all(word in f"{one['name'] or ''} {one['author']}".casefold() for word in words)
+        one
+        for one in drafts
+        if all(word in f"{one['name'] or ''} {one['author']}".casefold() for word in words)
     ]
     found.sort(key=lambda draft: draft["status"] != "submitted")
     return await _list(visit, "Drafts", found, q, start)
@@ -66,4 +68,6 @@ async def delete_draft(draft_id: UUID, visit: Visiting) -> Response:
 async def _list(visit: Visit, tab: str, rows: list[Any], q: str, start: int, **values: Any) -> Response:
     following = start + PAGE if len(rows) > start + PAGE else None
     shown = rows[start : start + PAGE]
-    return await visit.page("workflows.html", tab=tab, rows=shown, q=q, start=start, following=following, **values)
+    return await visit.page(
+        "workflows.html", tab=tab, rows=shown, q=q, start=start, following=following, **values
+    )

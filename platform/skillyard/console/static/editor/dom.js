@@ -41,15 +41,19 @@ export function announce(text) {
 
 export const keyed = (key, within = document) => within.querySelector(`[data-key="${CSS.escape(key)}"]`);
 
-// Replacing what is being pressed would swallow the click, so a redraw waits for the pointer to lift.
+// Replacing what is being pressed or tabbed to would swallow the click or the focus, so a redraw waits for that.
 const postponed = new Map();
 let isPressed = false;
+
+function release() {
+  isPressed = false;
+  setTimeout(() => [...postponed].forEach(([container, build]) => redraw(container, build)));
+}
+
 addEventListener("pointerdown", ({ button, target }) => (isPressed = button === 0 && !target.closest("select")), true);
-for (const ending of ["pointerup", "pointercancel", "contextmenu"]) {
-  addEventListener(ending, () => {
-    isPressed = false;
-    setTimeout(() => [...postponed].forEach(([container, build]) => redraw(container, build)));
-  }, true);
+addEventListener("keydown", ({ key }) => key === "Tab" && (isPressed = true), true);
+for (const ending of ["pointerup", "pointercancel", "contextmenu", "keyup"]) {
+  addEventListener(ending, ({ key }) => (key === undefined || key === "Tab") && release(), true);
 }
 
 // The focus stays on whatever has the same data-key. `build` may give undefined, to change nothing.
