@@ -2,15 +2,15 @@
 
 import asyncio
 import re
-import time
+from functools import partial
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import httpx
 import typer
 
+from benchmarks.history import TARGET_MS, measure
 from benchmarks.report import describe_machine
 from skillyard.registry.bundle import Build, pack
 from skillyard.registry.manifest import Manifest
@@ -42,7 +42,8 @@ _HISTORY = """
         'skill_' || rank, '1.0.0', true, '00-' || md5(n::text) || '-0000000000000001-01', '{{"city":"Oslo"}}',
         '', '', k, CASE WHEN fails THEN 'failed' ELSE 'succeeded' END, 1, CASE WHEN NOT fails THEN '{{"ok":true}}' END,
         CASE WHEN fails THEN 'exception' END,
-        CASE WHEN fails THEN '{{"code":"exception","message":"It failed.","retryable":true,"details":{{}}}}' END,
+        CASE WHEN fails THEN
+            '{{"code":"exception","message":"It failed.","retryable":true,"details":{{}}}}' END,
         at, at, at + ms * interval '1 ms'
     FROM (
         SELECT *, CASE WHEN k > 0 THEN pg_temp.id(at, 8 * n) END AS parent, random() < 0.03 AS fails,
@@ -64,16 +65,20 @@ def main(
         Cluster(servers, Path(folder), env={"SKILLYARD_EMBEDDING_MODEL": "none"}) as cluster,
     ):
         fill(cluster, calls, skills, days)
-        cluster.start_orchestrator()
+        pids = [cluster.start_orchestrator().pid, servers.postgres.pid]
         print(f"\n{calls:,} calls over {days} days, and {skills:,} skills\n")
-        print("| page | key | first | median of the next |\n|---|---|---:|---:|")
-        quiet = cluster.key("quiet", actions=["other.*"])
-        for name, api_key, paths in (("admin", cluster.api_key, pages(cluster)), ("call", quiet, _OWN_PAGES)):
+        print("| page | median | slowest | servers' CPU |\n|---|--:|--:|--:|")
+        # Few of the calls are this caller's, and it may see few of the skills.
+        quiet, medians = cluster.key("quiet", actions=["other.*"]), []
+        for note, api_key, paths in (
+            ("", cluster.api_key, pages(cluster)),
+            (" (narrow key)", quiet, _OWN_PAGES),
+        ):
             with sign_in(cluster.url, api_key) as browser:
-                for path in paths:
-                    first, *rest = (_milliseconds(browser, path) for _ in range(1 + ROUNDS))
-                    shown = re.sub(r"[0-9a-f-]{36}", "ID", path)
-                    print(f"| `{shown}` | {name} | {first:.0f} ms | {median(rest):.0f} ms |", flush=True)
+                medians += [
+                    measure(path + note, partial(_open, browser, path), ROUNDS, pids) for path in paths
+                ]
+    raise typer.Exit(int(max(medians) >= TARGET_MS))
 
 
 def fill(cluster: Cluster, calls: int, skills: int, days: int) -> None:
@@ -129,13 +134,9 @@ def _build(number: int, version: str) -> Build:
     return Build(Manifest.model_validate(manifest), pack({"run.py": code.encode()}), None)
 
 
-def _milliseconds(browser: httpx.Client, path: str) -> float:
-    began = time.perf_counter()
-    page = browser.get(path).raise_for_status()
-    elapsed = time.perf_counter() - began
-    if "Sign out" not in page.text:
+def _open(browser: httpx.Client, path: str) -> None:
+    if "Sign out" not in browser.get(path).raise_for_status().text:
         raise RuntimeError(f"{path} gave the sign-in page.")
-    return 1000 * elapsed
 
 
 if __name__ == "__main__":

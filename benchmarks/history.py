@@ -70,7 +70,7 @@ def main(
             f"Idle, with {calls // 100:,} calls awaiting approval: {_cpu_shares(pids, idle_seconds)} of a core"
         )
         print("\n| read | median | slowest | servers' CPU |\n|---|--:|--:|--:|")
-        medians = [_measure(name, read, rounds, pids.values()) for name, read in _reads(cluster, sample)]
+        medians = [measure(name, read, rounds, pids.values()) for name, read in _reads(cluster, sample)]
     raise typer.Exit(int(max(medians) >= TARGET_MS))
 
 
@@ -128,7 +128,7 @@ def _get(http: httpx.Client, path: str) -> None:
     http.get(path).raise_for_status()
 
 
-def _measure(name: str, read: Callable[[], object], rounds: int, servers: Iterable[int]) -> float:
+def measure(name: str, read: Callable[[], object], rounds: int, servers: Iterable[int]) -> float:
     """CPU time says what a read costs even while other work slows the machine."""
     times, cpu_before = [], sum(map(_cpu_seconds, servers))
     for _ in range(rounds):

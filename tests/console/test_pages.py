@@ -4,19 +4,15 @@ import asyncio
 import html
 import re
 import uuid
-from dataclasses import replace
 from datetime import datetime, timedelta
 
 import pytest
 
 from skillyard.console import call_search
 from skillyard.keys import Key
-from skillyard.statistics.rollup import roll_up
-from skillyard.statistics.summaries import summarize
 from skillyard.store.database import Database
 from skillyard.testing.cluster import wait_until
 from support.calls import ended, reread, submit
-from support.history import add_calls, in_database
 from support.skills import write_skill
 
 ECHO = "def run(ctx, **arguments): return arguments"
@@ -198,28 +194,11 @@ def test_a_missed_sla_and_a_queue_without_a_worker_are_shown(cluster, admin):
     page = admin.get("/console/skills/page_broken").text
     assert ">Missed<" in page and "1 call, 0 succeeded, 1 fault" in page
 
+    assert re.search(r"Calls per minute.*[1-9][\d,]* faults?", admin.get("/").text, re.DOTALL)
+
     stranded = submit(http, "page_nowhere", wait=0)
     wait_until(lambda: "The queue page-nobody has no worker" in admin.get("/").text)
     http.post(f"/v1/calls/{stranded['id']}/cancel")
-
-
-def test_the_platform_s_figures_stay_the_sum_of_its_skills_as_tallies_come_and_go(make_cluster):
-    idle = make_cluster()
-
-    async def counts(database):
-        await roll_up(database)
-        overall, by_skill = [await summarize(database, timedelta(days=30), by) for by in ([], ["skill"])]
-        assert [replace(each, skill=None) for each in by_skill] == overall
-        return [(each.calls, each.faults) for each in overall]
-
-    add_calls(idle, "old", 5, ago="3 days")
-    add_calls(idle, "new", 2, error_code="timeout")
-    assert in_database(idle, counts) == [(7, 2)]
-    add_calls(idle, "new", 3, error_code="timeout")
-    assert in_database(idle, counts) == [(10, 5)]
-    idle.sql("DELETE FROM tallies WHERE at < now() - interval '2 days'")
-    assert in_database(idle, counts) == [(5, 5)]
-    assert idle.sql("SELECT * FROM overall_tallies WHERE calls = 0") == []
 
 
 def test_a_search_that_led_nowhere_is_shown_to_its_caller_alone(cluster, visit):

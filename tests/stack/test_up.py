@@ -16,6 +16,7 @@ import pytest
 from skillyard import Client
 from skillyard.stack.commands import SKILLYARD, Command
 from skillyard.testing.cluster import wait_until
+from support.console import Visitor
 from support.processes import descendants, survivors, taken_port
 from support.skills import write_skill
 
@@ -92,6 +93,9 @@ def test_up_serves_restarts_every_dead_part_and_drains_before_it_stops(terminal)
     addresses, client = terminal.addresses(), terminal.client()
     assert list(addresses) == ["url", "api_key", "database_url", "broker_url", "flower_url"]
     assert client.call("echo", text="你好") == "你好"
+    token = up.log().partition(f"{addresses['url']}/console/sign-in#")[2].split()[0]
+    with Visitor(addresses["url"]) as visitor:
+        assert [visitor.submit("/console/sign-in", link=token).status_code for _ in range(2)] == [200, 401]
     assert f"already running in {terminal.home} (process {up.pid})" in terminal.refusal("up", "--port", "0")
     secrets = [addresses["api_key"], *filter(None, (urlsplit(url).password for url in addresses.values()))]
     shown = up.log() + " ".join(word for each in descendants(up.pid) for word in each.cmdline())

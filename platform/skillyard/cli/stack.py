@@ -36,8 +36,9 @@ def up(
     # The logs are followed until after the stack has stopped.
     with suppress(KeyboardInterrupt), ExitStack() as following, stack:
         option = f" --home {shlex.quote(str(home))}" if home else ""
+        link = sign_in_link(stack.addresses["url"], stack.addresses["api_key"])
         print(f"Skillyard is ready at {stack.addresses['url']}. Ctrl-C stops it.")
-        print(f"Console: {sign_in_link(stack.addresses['url'], stack.addresses['api_key'])}")
+        print(f"Console: {link}")
         print(visible(f"That link works once, for 15 minutes. `skillyard console{option}` prints a new one."))
         print(visible(f"`skillyard env{option}` prints its admin key, and Flower's address."), flush=True)
         following.enter_context(follow(stack.logs(), _show))

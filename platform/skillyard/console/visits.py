@@ -33,6 +33,10 @@ class Visit:
         await self.engine.catalog.refresh()
         return View(self.engine.catalog, self.key, Pin(self.engine.catalog.revision))
 
+    async def sees_skill(self, name: str) -> bool:
+        """An approver may be shown a call to a skill that the registry does not show them."""
+        return bool(await (await self.registry()).skills(retired=True, among=[name]))
+
     async def page(self, template: str, status: int = 200, /, **values: Any) -> Response:
         database = self.engine.database
         if self.notice:

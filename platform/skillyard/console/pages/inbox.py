@@ -122,12 +122,14 @@ async def _details(visit: Visit, call: Call, is_editing: bool) -> dict[str, Any]
     is_pending = call.status == Status.AWAITING_APPROVAL
     may_approve = is_pending and (key.is_admin or call.caller != key.caller)
     above = await lookups.where(engine.database, "c.id = ANY(%(ids)s)", {"ids": call.ancestors})
-    editable = None
+    manifest, editable = None, None
+    if call.version_id and await visit.sees_skill(call.skill):
+        manifest = (await engine.catalog.version(call.version_id)).manifest
     if is_editing and may_approve:
         typed = visit.form.get("arguments")
         editable = json_display.editable(arguments) if typed is None else typed
     return {
-        "manifest": (await engine.catalog.version(call.version_id)).manifest if call.version_id else None,
+        "manifest": manifest,
         "above": sorted(above, key=lambda parent: parent.depth),
         "arguments": json_display.of_text(arguments),
         "has_hidden": characters.has_hidden(arguments),

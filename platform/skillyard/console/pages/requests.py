@@ -69,6 +69,7 @@ async def _details(visit: Visit, call: Call) -> dict[str, Any]:
     return values | {
         "decision": row if row["decision"] and key.has("approve") else None,
         "attempts": (await lookups.attempts(database, call.id))[-MOST_ATTEMPTS:] if reads_logs else None,
+        "sees_skill": await visit.sees_skill(call.skill),
         "progress": call.progress and json.loads(call.progress),
         "may_cancel": not call.has_ended and key.has("call") and (key.is_admin or call.caller == key.caller),
     }

@@ -1,13 +1,10 @@
 """Browsers that are signed in to the console, links that sign one in, and what keeps its pages quick."""
 
 from sqlalchemy import (
-    BigInteger,
     Column,
-    Double,
     ForeignKey,
     Index,
     LargeBinary,
-    SmallInteger,
     Table,
     Text,
     Uuid,
@@ -35,19 +32,6 @@ console_links = Table(
     required("key_id", Uuid, ForeignKey("api_keys.id", ondelete="CASCADE")),
     moment("expires_at", nullable=False),
     Index("console_links_by_expiry", "expires_at"),
-)
-
-# The tallies summed over all skills. Triggers on `tallies` keep it so.
-overall_tallies = Table(
-    "overall_tallies",
-    metadata,
-    required("grain", Text, primary_key=True),
-    moment("at", primary_key=True),
-    required("status", Text, primary_key=True),
-    required("error_code", Text, primary_key=True),
-    required("bucket", SmallInteger, primary_key=True),
-    required("calls", BigInteger),
-    required("total_ms", Double),
 )
 
 _TROUBLE = text("attempts > 1 OR status IN ('failed', 'outcome_unknown')")
