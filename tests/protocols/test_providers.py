@@ -147,6 +147,26 @@ async def test_anthropic_objects_give_one_user_message(cluster, ledger):
             assert (bad["is_error"], code_of(said(bad))) == (True, "invalid_arguments")
 
 
+def test_a_call_that_the_token_limit_cut_short_does_not_run(client):
+    def codes(results):
+        return [code_of(answer) if "error" in (answer := said(result)) else answer for result in results]
+
+    # Anthropic gives what it could parse of the input, which looks whole.
+    uses = [CALLS["anthropic"]("tool_echo", {"amount": amount}) for amount in (5, 10)]
+    message = anthropic.Message.model_construct(role="assistant", content=uses, stop_reason="max_tokens")
+    assert codes(client.run(message)[0]["content"]) == [{"amount": 5}, "invalid_arguments"]
+    message.content.append({"type": "text", "text": "That is"})
+    assert codes(client.run(message)[0]["content"]) == [{"amount": 5}, {"amount": 10}]
+
+    # OpenAI's text shows where it ends, unless it never began.
+    for text, outcome in (("", "invalid_arguments"), ('{"a": 1}', {"a": 1})):
+        calls = [{"id": "c", "function": {"name": "tool_echo", "arguments": one}} for one in ("", text)]
+        reply = {"choices": [{"finish_reason": "length", "message": {"tool_calls": calls}}]}
+        assert codes(client.run(reply)) == [{}, outcome]
+        item = {"call_id": "c", "name": "tool_echo", "arguments": text, "status": "incomplete"}
+        assert codes({"content": result["output"]} for result in client.run([item])) == [outcome]
+
+
 def test_gemini_objects_give_one_user_message(client):
     call = gemini.Part(function_call=gemini.FunctionCall(name="tool_echo"), thought_signature=b"\xff")
     content = gemini.Content(role="model", parts=[gemini.Part(text="Hm."), call])

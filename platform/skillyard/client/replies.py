@@ -32,7 +32,10 @@ def tool_calls_in(reply: Any, format: str | None) -> tuple[str | None, list[Json
             "or name it, as in format='openai'."
         )
     format = next(iter(formats), None)
-    return format, [_entry(format or "", call) for _, call in found]
+    entries = [_entry(format or "", call) for _, call in found]
+    if found and _was_cut_short(reply, found[-1][1]):
+        _leave_unfinished(entries[-1].get("function", entries[-1]), _ARGUMENTS.get(format or "", "arguments"))
+    return format, entries
 
 
 def as_messages(format: str | None, results: list[Json]) -> list[Json]:
@@ -81,6 +84,20 @@ def _inside(node: Any) -> Any:
         places = (_get(node, name) for name in ("tool_calls", "function_call", "parts", "content"))
         return next(filter(None, places), None)
     return _ABSENT
+
+
+def _was_cut_short(reply: Any, last_call: Any) -> bool:
+    """Whether the model ran out of tokens while it may still have been writing this call."""
+    if _get(reply, "stop_reason") in ("max_tokens", "model_context_window_exceeded"):
+        return _get(reply, "content")[-1] is last_call
+    choices = _get(reply, "choices") or [None]
+    return bool(_get(last_call, "status") == "incomplete" or _get(choices[0], "finish_reason") == "length")
+
+
+def _leave_unfinished(call: Json, place: str) -> None:
+    """Text shows where it was cut. An object, or nothing, would pass for whole, so it goes as cut-off text."""
+    if not (isinstance(arguments := call.get(place), str) and arguments.strip()):
+        call[place] = json.dumps(arguments or {})[:-1]
 
 
 def _entry(format: str, call: Any) -> Json:
