@@ -53,6 +53,8 @@ class Template:
 
 
 def as_text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)  # A schema takes 5.0 for an integer, as Gemini may write it. A program does not.
     return value if isinstance(value, str) else dumps(value)
 
 

@@ -44,6 +44,10 @@ def test_an_argument_cannot_become_an_option(tools, words, given):
     assert report.kind == "skill_error" and f"{next(iter(given))} must not start with -" in report.message
 
 
+def test_a_whole_number_is_written_without_a_fraction(tools, words):
+    assert tools.result(words, {"first": "a", "limit": 5.0}) == "a|--limit|5|--|"
+
+
 def test_a_dash_is_fine_where_it_cannot_be_an_option(tools, words):
     assert tools.result(words, {"first": "a", "name": "-n", "paths": ["-rf"]}) == "a|--name=-n|--|-rf|"
 
@@ -115,6 +119,11 @@ def test_a_call_does_not_wait_for_what_its_program_leaves_running(tools):
         (command("head", "-n", 5), "put it in quotes"),
         (command("head", "-n", "${args.limit}"), "[brackets]"),
         (command("sh", "-ec", "echo ${args.city}"), "run by sh as code"),
+        (command("bash", "-euo", "pipefail", "-c", "echo ${args.city}"), "run by bash as code"),
+        (command("python3", "-W", "ignore", "-c", "print('${args.city}')"), "run by python3 as code"),
+        (command("awk", "-F", ",", "/${args.city}/"), "run by awk as code"),
+        (command("env", "LANG=C", "sh", "-c", "echo ${args.city}"), "run by sh as code"),
+        (command("timeout", "5", "/bin/bash", "-c", "echo ${args.city}"), "run by bash as code"),
         (command("python3", "${args.city}"), "run by python3 as code"),
         (command("curl", "${secrets.TOKEN}", secrets=["TOKEN"]), "a command line is public"),
         (command("curl", "${args.password}"), "a command line is public"),
@@ -131,6 +140,19 @@ def test_a_call_does_not_wait_for_what_its_program_leaves_running(tools):
 def test_a_template_is_checked_at_publish(tools, execute, cause):
     fields = {"city": TEXT, "limit": NUMBER, "password": {"type": "string", "writeOnly": True}}
     assert cause in tools.refusal(execute, fields, ["limit"])
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["bash", "-o", "pipefail", "-c", 'echo "$1"', "bash", "${args.city}"],
+        ["python3", "report.py", "-c", "${args.city}"],
+        ["grep", "bash", "${args.city}"],
+        ["grep", "node", "-r", "${args.city}"],
+    ],
+)
+def test_an_argument_that_is_no_code_may_follow_an_interpreter(tools, argv):
+    assert list(tools.tool(command(*argv), {"city": TEXT}).manifest.execute.argv) == argv
 
 
 def test_an_unknown_placeholder_is_reported_with_its_line(tools, tmp_path):

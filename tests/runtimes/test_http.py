@@ -150,6 +150,8 @@ def test_a_refused_connection_is_safe_to_retry(post):
         (reply(body=b"007", Content_Type="text/plain"), "007"),
         (reply(body=b"caf\xe9", Content_Type="text/plain; charset=latin-1"), "café"),
         (reply(body=b"done", Content_Type="application/json"), "done"),
+        (reply(body=b'{"mean": NaN}', Content_Type="application/json"), '{"mean": NaN}'),
+        (reply(body=rb'["cut \ud83d"]', Content_Type="application/json"), r'["cut \ud83d"]'),
         (reply(body=b"\x89PNG", Content_Type="image/png"), Image(b"\x89PNG", "image/png")),
     ],
 )

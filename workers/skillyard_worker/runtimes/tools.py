@@ -7,6 +7,7 @@ from typing import Any
 
 from skillyard.context import Context
 from skillyard.errors import SkillError
+from skillyard.jsonvalues import dumps
 from skillyard.placeholders import CONTEXT, Values
 from skillyard_worker.isolation.excerpts import excerpt
 from skillyard_worker.runtimes import ToolFailed
@@ -57,7 +58,9 @@ def quote(text: str, values: Values) -> str:
 def read_json(data: bytes) -> Any:
     """Raises ValueError."""
     try:
-        return json.loads(data.decode("utf-8-sig"))
+        value = json.loads(data.decode("utf-8-sig"))
+        dumps(value).encode()  # Python reads NaN and half a surrogate pair, which no result can hold.
+        return value
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 

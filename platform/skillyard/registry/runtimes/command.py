@@ -17,6 +17,10 @@ from skillyard.registry.schemas.soundness import Misplaced
 _INTERPRETERS = re.compile(
     r"(ba|da|z|k|fi)?sh|python[0-9.]*|node|perl|ruby|php|[gm]?awk|env|sudo|xargs|npx|uvx"
 )
+# These are looked for after another program too, as in `timeout 5 sh -c`.
+_WRAPPED = re.compile(r"(ba|da|z|k|fi)?sh|python[0-9.]*")
+# A program and an option of it whose value is the next word, and is not the code.
+_TAKES_A_VALUE = re.compile(r"\w*sh -[A-Za-z]*[oO]|python\S* -[WX]|\w*awk -[Fv]|node (-r|--require|--import)")
 
 ExitCodes = tuple[Annotated[int, Field(strict=True, ge=0, le=255)], ...]
 
@@ -64,15 +68,21 @@ def _check_argv(argv: tuple[Any, ...], scope: Scope) -> None:
     if " " in argv[0] and "/" not in argv[0].partition(" ")[0]:
         raise Misplaced(("argv", 0), "is the program's name alone; there is no shell, so list each word")
     words = [word for index, item in enumerate(argv) for word in _words(item, ("argv", index), scope)]
-    if _INTERPRETERS.fullmatch(program := PurePosixPath(argv[0]).name):
-        for place, word in words[1:]:
-            if word.literals[0].startswith("-") and not word.names:
-                continue
-            if any(map(is_argument, word.names)):
-                raise Misplaced(
-                    place, f"would be run by {program} as code; pass the argument as a later word"
-                )
-            break
+    for index, (_, word) in enumerate(words[:-1]):
+        program, rest = PurePosixPath(word.literals[-1]).name, words[index + 1 :]
+        is_wrapped = _WRAPPED.fullmatch(program) and rest[0][1].literals[0].startswith("-")
+        if is_wrapped or (index == 0 and _INTERPRETERS.fullmatch(program)):
+            _check_code(program, rest)
+
+
+def _check_code(program: str, words: list[tuple[Path, Template]]) -> None:
+    is_value = False
+    for place, word in words:
+        if any(map(is_argument, word.names)):
+            raise Misplaced(place, f"would be run by {program} as code; pass the argument as a later word")
+        if not is_value and (word.names or not word.literals[0].startswith("-")):
+            return
+        is_value = bool(_TAKES_A_VALUE.fullmatch(f"{program} {word.literals[0]}"))
 
 
 def _words(item: Any, place: Path, scope: Scope) -> Iterator[tuple[Path, Template]]:
