@@ -1,5 +1,6 @@
 """What a key may call within a request, and what to offer it in place of a name that does not exist."""
 
+import re
 from collections.abc import Iterable
 
 from rapidfuzz import fuzz, process, utils
@@ -25,15 +26,9 @@ def require_actions(skill: str, actions: frozenset[str], key: Key, request: Requ
 
 async def nearest_skills(catalog: Catalog, name: str, key: Key, request: Request) -> list[str]:
     """Names like `name` that the caller may use, best first."""
-    matches = process.extract(
-        name[:128],
-        catalog.names(request.pin),
-        scorer=fuzz.ratio,
-        processor=utils.default_process,
-        score_cutoff=60,
-    )
+    matches = _alike(name, catalog.names(request.pin))
     usable = []
-    for match, _, _ in matches:
+    for match in matches:
         resolved = await catalog.resolve(match, request.pin)
         if not missing_actions(resolved.actions, key, request):
             usable.append(match)
@@ -42,12 +37,19 @@ async def nearest_skills(catalog: Catalog, name: str, key: Key, request: Request
 
 async def likely_meant(catalog: Catalog, name: str, request: Request) -> list[SkillVersion]:
     """The skills that a rejected call may have been written for, whether or not they can be called."""
-    matches = process.extract(
-        name[:128],
-        list(catalog.index.timelines),
-        scorer=fuzz.ratio,
-        processor=utils.default_process,
-        score_cutoff=60,
-    )
-    outlines = (catalog.index.choose(match, request.pin) for match, _, _ in matches)
+    matches = _alike(name, list(catalog.index.timelines))
+    outlines = (catalog.index.choose(match, request.pin) for match in matches)
     return [await catalog.version(outline.id) for outline in outlines if outline]
+
+
+def _alike(name: str, names: Iterable[str]) -> list[str]:
+    """Best first. Models also put their host's prefix before a name, as in `functions.get_weather`."""
+    names, whole = list(names), name[:128]
+    scored = [
+        match
+        for form in dict.fromkeys([whole, re.split(r"[.:/]|__", whole)[-1]])
+        for match in process.extract(
+            form, names, scorer=fuzz.ratio, processor=utils.default_process, score_cutoff=60
+        )
+    ]
+    return list(dict.fromkeys(match for match, _, _ in sorted(scored, key=lambda match: -match[1])))
