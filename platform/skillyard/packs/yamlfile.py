@@ -1,5 +1,6 @@
 """YAML 1.2 as JSON values, with the line of each."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -189,9 +190,9 @@ class _Builder:
             return text
         elif _INTEGER.fullmatch(text):
             value = int(text, 0)
-        elif _FLOAT.fullmatch(text):
+        elif _FLOAT.fullmatch(text) and math.isfinite(float(text)):
             value = float(text)
-        elif _NOT_FINITE.fullmatch(text):
+        elif _FLOAT.fullmatch(text) or _NOT_FINITE.fullmatch(text):
             self._note(event, f"{text} is not a finite number, which is all that JSON can hold")
             return text
         else:
