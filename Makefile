@@ -1,5 +1,8 @@
 PYTHON ?= python3
+JOBS ?= 3
 BIN := .venv/bin
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: conformance demo test lint bench chaos
 
@@ -7,7 +10,7 @@ demo: .venv/.installed
 	$(BIN)/skillyard demo
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -18,10 +18,10 @@ from skillyard.calls.watchers import CHANGES, ROOTS_ENDED
 from skillyard.console.entry import add_console
 from skillyard.errors import SkillyardError
 from skillyard.operations.upkeep import Upkeep
-from skillyard.protocols.http.app import create_app
+from skillyard.protocols.http.app import create_app, with_shortcut
 from skillyard.registry.watch import publish_and_watch
 from skillyard.settings import Settings
-from skillyard.store.migrate import require_current_schema
+from skillyard.store.schema import require_current_schema
 from skillyard.telemetry.logs import configure_logging
 
 log = structlog.get_logger()
@@ -61,7 +61,7 @@ async def _serve(settings: Settings, listener: socket.socket, skills: Path | Non
         app = create_app(engine, ready)
         add_console(app, engine)
         config = uvicorn.Config(
-            app,
+            with_shortcut(app),
             lifespan="off",
             log_config=None,
             access_log=False,

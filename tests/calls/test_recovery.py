@@ -1,6 +1,7 @@
 """Nothing is lost and nothing is done twice, whatever dies."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
@@ -9,8 +10,9 @@ import pytest
 import redis
 
 from skillyard.calls.broker import Broker
+from skillyard.calls.reconciler import IN_TRANSIT_SECONDS
 from skillyard.testing.cluster import Servers, wait_until
-from support.calls import Skills, ended, outcome, reread, start, submit, tree, until_status
+from support.calls import Skills, ended, outcome, reread, start, submit, tree, until_past, until_status
 
 LEASE = {"SKILLYARD_LEASE_SECONDS": "3"}
 FIRST_ATTEMPT_HANGS = "if ctx.attempt == 1:\n    wait_for('go')\nreturn ctx.attempt"
@@ -125,12 +127,8 @@ def test_emptied_redis_loses_nothing_and_duplicates_run_nothing_twice(stack, led
     def messages():
         return broker.llen("default") + broker.llen("default.bulk")
 
-    def ticks_pass():
-        began = datetime.now(UTC)
-        wait_until(lambda: (datetime.now(UTC) - began).total_seconds() > 3.5)
-
     wait_until(lambda: messages() == 200)
-    ticks_pass()
+    until_past(time.monotonic() + IN_TRANSIT_SECONDS + 1.5)
     assert messages() == 200  # an honest backlog is left alone
     broker.flushdb()
     wait_until(lambda: messages() == 200)
@@ -163,11 +161,13 @@ def test_outages_of_postgres_and_redis_lose_nothing(stack, ledger, tmp_path):
         [reader] = (int(line) for line in ledger.lines() if line.isdigit())
 
         servers.postgres.kill()
+        outage_ends = time.monotonic() + 20
         wait_until(lambda: http.post("/v1/calls", json={"skill": "read"}).status_code == 503)
         assert (http.get("/readyz").status_code, http.get("/healthz").status_code) == (503, 200)
         ledger.open("during")
         ledger.wait_for("sent")
         wait_until(lambda: not psutil.pid_exists(reader))  # its lease has run out, and another may rerun it
+        until_past(outage_ends)
         servers.postgres.start()
         wait_until(lambda: http.get("/readyz").is_success)
         assert (ended(http, during)["status"], ended(http, read)["result"]) == ("succeeded", 2)

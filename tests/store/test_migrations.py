@@ -4,16 +4,20 @@ import psycopg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
+from sqlalchemy import NullPool, create_engine
 
 from skillyard.errors import SkillyardError
-from skillyard.store.migrate import VERSION_TABLE, connect, migrate, require_current_schema
+from skillyard.store.migrate import VERSION_TABLE, migrate
+from skillyard.store.schema import require_current_schema
 from skillyard.store.tables import metadata
 
 
 def test_the_migrations_match_the_tables(database_url):
     options = {"include_schemas": True, "compare_server_default": True, **VERSION_TABLE}
     options["include_name"] = lambda name, kind, _: kind != "schema" or name == "skillyard"
-    with connect(database_url) as connection:
+    with create_engine(
+        database_url.replace("postgresql:", "postgresql+psycopg:"), poolclass=NullPool
+    ).connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection, opts=options), metadata) == []
 
 

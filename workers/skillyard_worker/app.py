@@ -12,7 +12,7 @@ from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
 
 from skillyard.calls.broker import TASK, celery_app, lanes_of
 from skillyard.settings import Settings
-from skillyard.store.migrate import require_current_schema
+from skillyard.store.schema import require_current_schema
 from skillyard.telemetry.logs import configure_logging
 from skillyard_worker.pool import SupervisorThread
 from skillyard_worker.supervisor import supervising

@@ -125,7 +125,7 @@ def _in_database(url: str, directly: Callable[["Keys"], Awaitable[Any]]) -> Any:
 
     from skillyard.keys import Keys
     from skillyard.store.database import Database
-    from skillyard.store.migrate import require_current_schema
+    from skillyard.store.schema import require_current_schema
 
     async def run() -> Any:
         async with Database(url, connections=1) as database:

@@ -64,7 +64,7 @@ def prune(
     from skillyard.operations import pruning
     from skillyard.settings import load_settings
     from skillyard.store.database import Database
-    from skillyard.store.migrate import require_current_schema
+    from skillyard.store.schema import require_current_schema
 
     age, url = _age("--older-than", older_than), load_settings(home=home).address("database_url")
 
@@ -115,12 +115,11 @@ def reader(
 
     from skillyard.settings import load_settings
     from skillyard.store import readers
-    from skillyard.store.migrate import connect, driver_of, require_current_schema
+    from skillyard.store.schema import connect, require_current_schema
 
     url = load_settings(home=home).address("database_url")
     require_current_schema(url)
-    with connect(url) as connection, driver_of(connection).transaction():
-        driver = driver_of(connection)
+    with connect(url) as driver, driver.transaction():
         if revoke:
             readers.drop_login(driver, name)
             made = {"revoked": name}

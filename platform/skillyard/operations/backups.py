@@ -8,7 +8,8 @@ from typing import IO
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from skillyard.errors import Conflict, Invalid, SkillyardError
-from skillyard.store.migrate import connect, migrate
+from skillyard.store.migrate import migrate
+from skillyard.store.schema import connect, revision_of
 
 # The original may have gone on to run these. So their time is up, and the reconciler ends them: those with
 # effects of their own as unknown. What waits for a person keeps waiting.
@@ -22,7 +23,7 @@ _DOUBT = """
 def dump(database_url: str, programs: Path, file: IO[bytes]) -> None:
     """A consistent snapshot, taken while calls go on."""
     with connect(database_url) as connection:
-        if not connection.exec_driver_sql("SELECT to_regclass('public.skillyard_migrations')").scalar():
+        if not revision_of(connection):
             raise SkillyardError("The database holds no Skillyard data. Check SKILLYARD_DATABASE_URL.")
     _run(programs / "pg_dump", database_url, ["--format=custom"], stdout=file)
 
@@ -30,22 +31,24 @@ def dump(database_url: str, programs: Path, file: IO[bytes]) -> None:
 def restore(database_url: str, programs: Path, file: IO[bytes], *, resume: bool) -> dict[str, int]:
     """Into an empty database, all or nothing. Counts the open calls that a person should look at."""
     with connect(database_url) as connection:
-        if connection.exec_driver_sql("SELECT to_regnamespace('skillyard')").scalar():
+        if revision_of(connection):
             raise Conflict(
                 "This database already holds Skillyard's tables, and a restore replaces nothing. "
                 "Name a new home with --home, or an empty database in SKILLYARD_DATABASE_URL."
             )
     _run(programs / "pg_restore", database_url, ["--single-transaction"], stdin=file)
     with connect(database_url) as connection:
-        if not connection.exec_driver_sql("SELECT to_regnamespace('skillyard')").scalar():
+        if not revision_of(connection):
             raise Invalid("That was a backup of some other database: it held no Skillyard data.")
     migrate(database_url)
     with connect(database_url) as connection:
-        stopped = 0 if resume else connection.exec_driver_sql(_DOUBT).rowcount
-        connection.exec_driver_sql("DELETE FROM skillyard.workers")
-        connection.exec_driver_sql("ANALYZE")
-        waiting = "SELECT count(*) FROM skillyard.calls WHERE status = 'awaiting_approval'"
-        return {"stopped": stopped, "awaiting_approval": connection.exec_driver_sql(waiting).scalar_one()}
+        stopped = 0 if resume else connection.execute(_DOUBT).rowcount
+        connection.execute("DELETE FROM skillyard.workers")
+        connection.execute("ANALYZE")
+        [(waiting,)] = connection.execute(
+            "SELECT count(*) FROM skillyard.calls WHERE status = 'awaiting_approval'"
+        )
+        return {"stopped": stopped, "awaiting_approval": waiting}
 
 
 def _run(

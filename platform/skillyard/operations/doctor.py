@@ -16,7 +16,7 @@ from skillyard.errors import Invalid, SkillyardError, Unavailable
 from skillyard.settings import Settings
 from skillyard.statistics import load, slas
 from skillyard.store.database import CONNECT_SECONDS, Database, Row
-from skillyard.store.migrate import connect, require_current_schema
+from skillyard.store.schema import connect, require_current_schema
 
 State = Literal["ok", "warning", "failed"]
 
@@ -70,9 +70,9 @@ def _in_database(settings: Settings, look: Callable[[Database], Awaitable[list[C
 
 def _reach_postgres(settings: Settings) -> str:
     with connect(settings.address("database_url")) as connection:
-        version, used, limit = connection.exec_driver_sql("""
+        [(version, used, limit)] = connection.execute("""
             SELECT current_setting('server_version'), sum(numbackends), current_setting('max_connections')
-            FROM pg_stat_database""").one()
+            FROM pg_stat_database""")
     return f"PostgreSQL {version}, with {used} of {limit} connections in use."
 
 

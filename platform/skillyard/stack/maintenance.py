@@ -12,7 +12,7 @@ from skillyard.settings import Settings
 from skillyard.stack.binaries import server_binaries
 from skillyard.stack.home import StackHome
 from skillyard.stack.servers import Postgres, is_embedded
-from skillyard.store.migrate import connect, driver_of
+from skillyard.store.schema import connect
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def client_programs(database_url: str) -> Path:
     """The folder of `pg_dump` and `pg_restore`: those on the PATH if they are new enough, or else our own."""
     if own := shutil.which("pg_dump"):
         with connect(database_url) as connection:
-            server = driver_of(connection).info.server_version // 10_000
+            server = connection.info.server_version // 10_000
         version = re.search(rb"\d+", subprocess.run([own, "--version"], capture_output=True).stdout)
         if version and int(version[0]) >= server:
             return Path(own).parent

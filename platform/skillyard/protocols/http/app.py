@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from skillyard import errors
 from skillyard.calls.engine import Engine
@@ -23,7 +24,7 @@ from skillyard.protocols.http import (
     tool_routes,
     workflow_routes,
 )
-from skillyard.protocols.http.access import describe
+from skillyard.protocols.http.access import describe, key_of
 from skillyard.protocols.mcp.endpoint import mcp_router
 
 _FAILURES: dict[type[Exception], tuple[int, str]] = {
@@ -75,6 +76,22 @@ def create_app(engine: Engine, ready: asyncio.Event) -> FastAPI:
         return {"status": "ok"}
 
     return app
+
+
+def with_shortcut(app: FastAPI) -> ASGIApp:
+    """Submitting a call is most of the traffic. This spares it the framework's routing and middleware."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] != call_routes.router.prefix or scope.get("method") != "POST":
+            return await app(scope, receive, send)
+        request = Request({**scope, "app": app}, receive)
+        try:
+            response = await call_routes.submit_call(request, await key_of(request), app.state.engine)
+        except (errors.SkillyardError, ClientDisconnect) as error:
+            response = await _explain(request, error)
+        return await response(scope, receive, send)
+
+    return serve
 
 
 def status_of(error: Exception) -> tuple[int, str]:

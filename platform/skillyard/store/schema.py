@@ -1,0 +1,54 @@
+"""Refuses to run against a schema that this code does not know. It loads no Alembic, so parts start sooner."""
+
+from typing import Any
+
+import psycopg
+
+from skillyard.errors import Invalid, SkillyardError, Unavailable
+from skillyard.shipped import shipped
+from skillyard.store.database import CONNECT_SECONDS
+
+
+def connect(database_url: str) -> psycopg.Connection[Any]:
+    """One blocking connection, for a command."""
+    try:
+        return psycopg.connect(
+            database_url,
+            connect_timeout=CONNECT_SECONDS,
+            client_encoding="utf8",
+            options="-c search_path=public",
+        )
+    except psycopg.OperationalError as error:
+        cause = str(error).partition("\n")[0]
+        raise Unavailable(
+            f"Cannot reach Postgres ({cause}). Check SKILLYARD_DATABASE_URL, or run `skillyard up`."
+        ) from None
+    except psycopg.ProgrammingError:
+        # The driver's own message would repeat the password.
+        raise Invalid("SKILLYARD_DATABASE_URL must look like postgresql://USER:PASSWORD@HOST/NAME.") from None
+
+
+def require_current_schema(database_url: str) -> None:
+    with connect(database_url) as connection:
+        if not is_current(connection):
+            raise SkillyardError("The database's schema is missing or out of date. Run `skillyard migrate`.")
+
+
+def revision_of(connection: psycopg.Connection[Any]) -> str | None:
+    [(table,)] = connection.execute("SELECT to_regclass('public.skillyard_migrations')")
+    row = (
+        connection.execute("SELECT version_num FROM public.skillyard_migrations").fetchone()
+        if table
+        else None
+    )
+    return row[0] if row else None
+
+
+def is_current(connection: psycopg.Connection[Any]) -> bool:
+    # A migration's file is named for its revision, and they count up.
+    known = sorted(file.name.partition("_")[0] for file in shipped("migrations").glob("versions/[0-9]*.py"))
+    if (revision := revision_of(connection)) and revision not in known:
+        raise SkillyardError(
+            f"The database's schema ({revision}) is newer than this Skillyard. Upgrade Skillyard."
+        )
+    return revision == known[-1]
