@@ -39,6 +39,9 @@ def test_a_stale_result_and_an_unknown_outcome_say_so(client, ledger):
     ledger.open(tag)
     stale, unknown = client.run([chat_call("tool_flaky", {"tag": tag}), chat_call("tool_lost", {})])
     assert stale["content"].startswith("sunny\n") and "out of date" in stale["content"]
+    [over_mcp] = client.run([{"name": "tool_flaky", "arguments": {"tag": tag}}], format="mcp")
+    assert over_mcp["structuredContent"]["result"] == "sunny"
+    assert "out of date" in over_mcp["structuredContent"]["skillyard/note"]
     assert said(unknown)["status"] == "outcome_unknown" and "Do not try again" in unknown["content"]
 
 
@@ -133,6 +136,29 @@ def test_only_marked_results_are_content_and_oversized_media_is_left_out(http):
     plain, large = post_batch(http, calls, "anthropic")["results"]
     assert said(plain) == lookalike
     assert "4,000,000 bytes of image/png, not shown" in large["content"]
+
+
+@pytest.mark.parametrize("stray", [None, "", 5])
+def test_a_media_block_with_a_stray_text_field_arrives(http, stray):
+    image = {"type": "image", "data": "cHBw", "mimeType": "image/png", "text": stray}
+    call = {"name": "tool_value", "input": {"value": {"skillyard/content": True, "content": [image]}}}
+    [result] = post_batch(http, [call], "anthropic")["results"]
+    assert [part["source"]["data"] for part in result["content"]] == ["cHBw"]
+
+
+@pytest.mark.parametrize(("text", "arguments"), [("{'a': 1,}", {"a": 1}), ('{"a": 1}', {"a": 1}), ("", {})])
+def test_arguments_passed_through_the_calling_tool_are_repaired_on_record(client, text, arguments):
+    turn = client.request()
+    assert ask(turn, "skillyard_call_tool", {"name": "tool_echo", "arguments": text}) == arguments
+    assert "read the arguments from a JSON string" in turn.tree().calls[0].repairs
+
+
+@pytest.mark.parametrize("prefix", ["functions.", "default_api:", "mcp__skillyard__"])
+def test_a_name_with_a_hosts_prefix_suggests_the_skill_and_keeps_its_secret(client, prefix):
+    turn = client.request()
+    refused = ask(turn, f"{prefix}tool_typed", {"token": "hunter2"})
+    assert "Did you mean tool_typed" in refused["error"]["message"]
+    assert turn.tree().calls[0].arguments == {"token": "***"}
 
 
 def test_progress_streams_while_the_call_runs(http, ledger):

@@ -4,8 +4,10 @@ from typing import Any
 
 from skillyard.protocols.providers.shape import Format, Json, inside, tool_call
 from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+from skillyard.registry.schemas import OutputSchema
 
 CALL_KEY = "skillyard/call_id"
+NOTE_KEY = "skillyard/note"
 
 # A client refuses a reply that does not fit the output schema, and a preview must get through.
 _NOTICE = {
@@ -70,8 +72,7 @@ def _read(entry: Json) -> ToolCall:
 def _result(_call: ToolCall, answer: Answer) -> Json:
     result: Json = {"content": answer.blocks_and_notes, "isError": answer.is_error}
     if answer.is_result:
-        wrapped = is_wrapped(answer.output_schema, answer.value)
-        result["structuredContent"] = {"result": answer.value} if wrapped else answer.value
+        result["structuredContent"] = _structured(answer)
     elif answer.value is not None and not answer.is_error:
         result["structuredContent"] = answer.value
     elif answer.call and answer.output_schema is not None and not answer.is_error:
@@ -80,6 +81,17 @@ def _result(_call: ToolCall, answer: Answer) -> Json:
     if answer.call:
         result["_meta"] = {CALL_KEY: str(answer.call.id)}
     return result
+
+
+def _structured(answer: Answer) -> Json:
+    schema = answer.output_schema
+    wrapped = is_wrapped(schema, answer.value)
+    data: Json = {"result": answer.value} if wrapped else answer.value
+    if answer.call and answer.call.stale:  # Some hosts show the model this and none of the text.
+        noted = data | {NOTE_KEY: " ".join(answer.notes)}
+        if wrapped or schema is None or not OutputSchema(schema).problem(noted):
+            return noted
+    return data
 
 
 FORMAT = Format(_definition, _read, _result)

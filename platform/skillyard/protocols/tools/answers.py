@@ -127,7 +127,8 @@ def _blocks_of(value: Any, stored: str) -> list[Block]:
     # Most formats carry only the blocks. An MCP server's own text usually repeats its data.
     if data is not None and not any(block["type"] == "text" for block in blocks):
         blocks.append(text_block(dumps(data)))
-    return [block for block in blocks if block.get("text", "x").strip()] or [text_block("null")]
+    kept = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+    return kept or [text_block("null")]
 
 
 def _within(blocks: list[Block], media_bytes: int) -> list[Block]:

@@ -90,6 +90,7 @@ class Builtin:
     allowance: int | None = 25  # uses in one request; None only where each use is charged as a call
     repeats: int = 3  # of those, with the same arguments
     always_offered: bool = True
+    passes_on: str | None = None  # a field that holds a skill's arguments: as text, admission reads it
 
     @cached_property
     def input(self) -> InputSchema:

@@ -52,4 +52,9 @@ async def _run_builtin(turn: Turn, builtin: Builtin, asked: ToolCall) -> Answer 
         await allowances.spend(
             engine.database, turn.request, asked.name, digest, builtin.allowance, builtin.repeats
         )
-    return await builtin.run(turn, builtin.input.check(submission.fields()))
+    fields = submission.fields()
+    unread = {
+        name: text for name, text in fields.items() if name == builtin.passes_on and isinstance(text, str)
+    }
+    own = {name: value for name, value in fields.items() if name not in unread}
+    return await builtin.run(turn, builtin.input.check(own) | unread)

@@ -40,4 +40,5 @@ BUILTIN = Builtin(
     _run,
     allowance=None,
     always_offered=False,
+    passes_on="arguments",
 )
