@@ -16,7 +16,9 @@ FRAMEWORKS = ["langchain_agent", "openai_agents_sdk", "pydantic_ai_agent"]
 
 # Runs a program that may reach only the servers given. Libraries hide a failed upload, so it ends the process.
 CONFINED = """
-import os, runpy, sys
+import gc, os, runpy, sys
+
+gc.disable()  # these libraries load much faster without it
 
 def confine(event, details):
     if event in ("socket.connect", "socket.getaddrinfo"):
@@ -28,6 +30,7 @@ def confine(event, details):
 sys.addaudithook(confine)
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
+gc.freeze()
 """
 
 
