@@ -1,13 +1,9 @@
 """What a draft starts from: nothing, or a workflow that is live."""
 
 import asyncio
-import io
-import zipfile
 
-from skillyard.console.editor import comments
-from skillyard.errors import Forbidden, Invalid, NotFound
+from skillyard.errors import Forbidden, NotFound
 from skillyard.keys import Key
-from skillyard.packs import manifests
 from skillyard.registry import semver
 from skillyard.registry.catalog import Catalog, SkillVersion
 from skillyard.registry.manifest import Manifest
@@ -32,12 +28,9 @@ async def next_version(view: View, database: Database, name: str) -> str:
         raise Forbidden(
             f"Only its author or a publish key may read the steps of {name}. Ask one for its YAML."
         )
-    source = await source_of(catalog, live)
     last = max(map(semver.parse, catalog.index.timeline(name).versions))
     version = f"{last.major}.{last.minor}.{last.patch + last.is_release}"
-    return await asyncio.to_thread(
-        lambda: comments.rewritten(source, sources.read(source).value | {"version": version})
-    )
+    return await asyncio.to_thread(written, live.manifest.model_copy(update={"version": version}))
 
 
 async def readable(database: Database, key: Key, skills: list[SkillVersion]) -> set[str]:
@@ -58,18 +51,8 @@ async def live_workflow(catalog: Catalog, name: str) -> SkillVersion | None:
     return skill if skill and isinstance(skill.manifest.execute, WorkflowExecute) else None
 
 
-async def source_of(catalog: Catalog, skill: SkillVersion) -> str:
-    return await asyncio.to_thread(_source, await catalog.bundle(skill.bundle_digest), skill.manifest)
-
-
-def _source(bundle: bytes, manifest: Manifest) -> str:
-    """The manifest is what runs, so the file that came with it is used only if it says the same."""
-    try:
-        with zipfile.ZipFile(io.BytesIO(bundle)) as files:
-            source = sources.source_of(files.read("skill.yaml").decode(), None)
-        written = manifests.validate(sources.read(source))
-        if written.model_dump_json(exclude={"version"}) == manifest.model_dump_json(exclude={"version"}):
-            return source
-    except (KeyError, UnicodeError, Invalid):
-        pass
-    return sources.write(manifest.model_dump(mode="json", exclude_defaults=True, exclude={"uses"}))
+def written(manifest: Manifest) -> str:
+    """The registry keeps what a workflow means, not how it was typed. Defaults are left out."""
+    document = manifest.model_dump(mode="json", exclude_defaults=True, exclude={"uses", "effects"})
+    document["execute"]["steps"] = document["execute"].pop("steps")
+    return sources.write(document)

@@ -14,8 +14,8 @@ from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Conflict, Invalid
 from skillyard.protocols.http.access import describe
 from skillyard.protocols.http.workflow_routes import Objection
+from skillyard.registry.manifest import Manifest
 from skillyard.store.database import Row
-from skillyard.workflows import sources
 from skillyard.workflows.drafts import Drafts
 from skillyard.workflows.reach import reach_of
 
@@ -64,16 +64,15 @@ async def _review(visit: Visit, draft_id: UUID, problem: str | None = None) -> R
 
 
 async def _against_live(visit: Visit, review: Row) -> dict[str, Any]:
+    if not review["reach"]:
+        return {}
     catalog = visit.engine.catalog
-    live = review["reach"] and await origins.live_workflow(catalog, review["reach"]["name"])
-    source = await origins.source_of(catalog, live) if live else None
+    live = await origins.live_workflow(catalog, review["reach"]["name"])
 
     def compare() -> differences.Change:
         # Both are written out anew, so that only what differs in meaning is shown.
-        old = source and sources.write(sources.read(source).value)
-        return differences.of_text("skill.yaml", old, sources.write(review["document"]))
+        new = origins.written(Manifest.model_validate(review["document"]))
+        return differences.of_text("skill.yaml", origins.written(live.manifest) if live else None, new)
 
-    return {
-        "before": live and await reach_of(catalog, live.manifest),
-        "change": await asyncio.to_thread(compare),
-    }
+    before = live and await reach_of(catalog, live.manifest)
+    return {"before": before, "change": await asyncio.to_thread(compare)}

@@ -14,7 +14,7 @@ const EFFECTS = { "": "By its method", none: "None: it only reads", idempotent: 
 
 export function actionSections(path) {
   const isCall = read(path).has("call");
-  return [section(isCall ? "Skill" : "Request", ownFields(path, "")), fallbackSection(path), undoSection(path, "")];
+  return [section(isCall ? "It calls" : "It sends", ownFields(path, "")), fallbackSection(path), undoSection(path, "")];
 }
 
 function ownFields(path, scope) {
@@ -45,7 +45,7 @@ function callFields(path, scope) {
 }
 
 function requestFields(path, scope) {
-  const rows = (key, noun) => Object.values(valueRows([...path, key], { noun, scope }));
+  const rows = (key, noun, title) => h("div.field", null, title, h("div.nested", null, Object.values(valueRows([...path, key], { noun, scope }))));
   const allow = () => {
     const host = /^https?:\/\/([^/:?$]+)/.exec(shown(read([...path, "url"])))?.[1];
     if (host) edit(declaring(draft.now.document, ["execute", "hosts"], [host.toLowerCase()]));
@@ -53,9 +53,9 @@ function requestFields(path, scope) {
   return [
     choiceField([...path, "method"], "Method", { "": "GET, by default", ...METHODS }),
     valueField([...path, "url"], { name: "URL", scope, modes: ["text"], required: true }),
-    addButton("Allow this host", allow, keyOf(path, "allow")),
-    rows("query", "parameter"),
-    rows("headers", "header"),
+    h("div.remedy", null, addButton("Allow this host", allow, keyOf(path, "allow"))),
+    rows("query", "parameter", "Query"),
+    rows("headers", "header", "Headers"),
     valueField([...path, "body"], { name: "Body", scope }),
     choiceField([...path, "effects"], "Effects", EFFECTS, "A secret is written as ${secrets.NAME}, and declared under Workflow."),
   ];

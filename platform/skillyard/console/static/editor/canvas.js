@@ -59,6 +59,7 @@ canvas.addEventListener("click", async ({ target, detail }) => {
   // A click with no count is the Enter key's.
   if (detail === 0) panel.querySelector("input:enabled")?.focus();
   else focusSelected();
+  if (target.closest(".outcome")) panel.querySelector(".round")?.scrollIntoView({ block: "center" });
 });
 
 canvas.addEventListener("keydown", (event) => {

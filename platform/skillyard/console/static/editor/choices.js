@@ -58,6 +58,6 @@ const rootOf = (expression) => /^\w+/.exec(expression)[0];
 function valueOption({ expression, type, optional, description }) {
   const root = rootOf(expression);
   const group = root === "steps" ? `Step ${expression.split(/[.[]/)[1]}` : Object.hasOwn(GROUPS, root) ? GROUPS[root] : "This round";
-  const words = h("span.words", null, h("code", null, expression), description && h("small", null, description));
+  const words = h("span.words", null, h("span.mono", null, expression), description && h("small", null, description));
   return { value: expression, group, content: [words, " ", optional && h("span.tag.warn", null, "may be missing"), " ", h("span.tag", null, type)] };
 }

@@ -39,7 +39,10 @@ function drawStep(step, lane, at, view) {
   const path = [...lane.path, at];
   const lanes = lanesOf(step, path);
   const card = drawCard(step, path, `${at + 1} of ${lane.steps.length} in ${lane.name}`, view);
-  const inner = lanes.map((one) => h("div.lane", null, kindOf(step) !== "for_each" && h("span.sign", null, one.label), drawLane(one, view)));
+  const inner = lanes.map((one) => {
+    const sign = kindOf(step) !== "for_each" && h("span.sign", null, one.label);
+    return h("div.lane", { "data-returns": kindOf(one.steps.at(-1)) === "return" }, sign, drawLane(one, view));
+  });
   return h("div.block", { "data-kind": kindOf(step) }, card, lanes.length > 0 && h("div.lanes", null, inner));
 }
 
@@ -61,6 +64,7 @@ function drawCard(step, path, position, view) {
   return h(
     "div.step", { "data-step": JSON.stringify(path), "data-id": idOf(step), "data-kind": kind, ...marks },
     head,
+    asMap(step).has("description") && h("p.remark", null, shown(step.get("description")).slice(0, 200)),
     drawValues(step),
     isAction(step) && Object.keys(ROLES).map((role) => drawRole(step, role, view)),
     problems.length > 0 && h("ul.faults", null, problems.slice(0, MOST_LINES).map(({ text }) => h("li", null, icon("warning"), h("span", null, text)))),

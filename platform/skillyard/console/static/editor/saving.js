@@ -11,9 +11,10 @@ const address = `drafts/${byId("editor").dataset.draft}`;
 
 // `standing` is the draft's status and revision, as of the version that is `stored`.
 export const saving = { standing: null, stored: null, hasConflict: false, failure: null };
-export const isSaved = () => !saving.stored || saving.stored === draft.now;
+// An edit that was sent may have been stored, so undoing it before its reply is not yet saved either.
+export const isSaved = () => !saving.stored || (saving.stored === draft.now && sent === draft.now);
 
-let checked, running, timer;
+let sent, checked, running, timer;
 
 export async function load() {
   const reply = await get(address);
@@ -34,6 +35,7 @@ async function sync() {
     if ([401, 403].includes(saving.failure?.status)) await get(address);
     while (checked !== draft.now) {
       const version = draft.now;
+      [sent, checked] = [version, null];
       accept(version, await post(address, { ...fieldsOf(version), revision: saving.standing.revision }));
     }
     saving.failure = null;
@@ -52,7 +54,7 @@ function accept(version, reply) {
   const isNew = version.document === undefined || Object.keys(reply.skills).some((use) => !draft.skills.has(use));
   version.source = reply.source;
   version.document ??= parse(reply.document);
-  checked = version;
+  sent = checked = version;
   saving.hasConflict = !reply.draft;
   if (reply.draft) Object.assign(saving, { standing: reply.draft, stored: version });
   for (const [use, skill] of Object.entries(reply.skills)) draft.skills.set(use, skill);
@@ -72,7 +74,7 @@ export async function resolveConflict({ keepsMine }) {
 
 export async function saveCopy() {
   const reply = await post("drafts", fieldsOf(draft.now));
-  saving.stored = draft.now;
+  saving.stored = sent = draft.now;
   location.assign(`/console/workflows/drafts/${reply.draft.id}`);
 }
 

@@ -1,11 +1,12 @@
 // The panel of the selected step.
 import { actionSections } from "./action_fields.js";
 import { focusSelected, moveByChoice } from "./canvas.js";
+import { chooseValue } from "./choices.js";
 import { duplicate, following, remove, takenIds, withId } from "./commands.js";
 import { byId, h, icon, redraw } from "./dom.js";
 import { draft, edit, on, put, read } from "./draft.js";
 import { shown } from "./exact.js";
-import { addButton, field, iconButton, nameInput, newId, part, section, textField } from "./fields.js";
+import { addButton, field, iconButton, keyOf, nameInput, newId, part, section, textField } from "./fields.js";
 import { inFull } from "./outcomes.js";
 import { mark, problemsOf } from "./problems.js";
 import { isName, renamed } from "./references.js";
@@ -22,7 +23,7 @@ const SECTIONS = {
 
   if(path) {
     const spec = { name: "Condition", type: "boolean", modes: ["link", "expression"], placeholder: "args.total > 100" };
-    return section("Branch", valueField([...path, "if"], { ...spec, scope: "", isKept: true }));
+    return section("Which way", valueField([...path, "if"], { ...spec, scope: "", isKept: true }));
   },
 
   for_each(path) {
@@ -30,7 +31,7 @@ const SECTIONS = {
     const list = { name: "List", type: "array", modes: ["link", "expression", "json"], scope: "", isKept: true };
     const collect = { name: "Collect", scope: ".collect", description: "What each round adds to this step's result." };
     const name = (own) => nameInput(own, item, badName, (wanted) => renameItem(path, item, wanted));
-    return section("Loop", valueField([...path, "for_each"], list), field([...path, "as"], "Call each item", name), valueField([...path, "collect"], collect));
+    return section("Rounds", valueField([...path, "for_each"], list), field([...path, "as"], "Call each item", name), valueField([...path, "collect"], collect));
   },
 
   parallel(step) {
@@ -59,7 +60,12 @@ const SECTIONS = {
       return valueField([...path, name], { name, scope: "", required, type: shown(asMap(schema).get("type") ?? "any") });
     };
     const others = valueRows(path, { noun: "field", scope: "", known: [...outputs.keys()] });
-    return section("Result", [...outputs].map(output), others.rows, others.adder);
+    const bindWhole = async () => {
+      const chosen = await chooseValue("A value for the whole result", "");
+      if (chosen) put(path, `\${${chosen}}`);
+    };
+    const whole = !value?.size && addButton("Use one value for all of it", bindWhole, keyOf(path));
+    return section("Result", [...outputs].map(output), others.rows, h("div.actions", null, others.adder, whole));
   },
 };
 

@@ -7,8 +7,8 @@ export const STEPS = ["execute", "steps"];
 // `blank` is a new step's keys, and `id` what it is first called.
 export const KINDS = {
   call: { title: "Skill" },
-  if: { title: "Branch", about: "Go one of two ways, if a condition holds", id: "branch", blank: { if: null, then: [] } },
-  for_each: { title: "Loop", about: "Repeat steps for each item of a list", id: "loop", blank: { for_each: null, as: "item", steps: [] } },
+  if: { title: "Branch", about: "Go one way if a test holds", id: "branch", blank: { if: null, then: [] } },
+  for_each: { title: "Loop", about: "Repeat for each item of a list", id: "loop", blank: { for_each: null, as: "item", steps: [] } },
   parallel: { title: "Parallel", about: "Run steps side by side", id: "together", blank: { parallel: [[], []] } },
   set: { title: "Set variables", about: "Keep values for later steps", id: "values", blank: { set: new Map() } },
   http: { title: "HTTP request", about: "Call a web service", id: "request", blank: { http: mapOf({ method: "GET", url: "https://" }) } },

@@ -80,7 +80,7 @@ function fields() {
 
 async function run(event) {
   event.preventDefault();
-  // A second click must not make real effects twice.
+  // A second click must not make real effects twice. For the same reason they are asked for anew each time.
   if (state.isStarting) return;
   Object.assign(state, { isStarting: true, failure: null });
   show(null);
@@ -89,7 +89,7 @@ async function run(event) {
     if (draft.problems.length) throw new Error("Nothing was run. Mend the workflow's problems first.");
     const version = draft.now;
     let reply = await post("test-runs", fields());
-    state.isStarting = false;
+    change({ isStarting: false, hasRealEffects: false });
     show(reply, version);
     while (!reply.has_ended && draft.run?.id === reply.id) {
       reply = await get(`test-runs/${reply.id}`);

@@ -17,9 +17,12 @@ export function valueField(path, spec) {
   const modes = spec.modes ?? Object.keys(MODES).filter((one) => one !== "choice" || spec.choices?.length);
   let mode = modeOf(read(path), spec);
   const draw = () => redraw(body, () => CONTROLS[mode]({ path, spec, attributes: attributesOf(path, spec, id) }));
+  // Each conversion starts from what was last entered, since arrow keys pass through the modes in between.
+  let [entered, value] = [read(path), read(path)];
   const onchange = ({ target }) => {
     mode = target.value;
-    const value = converted(read(path), mode, spec);
+    if (read(path) !== value) entered = read(path);
+    value = converted(entered, mode, spec);
     if (value !== read(path)) put(path, value, { within: keyOf(path, "mode") });
     draw();
   };
@@ -70,7 +73,7 @@ function modeOf(value, spec) {
   return typeof value === "string" ? "text" : value instanceof Map ? "fields" : "json";
 }
 
-// The value as the new mode can show it. What it cannot show is cleared, which undo takes back.
+// The value as the new mode can show it. What it cannot show is cleared.
 function converted(value, mode, spec) {
   if (mode === "fields") return value instanceof Map ? value : new Map();
   if (isUnset(value, spec) || modeOf(value, spec) === mode) return value;
