@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import httpx
+import psutil
 import typer
 
 from benchmarks.history import TARGET_MS, measure
@@ -18,7 +19,7 @@ from skillyard.registry.publish import publish
 from skillyard.settings import Settings
 from skillyard.statistics.rollup import roll_up
 from skillyard.store.database import Database
-from skillyard.testing.cluster import Cluster, Servers
+from skillyard.testing.cluster import Cluster, Servers, wait_until
 
 ROUNDS = 7
 
@@ -43,14 +44,15 @@ _HISTORY = """
         '', '', k, CASE WHEN fails THEN 'failed' ELSE 'succeeded' END, 1, CASE WHEN NOT fails THEN '{{"ok":true}}' END,
         CASE WHEN fails THEN 'exception' END,
         CASE WHEN fails THEN
-            '{{"code":"exception","message":"It failed.","retryable":true,"details":{{}}}}' END,
+            '{{"code":"exception","message":"","retryable":true,"details":{{}}}}' END,
         at, at, at + ms * interval '1 ms'
     FROM (
         SELECT *, CASE WHEN k > 0 THEN pg_temp.id(at, 8 * n) END AS parent, random() < 0.03 AS fails,
             floor(power({skills}, random())) AS rank, exp(random_normal(4, 1)) AS ms
         FROM turns, generate_series(0, 4) k ORDER BY n, k) drawn;
     INSERT INTO routes (id, caller, request_id, query, mode, offered, candidates, created_at)
-    SELECT id, caller, id, 'question ' || n % 700, 'hybrid', ARRAY['skill_1', 'skill_' || n % 90 + 2], '[]', at FROM turns"""
+    SELECT id, caller, id, 'question ' || n % 700, 'hybrid', ARRAY['skill_1', 'skill_' || n % 90 + 2], '[]', at
+    FROM turns"""
 
 
 def main(
@@ -66,6 +68,8 @@ def main(
     ):
         fill(cluster, calls, skills, days)
         pids = [cluster.start_orchestrator().pid, servers.postgres.pid]
+        # It begins by indexing the skills for search.
+        wait_until(lambda: psutil.Process(pids[0]).cpu_percent(2) < 5, timeout=300)
         print(f"\n{calls:,} calls over {days} days, and {skills:,} skills\n")
         print("| page | median | slowest | servers' CPU |\n|---|--:|--:|--:|")
         # Few of the calls are this caller's, and it may see few of the skills.

@@ -58,7 +58,7 @@ async def go_to_call(call_id: UUID, visit: Visiting) -> Response:
 
 @router.get("/calls/{call_id}/attempts.json", dependencies=[needs("publish")])
 async def download_attempts(call_id: UUID, visit: Visiting) -> Response:
-    call = await lookups.get(visit.engine.database, call_id, visit.key)
+    call = await lookups.get(visit.engine.database, call_id)
     attempts = await lookups.attempts(visit.engine.database, call.id)
     text = await asyncio.to_thread(json.dumps, attempts, ensure_ascii=False, indent=2, default=str)
     return _download(text, f"{call.id}-attempts.json")

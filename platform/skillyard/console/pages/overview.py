@@ -16,8 +16,7 @@ from skillyard.statistics.summaries import Summary, summarize
 from skillyard.store.database import Database, Row
 
 LISTED = 6
-MOST_TROUBLE = 2000
-SAMPLE = 5000
+SAMPLE = 3000
 
 router = APIRouter()
 
@@ -58,15 +57,17 @@ async def _busiest(database: Database, window: timedelta) -> list[Summary]:
 
 
 async def _troubled(visit: Visit, window: timedelta) -> list[Row]:
-    """The skills with the most failed or retried calls, among the latest such calls."""
+    """The skills with the most failed or retried calls, among the latest that an index gives."""
+    latest = TROUBLE if lookups.sees_all(visit.key) else "caller = %(caller)s"
     sql = f"""
         SELECT skill, count(*) FILTER (WHERE has_failed) AS failed, count(*) FILTER (WHERE NOT has_failed) AS retried,
-            mode() WITHIN GROUP (ORDER BY error_code) AS error_code, max(created_at) AS latest,
-            sum(count(*)) OVER () = {MOST_TROUBLE} AS is_partial
+            mode() WITHIN GROUP (ORDER BY error_code) FILTER (WHERE has_failed) AS error_code,
+            max(created_at) AS latest, max(sampled) = {SAMPLE} AS is_partial
         FROM (
-            SELECT skill, caller, error_code, created_at, status IN ('failed', 'outcome_unknown') AS has_failed
-            FROM calls WHERE {TROUBLE} ORDER BY id DESC LIMIT {MOST_TROUBLE}) latest
-        WHERE created_at > now() - %(window)s AND (%(sees_all)s OR caller = %(caller)s)
-        GROUP BY skill ORDER BY count(*) DESC, skill LIMIT {LISTED}"""
-    parameters = {"window": window, "sees_all": lookups.sees_all(visit.key), "caller": visit.key.caller}
-    return await visit.engine.database.fetch(sql, parameters)
+            SELECT *, status IN ('failed', 'outcome_unknown') AS has_failed, count(*) OVER () AS sampled
+            FROM (
+                SELECT skill, status, attempts, error_code, created_at FROM calls
+                WHERE {latest} ORDER BY id DESC LIMIT {SAMPLE}) latest
+            WHERE created_at > now() - %(window)s) recent
+        WHERE {TROUBLE} GROUP BY skill ORDER BY count(*) DESC, skill LIMIT {LISTED}"""
+    return await visit.engine.database.fetch(sql, {"window": window, "caller": visit.key.caller})

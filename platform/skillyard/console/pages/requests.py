@@ -65,10 +65,10 @@ async def _details(visit: Visit, call: Call) -> dict[str, Any]:
         name: row[name] and json_display.of_text(row[name])
         for name in ("arguments", "result", "original_arguments")
     }
-    reads_logs = key.has("publish") and lookups.may_see(key, call.caller)
+    attempts = await lookups.attempts(database, call.id) if key.has("publish") else []
     return values | {
         "decision": row if row["decision"] and key.has("approve") else None,
-        "attempts": (await lookups.attempts(database, call.id))[-MOST_ATTEMPTS:] if reads_logs else None,
+        "attempts": attempts[-MOST_ATTEMPTS:],
         "sees_skill": await visit.sees_skill(call.skill),
         "progress": call.progress and json.loads(call.progress),
         "may_cancel": not call.has_ended and key.has("call") and (key.is_admin or call.caller == key.caller),
