@@ -58,23 +58,23 @@ def main(
         Cluster(servers, Path(scratch, "cluster"), env={"SKILLYARD_EMBEDDING_MODEL": "none"}) as cluster,
     ):
         orchestrator = cluster.start_orchestrator()
-        cluster.publish(_write_skills(Path(scratch, "first"), "1.0.0", SKILLS))
-        cluster.publish(_write_skills(Path(scratch, "second"), "1.1.0", 1))
+        cluster.publish(write_skills(Path(scratch, "first"), "1.0.0", SKILLS))
+        cluster.publish(write_skills(Path(scratch, "second"), "1.1.0", 1))
         orchestrator.stop()
-        sample = _fill(cluster, calls)
+        sample = fill(cluster, calls)
         orchestrator.start()
         raised = "SELECT 1 FROM alerts WHERE kind = 'approval' HAVING count(*) = %s"
         wait_until(lambda: cluster.sql(raised, [calls // 100]), timeout=300)
         pids = {"orchestrator": orchestrator.pid, "Postgres": servers.postgres.pid}
         print(
-            f"Idle, with {calls // 100:,} calls awaiting approval: {_cpu_shares(pids, idle_seconds)} of a core"
+            f"Idle, with {calls // 100:,} calls awaiting approval: {cpu_shares(pids, idle_seconds)} of a core"
         )
         print("\n| read | median | slowest | servers' CPU |\n|---|--:|--:|--:|")
         medians = [measure(name, read, rounds, pids.values()) for name, read in _reads(cluster, sample)]
     raise typer.Exit(int(max(medians) >= TARGET_MS))
 
 
-def _write_skills(folder: Path, version: str, count: int) -> Path:
+def write_skills(folder: Path, version: str, count: int) -> Path:
     for number in range(count):
         (skill := folder / f"skill_{number}").mkdir(parents=True)
         manifest = {
@@ -91,7 +91,7 @@ def _write_skills(folder: Path, version: str, count: int) -> Path:
     return folder
 
 
-def _fill(cluster: Cluster, calls: int) -> Row:
+def fill(cluster: Cluster, calls: int) -> Row:
     """Gives the ids of things in the middle of the history."""
 
     async def catch_up() -> None:
@@ -140,7 +140,7 @@ def measure(name: str, read: Callable[[], object], rounds: int, servers: Iterabl
     return median(times)
 
 
-def _cpu_shares(servers: dict[str, int], seconds: float) -> str:
+def cpu_shares(servers: dict[str, int], seconds: float) -> str:
     before = {name: _cpu_seconds(pid) for name, pid in servers.items()}
     time.sleep(seconds)
     return ", ".join(

@@ -16,13 +16,20 @@ SKILLS = Path(__file__).parents[1] / "skills"
 
 @contextmanager
 def running(place: Place, configuration: str) -> Iterator[Calls]:
+    with stack(place) as cluster:
+        client = cluster.client(cluster.key("bench"))
+        yield Calls(single=lambda n: client.call("noop", n=n), chain=lambda n: client.call("parent", n=n))
+
+
+@contextmanager
+def stack(place: Place, concurrency: int = IN_FLIGHT) -> Iterator[Cluster]:
     with _collector() as (tracing, traced), Cluster(place.servers, place.directory, env=tracing) as cluster:
         cluster.start_orchestrator()
         cluster.publish(SKILLS)
-        cluster.start_worker(concurrency=IN_FLIGHT)
+        cluster.start_worker(concurrency=concurrency)
         cluster.start_flower()
-        client = cluster.client(cluster.key("bench"))
-        yield Calls(single=lambda n: client.call("noop", n=n), chain=lambda n: client.call("parent", n=n))
+        yield cluster
+        cluster.client().call("noop", n=0)
         if not traced.wait(30):
             raise SkillyardError("No span was exported, so these figures would leave tracing out.")
 

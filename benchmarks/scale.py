@@ -1,0 +1,152 @@
+"""Skillyard at size, with everything on: `python -m benchmarks.scale [ROW]...`."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Annotated
+
+import psutil
+import typer
+
+from benchmarks import history
+from benchmarks.peers import IN_FLIGHT, Place
+from benchmarks.peers.skillyard import stack
+from benchmarks.report import describe_machine
+from skillyard import AsyncClient
+from skillyard.testing.cluster import Cluster, Servers, wait_until
+
+MB = 1e6
+
+
+def waiting(place: Place) -> str:
+    """500 calls that each wait 2 s, on one worker of concurrency 500."""
+
+    async def burst(cluster: Cluster) -> float:
+        async with AsyncClient(cluster.url, cluster.api_key) as client:
+            began = time.perf_counter()
+            await asyncio.gather(*(client.call("nap", seconds=2) for _ in range(500)))
+            return time.perf_counter() - began
+
+    with stack(place, concurrency=500) as cluster:
+        cluster.client().call("nap", seconds=0)
+        forking, warm = (asyncio.run(burst(cluster)) for _ in range(2))
+        # The runners and the connections are still there, and measuring them now disturbs no timing.
+        memory = sum(_of(process, lambda p: p.memory_full_info().pss) for process in _processes(cluster))
+        [open_now] = cluster.sql(
+            "SELECT count(*) - 1 AS n FROM pg_stat_activity WHERE datname = current_database()"
+        )
+    return (
+        f"{forking:.2f} s with every runner to be forked, {warm:.2f} s after that; "
+        f"{memory / MB:,.0f} MB (PSS) and {open_now['n']} database connections for all parts"
+    )
+
+
+def first_call(place: Place) -> str:
+    """The first call of a new version without requirements."""
+    times = []
+    with stack(place) as cluster:
+        client = cluster.client()
+        for patch in range(9):
+            folder = history.write_skills(Path(mkdtemp(dir=place.directory)), f"1.0.{patch}", 1)
+            cluster.publish(folder)
+            times.append(_milliseconds(lambda: client.call("skill_0")))
+        hinted = _milliseconds(lambda: client.call("noop", n=1))
+    plain = f"{median(times):.0f} ms (median of 9, slowest {max(times):.0f})"
+    return f"{plain}; {hinted:.0f} ms for a @skill, which loads pydantic"
+
+
+def full(place: Place) -> str:
+    """A single call with a million calls in the history and 10,000 skills, beside an empty system."""
+    with stack(place) as empty, stack(Place(Path(mkdtemp(dir=place.directory)), place.servers)) as large:
+        large.publish(history.write_skills(place.directory / "many", "1.0.0", 10_000))
+        with _stopped(large):
+            history.fill(large, 1_000_000)
+        clients = [empty.client(), large.client()]
+        times: list[list[float]] = [[], []]
+        for n in range(3000):
+            for client, its_times in zip(clients, times, strict=True):
+                its_times.append(_milliseconds(lambda: client.call("noop", n=n)))  # noqa: B023
+    small, big = (median(its_times[500:]) for its_times in times)
+    return f"{big:.2f} ms against {small:.2f} ms: {big / small:.2f} times"
+
+
+def steady(place: Place) -> str:
+    """100,000 calls in a row. Flower is left out of the sum: it keeps its last tasks in memory."""
+    samples = []
+    with stack(place) as cluster, ThreadPoolExecutor(IN_FLIGHT) as threads:
+        client = cluster.client()
+        for thousands in range(10, 101, 10):
+            list(threads.map(lambda n: client.call("noop", n=n), range(10_000)))
+            processes = _processes(cluster, leave_out="flower")
+            memory = sum(_of(process, lambda p: p.memory_full_info().pss) for process in processes)
+            files = sum(_of(process, psutil.Process.num_fds) for process in processes)
+            samples.append(
+                f"{thousands},000: {memory / MB:.0f} MB, {files} descriptors, {len(processes)} processes"
+            )
+    return "; ".join(samples[index] for index in (0, 4, 9))
+
+
+def asking(place: Place) -> str:
+    """10,000 calls awaiting approval."""
+    with stack(place) as cluster, ThreadPoolExecutor(IN_FLIGHT) as threads:
+        client, before = cluster.client(), len(_processes(cluster))
+        list(threads.map(lambda n: client.submit("ask", {"n": n}), range(10_000)))
+        wait_until(
+            lambda: cluster.sql("SELECT 1 FROM alerts WHERE kind = 'approval' HAVING count(*) = 10000"), 300
+        )
+        cluster.sql("ANALYZE")
+        parts = {part.name.partition("-")[0]: part.pid for part in cluster.parts}
+        shares = history.cpu_shares({**parts, "Postgres": place.servers.postgres.pid}, 30)
+        [slots] = cluster.sql("SELECT sum(busy) AS busy FROM workers")
+        return f"{len(_processes(cluster)) - before} runners, {slots['busy']} slots; of a core: {shares}"
+
+
+ROWS = {row.__name__: row for row in (waiting, first_call, full, steady, asking)}
+
+
+def main(rows: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(ROWS)}.")] = None) -> None:
+    if unknown := set(rows or ()) - set(ROWS):
+        sys.exit(f"error: there is no row {min(unknown)!r}. The rows are {', '.join(ROWS)}.")
+    print(describe_machine(["skillyard"]))
+    for name in rows or ROWS:
+        with (
+            TemporaryDirectory(prefix="skillyard-bench-") as scratch,
+            Servers(Path(scratch, "servers")) as servers,
+        ):
+            print(f"{ROWS[name].__doc__}\n  {ROWS[name](Place(Path(scratch), servers))}", flush=True)
+
+
+@contextmanager
+def _stopped(cluster: Cluster) -> Iterator[None]:
+    for part in cluster.parts:
+        part.stop()
+    yield
+    for part in cluster.parts:
+        part.start()
+
+
+def _processes(cluster: Cluster, leave_out: str = "nothing") -> list[psutil.Process]:
+    roots = [psutil.Process(part.pid) for part in cluster.parts if not part.name.startswith(leave_out)]
+    return [process for root in roots for process in (root, *root.children(recursive=True))]
+
+
+def _of(process: psutil.Process, measure: Callable[[psutil.Process], int]) -> int:
+    with suppress(psutil.NoSuchProcess):
+        return measure(process)
+    return 0
+
+
+def _milliseconds(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return (time.perf_counter() - began) * 1000
+
+
+if __name__ == "__main__":
+    typer.run(main)
