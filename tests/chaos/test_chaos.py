@@ -30,7 +30,7 @@ def test_without_the_claim_guard_an_effect_happens_twice_and_the_checker_says_so
         if "worker" in sys.orig_argv:
             from skillyard.calls import transitions
 
-            transitions._CLAIM = transitions._CLAIM.replace("AND c.status = 'queued'", "")
+            transitions._CLAIM = transitions._CLAIM.replace("c.status = 'queued'", "true")
         """
     (tmp_path / "patch").mkdir()
     (tmp_path / "patch" / "sitecustomize.py").write_text(textwrap.dedent(patch))

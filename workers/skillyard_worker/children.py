@@ -158,7 +158,12 @@ class Children:
         attempt = self._attempt
         key, request = await self.standing()
         parent = Parent(
-            attempt.call, attempt.skill, attempt.secrets, self._start_by(), self._waiting.unfinished
+            attempt.call,
+            attempt.skill,
+            attempt.secrets,
+            self._start_by(),
+            self._waiting.unfinished,
+            self._waiting.give_head_start,
         )
 
         async def admit() -> Call:

@@ -20,9 +20,9 @@ class Slot:
         while self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def run_to_the_end(self, work: Coroutine[Any, Any, T]) -> T:
-        """Await `work`, which goes on even if the wait is cancelled."""
+    def run_to_the_end(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+        """Start `work`, which goes on even if the wait for it is cancelled."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return await asyncio.shield(task)
+        return asyncio.shield(task)

@@ -31,6 +31,7 @@ class Waiting:
         self._batches = 0
         self.unfinished = 0
         self._out_of_reach: set[UUID] = set()
+        self._head_starts: dict[UUID, asyncio.Future[Call | None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self.suspension: tuple[list[UUID], int] | None = None  # the children awaited, and how many must end
 
@@ -46,6 +47,13 @@ class Waiting:
             yield
         finally:
             self._batches -= 1
+
+    def give_head_start(self, child: Call) -> None:
+        """Claim a lone child right behind its admission, in the same commit. If that fails, so does this."""
+        attempt = self._attempt
+        if self.unfinished == 1 and child.queue in attempt.supervisor.queues:
+            run = attempt.supervisor.run(child.id, attempt.slot)
+            self._head_starts[child.id] = attempt.slot.run_to_the_end(run)
 
     async def until_ended(self, children: list[Call]) -> list[Call]:
         if len(children) == 1:
@@ -87,6 +95,8 @@ class Waiting:
         attempt = self._attempt
         self._out_of_reach.discard(child.id)
         async with self._width:
+            if head_start := self._head_starts.pop(child.id, None):
+                return await head_start
             return await attempt.slot.run_to_the_end(attempt.supervisor.run(child.id, attempt.slot))
 
     async def _unwind_here(self, child: Call) -> Call:

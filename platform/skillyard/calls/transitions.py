@@ -118,7 +118,7 @@ _CLAIM = f"""
         claimed_at = clock_timestamp(), started_at = coalesce(started_at, clock_timestamp()),
         lease_until = clock_timestamp() + make_interval(secs => %(lease)s),
         stops_by = clock_timestamp() + make_interval(secs => %(lease)s + timeout_seconds)
-    WHERE c.id = %(id)s AND c.status = 'queued'
+    WHERE c.id = %(id)s AND (c.status = 'queued') IS NOT FALSE  -- so put, it is found by id, not by status
       AND coalesce(c.run_at <= clock_timestamp(), true)
       AND least(c.start_by, c.deadline) > clock_timestamp()
       AND NOT EXISTS (SELECT FROM skills WHERE name = c.skill AND disabled)

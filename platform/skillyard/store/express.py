@@ -6,6 +6,7 @@ long value, a wait for a lock or an error, is handed to the pool, where it holds
 """
 
 import asyncio
+import itertools
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ from skillyard.store.database import STATEMENT_SECONDS, Database, Parameters, Ro
 
 MAX_BATCH = 64
 MAX_VALUE_LENGTH = 32 * 1024
+# A plan made for a small table may not suit it once it has grown.
+ORDERS_A_PLAN = 2000
 
 # Planned once, and by index even if the tables were nearly empty at the time.
 _SETTINGS = "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET lock_timeout = '20ms'"
@@ -103,6 +106,7 @@ class _Line:
         self._expected: list[_Statement | None] = []  # for each result: what it prepares, if anything
         self._results: list[PGresult] = []
         self._alarm: asyncio.TimerHandle | None = None
+        self._orders = itertools.count(1)
         self.is_open = True
         self._wire.enter_pipeline_mode()
         self._loop.add_reader(self._socket, self._guarded, self._receive)
@@ -115,6 +119,8 @@ class _Line:
         values = statement.values.dump_sequence(given, [PyFormat.TEXT] * len(given))
         if not self._next and not self._sent:
             self._loop.call_soon(self._guarded, self._send)
+        if next(self._orders) % ORDERS_A_PLAN == 0:
+            self.order("DISCARD PLANS", {}).cancel()
         self._next.append(order := _Order(statement, values, self._loop.create_future()))
         return order.rows
 

@@ -1,5 +1,6 @@
 """What is known about a submission while it is being admitted."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
@@ -27,6 +28,7 @@ class Parent:
     secrets: Scrubber
     start_by: datetime | None  # set when something above waits in its runner and cannot be suspended
     open_children: int = 0
+    on_queueing: Callable[[Call], None] | None = None  # told just before a plain child is recorded
 
 
 @dataclass(slots=True)

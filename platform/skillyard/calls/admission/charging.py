@@ -17,10 +17,12 @@ async def record(case: Case) -> Call:
     call, parent = case.call, case.parent_call
     if case.reservation or call.undoes:
         await _record_together(case, call)
-    elif not await transitions.admit(
-        case.engine.express, call, case.request, parent, idempotency_key=case.submission.idempotency_key
-    ):
-        raise await why_not_charged(case)
+    else:
+        if case.parent and case.parent.on_queueing and call.status == Status.QUEUED:
+            case.parent.on_queueing(call)
+        key = case.submission.idempotency_key
+        if not await transitions.admit(case.engine.express, call, case.request, parent, idempotency_key=key):
+            raise await why_not_charged(case)
     if call.has_ended:
         case.engine.announcer.ended(call)
     elif not parent:  # a parent's supervisor decides where its child runs

@@ -1,0 +1,84 @@
+"""Statements that share a connection and a commit behave as if each had been sent alone."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import psycopg
+import pytest
+
+from skillyard.errors import Unavailable
+from skillyard.store.database import Database
+from skillyard.store.express import MAX_VALUE_LENGTH, ORDERS_A_PLAN, Express
+
+ADD = "INSERT INTO notes VALUES (%(n)s, %(text)s) RETURNING n, text, pg_current_xact_id()::text AS commit"
+IS_EXPRESS = "SELECT current_setting('enable_seqscan') = 'off' AS yes, pg_backend_pid() AS pid"
+
+
+@asynccontextmanager
+async def opened(url):
+    async with Database(url) as database, Express(database) as express:
+        await database.fetch("CREATE TABLE notes (n int PRIMARY KEY, text text)")
+        await connected(express)
+        yield database, express
+
+
+async def connected(express):
+    while not (row := await express.fetch_one(IS_EXPRESS))["yes"]:
+        pass
+    return row["pid"]
+
+
+def test_statements_sent_at_once_share_commits_and_each_gets_its_own_rows(database_url):
+    texts = [f"'; {n} 100% \\ 下" for n in range(ORDERS_A_PLAN + 10)] + ["x" * (MAX_VALUE_LENGTH + 1)]
+
+    async def run():
+        async with opened(database_url) as (_, express):
+            return await asyncio.gather(
+                *(express.fetch_one(ADD, {"n": n, "text": t}) for n, t in enumerate(texts))
+            )
+
+    rows = asyncio.run(run())
+    assert [(row["n"], row["text"]) for row in rows] == list(enumerate(texts))
+    assert len({row["commit"] for row in rows}) < len(rows) / 10
+
+
+def test_one_failure_costs_its_neighbours_nothing(database_url):
+    async def run():
+        async with opened(database_url) as (database, express):
+            adds = (express.fetch_one(ADD, {"n": n, "text": ""}) for n in (1, 2, 2, 3))
+            answers = await asyncio.gather(*adds, express.fetch("SELECT nonsense"), return_exceptions=True)
+            return answers, await database.fetch("SELECT n FROM notes ORDER BY n")
+
+    answers, kept = asyncio.run(run())
+    assert sorted(type(answer).__name__ for answer in answers) == [
+        "UndefinedColumn",
+        "UniqueViolation",
+        *["dict"] * 3,
+    ]
+    assert kept == [{"n": 1}, {"n": 2}, {"n": 3}]
+
+
+def test_a_wait_for_a_lock_holds_up_no_other_statement(database_url):
+    async def run():
+        async with opened(database_url) as (database, express):
+            async with database.transaction() as holder:
+                await holder.fetch(ADD, {"n": 1, "text": ""})
+                blocked = asyncio.ensure_future(express.fetch_one(ADD, {"n": 1, "text": ""}))
+                await asyncio.sleep(0)
+                assert (await express.fetch_one(ADD, {"n": 2, "text": ""}))["n"] == 2
+                assert not blocked.done()
+            with pytest.raises(psycopg.errors.UniqueViolation):
+                await blocked
+
+    asyncio.run(run())
+
+
+def test_a_statement_whose_connection_is_lost_is_not_sent_again_and_the_lane_comes_back(database_url):
+    async def run():
+        async with opened(database_url) as (_, express):
+            first = await connected(express)
+            with pytest.raises(Unavailable):
+                await express.fetch(f"SELECT pg_terminate_backend({first})")
+            assert await connected(express) != first
+
+    asyncio.run(run())
