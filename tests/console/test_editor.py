@@ -152,9 +152,9 @@ class Editor:
 
 
 def outline(steps):
-    lanes = lambda step: (
-        [step[key] for key in ("then", "else", "steps") if key in step] + step.get("parallel", [])
-    )  # noqa: E731
+    def lanes(step):
+        return [step[key] for key in ("then", "else", "steps") if key in step] + step.get("parallel", [])
+
     return " ".join(step["id"] + "".join(f"({outline(lane)})" for lane in lanes(step)) for step in steps)
 
 

@@ -1,7 +1,7 @@
 // The diagram in the editor: keeps it drawn, and takes its clicks and keys.
 import { chooseGap, chooseOffer } from "./choices.js";
 import { add, move, nudge, remove } from "./commands.js";
-import { byId, h, icon, keyed, redraw, rove } from "./dom.js";
+import { byId, h, icon, keyed, patch, redraw, rove } from "./dom.js";
 import { draft, on, read, select } from "./draft.js";
 import { draggable } from "./dragging.js";
 import { drawFlow } from "./flow.js";
@@ -15,7 +15,7 @@ let stop = "start"; // the key of the diagram's one stop for Tab
 
 function draw() {
   const { now, run } = draft;
-  if (now.document === undefined) return [];
+  if (now.document === undefined) return;
   if (!isDrawable(now.document)) {
     const why = "The YAML cannot be read as a workflow. Mend it in the YAML tab, or undo the last edit.";
     return h("div.empty", null, icon("warning"), h("h2", null, "There is nothing to draw"), h("p", null, why));
@@ -23,8 +23,8 @@ function draw() {
   const flow = drawFlow(now.document, { ...draft, isLive: true, run: run && { ...run, isStale: run.version !== now } });
   const current = keyed(stop, flow) ?? keyed("start", flow);
   for (const one of flow.querySelectorAll("[data-key]")) one.tabIndex = one === current ? 0 : -1;
-  // A screen reader would read a redrawn step again.
-  return flow.isEqualNode(canvas.firstChild) ? undefined : flow;
+  if (!canvas.querySelector(".flow")) return flow;
+  patch(canvas.firstChild, flow);
 }
 
 export function focusSelected() {
@@ -79,4 +79,6 @@ draggable(canvas, (target) => {
   return from && { from, step: read(from), element: target.closest(".block") };
 });
 
-on("edited checked selected tested", () => redraw(canvas, draw));
+// What is being typed is drawn when it has been sent, which keeps typing quick in a long workflow.
+on("reshaped saving selected tested", () => redraw(canvas, draw));
+on("edited checked", () => (canvas.inert = draft.now.document === undefined));

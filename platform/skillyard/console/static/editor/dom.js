@@ -72,6 +72,17 @@ export function redraw(container, build) {
   if (typeof focused.selectionStart === "number") successor.setSelectionRange?.(focused.selectionStart, focused.selectionEnd);
 }
 
+// Changes only what differs, for elements without handlers. A screen reader would read a replaced one again.
+export function patch(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (old.nodeName !== fresh.nodeName || !old.attributes) return old.replaceWith(fresh);
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  const [olds, news] = [[...old.childNodes], [...fresh.childNodes]];
+  olds.forEach((child, at) => (news[at] ? patch(child, news[at]) : child.remove()));
+  old.append(...news.slice(olds.length));
+}
+
 // Arrow keys, Home and End go through `stops`, of which only the last one visited is reached by Tab.
 export function rove(event, stops, [back, forth] = ["ArrowUp", "ArrowDown"]) {
   const at = stops.indexOf(event.target);

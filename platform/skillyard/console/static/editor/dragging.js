@@ -28,7 +28,7 @@ function follow(press, held) {
     if (!drag && Math.hypot(point.x - press.x, point.y - press.y) > SLACK) drag = new Drag(held);
     drag?.moveTo(point);
   });
-  listen("keydown", ({ key }) => key === "Escape" && drag?.end());
+  listen("keydown", () => drag?.end()); // Escape, or a key that may change the steps under it
   listen("pointercancel", () => (listening.abort(), drag?.end()));
   listen("pointerup", () => {
     // The click that ends a drag is not a click on what it began on.
