@@ -4,8 +4,11 @@ from uuid import uuid4
 
 import pytest
 
+from skillyard.alerts.conditions import unknown_outcomes
+from skillyard.console.waiting import UNKNOWN
 from skillyard.testing.cluster import wait_until
 from support.calls import Ledger, Skills, ended, outcome, reread, start, submit, tree, until_status
+from support.history import in_database
 
 ACT = """
     name = arguments["name"]
@@ -57,6 +60,7 @@ def ledger(cluster, tmp_path_factory):
         skills.add("u_twice", ledger.code(then=TWICE), uses=["u_act"], **options)
         skills.add("u_parent", parent, uses=uses, **options)
         skills.add("u_top", parent, uses=["u_parent", *uses], **options)
+        skills.add("u_apex", parent, uses=["u_top", "u_act"], **options)
         skills.add("u_once", parent, uses=["u_act"], effects="once", **options)
         hasty = options | {"execute": ledger.access | {"timeout_seconds": 1.5}, "retry": {"attempts": 1}}
         skills.add("u_hasty", parent, uses=uses, **hasty)
@@ -150,6 +154,17 @@ def test_cancelling_a_tree_undoes_the_inner_steps_before_the_outer(http, ledger)
     assert done(ledger, call) == "a b c . -c -b -a"
 
 
+def test_an_inner_pause_holds_back_outer_undos_across_a_parent_that_has_none(http, ledger):
+    inner = ["u_parent", {"steps": [step("b"), step("c", undo_with={"refuse": True})], "then": "hang"}]
+    call = run(http, [step("a"), ["u_top", {"steps": [inner]}]], "u_apex", how=start, max_depth=4)
+    wait_until(lambda: done(ledger, call) == "a b c .")
+    http.post(f"/v1/calls/{call['id']}/cancel").raise_for_status()
+    assert (ended(http, call)["status"], done(ledger, call)) == ("outcome_unknown", "a b c .")
+    resolve(http, child(http, call, "outcome_unknown"), False).raise_for_status()
+    until_status(http, call, "cancelled")
+    assert done(ledger, call) == "a b c . -b -a"
+
+
 def test_a_denial_undoes_and_an_undo_may_itself_await_approval(http, ledger):
     call = run(http, [step("a"), step("b", "u_guarded"), ["u_guarded", {"name": "c"}]])
     http.post(f"/v1/calls/{child(http, call, 'awaiting_approval')['id']}/deny").raise_for_status()
@@ -159,6 +174,43 @@ def test_a_denial_undoes_and_an_undo_may_itself_await_approval(http, ledger):
     http.post(f"/v1/calls/{undo['id']}/approve").raise_for_status()
     assert outcome(ended(http, call)) == ("failed", "approval_denied")
     assert done(ledger, call) == "a b -b -a"
+
+
+@pytest.mark.parametrize(
+    ("edited", "undo_with", "status", "record"),
+    [
+        ({"name": "less"}, {"name": "-all"}, "outcome_unknown", "less"),
+        ({"name": "less"}, {"amount": 9}, "outcome_unknown", "less"),
+        ({"name": "less"}, {"account": 7}, "failed", "less -less"),
+        ({}, {"name": "-all"}, "failed", "all -all"),
+    ],
+)
+def test_an_undo_fixed_before_an_approver_edited_its_step_goes_to_a_person(
+    http, ledger, edited, undo_with, status, record
+):
+    asked = {"name": "all", "account": 7}
+    call = run(http, [["u_guarded", asked, "u_act", undo_with], REFUSED])
+    waiting = child(http, call, "awaiting_approval")
+    http.post(f"/v1/calls/{waiting['id']}/approve", json={"arguments": asked | edited}).raise_for_status()
+    assert (ended(http, call)["status"], done(ledger, call)) == (status, record)
+
+
+def test_nobody_is_asked_to_resolve_a_parent_while_it_undoes_its_steps(http, ledger, cluster):
+    def is_put_to_a_person():
+        async def look(database):
+            alerted = await database.fetch(unknown_outcomes(database).holding)
+            listed = await database.fetch(f"SELECT id::text FROM calls c WHERE {UNKNOWN}")
+            return [call["id"] in [row["id"] for row in rows] for rows in (alerted, listed)]
+
+        return in_database(cluster, look)
+
+    call = run(http, [step("a", "u_guarded"), step("b", undo_with={"refuse": True}), REFUSED])
+    assert is_put_to_a_person() == [True, True]
+    resolve(http, call, False).raise_for_status()
+    undo = child(http, call, "awaiting_approval")
+    assert is_put_to_a_person() == [False, False]
+    http.post(f"/v1/calls/{undo['id']}/deny").raise_for_status()
+    wait_until(lambda: is_put_to_a_person() == [True, True])
 
 
 def test_a_spent_budget_still_pays_for_every_undo(http, ledger):

@@ -84,6 +84,8 @@ def waiting_approvals(queries: Queries) -> Condition:
 
 def unknown_outcomes(queries: Queries) -> Condition:
     def summary(call: Row) -> str:
+        if call["undoing"] == "under_way":
+            return f"The steps of a call of {call['skill']} are being undone again."
         if call["status"] == "outcome_unknown":
             return (
                 f"A call of {call['skill']} may or may not have taken effect. "
@@ -92,7 +94,8 @@ def unknown_outcomes(queries: Queries) -> Condition:
         return f"The outcome of a call of {call['skill']} is known now: it {call['status']}."
 
     # A parent that is unknown only because of its child is settled along with it.
-    own = """status = 'outcome_unknown' AND NOT EXISTS (
+    # One that is undoing its steps needs nobody, until it pauses again.
+    own = """status = 'outcome_unknown' AND undoing IS DISTINCT FROM 'under_way' AND NOT EXISTS (
         SELECT FROM calls child WHERE child.parent_id = calls.id AND child.status = 'outcome_unknown')"""
     return _of_calls(queries, "unknown_outcome", own, summary)
 
@@ -109,7 +112,7 @@ def _of_calls(queries: Queries, kind: str, chosen: str, summary: Callable[[Row],
     async def describe(subjects: list[str]) -> dict[str, Finding]:
         sql = """
             SELECT c.id::text, c.request_id::text, c.skill, c.version, c.caller, c.status, c.error_code,
-                v.owner, a.decision, to_json(a.expires_at) AS expires_at
+                c.undoing, v.owner, a.decision, to_json(a.expires_at) AS expires_at
             FROM calls c LEFT JOIN skill_versions v ON v.id = c.version_id
             LEFT JOIN approvals a ON a.call_id = c.id
             WHERE c.id = ANY(%(ids)s::uuid[])"""

@@ -7,7 +7,7 @@ from typing import Any
 from uuid import UUID
 
 from skillyard.calls.records import Call, Error, Outcome
-from skillyard.calls.secrets import Scrubber, Sealed
+from skillyard.calls.secrets import MASK, Scrubber, Sealed
 from skillyard.calls.submissions import Submission
 from skillyard.jsonvalues import dumps
 from skillyard.registry.catalog import Resolved, SkillVersion
@@ -113,11 +113,20 @@ async def mark_undone_by(transaction: Transaction, step: Step, person: str) -> N
 
 async def submission_for(queries: Queries, step: Step) -> tuple[Submission, Scrubber]:
     """The call that undoes a step, with the step's result put into its arguments."""
-    sql = "SELECT plan, result FROM undos JOIN calls ON id = call_id WHERE call_id = %(id)s"
+    sql = """
+        SELECT plan, result, arguments, original_arguments
+        FROM undos JOIN calls ON id = call_id LEFT JOIN approvals USING (call_id) WHERE call_id = %(id)s"""
     [row] = await queries.fetch(sql, {"id": step.id})
     sealed = Sealed.parse(row["plan"])
     plan: Plan = json.loads(sealed.arguments)
     submission = Submission(skill=plan["skill"], arguments=plan["arguments"], undoes=step.id)
+    if row["original_arguments"] and (name := _outdated(plan, row["original_arguments"], row["arguments"])):
+        submission.arguments = None
+        submission.problem = (
+            f"An approver edited the arguments of {step.skill} after this undo's {name} was fixed, "
+            "so it may not reverse what was done."
+        )
+        return submission, Scrubber(sealed.values)
     result = json.loads(row["result"])
     for place, path in plan["from_result"]:
         try:
@@ -154,6 +163,19 @@ def reported(outcome: Outcome, steps: list[Step], trouble: str = "") -> Outcome:
     details = {**outcome.error.details, "undo": listed}
     message = " ".join(filter(None, sentences))
     return replace(outcome, error=Error(outcome.error.code, message, outcome.error.retryable, details))
+
+
+def _outdated(plan: Plan, asked_text: str, approved_text: str) -> str | None:
+    """An argument of the undo that may have been worked out from a value that the approver then changed."""
+    asked, approved = json.loads(asked_text), json.loads(approved_text)
+    if asked == approved and MASK not in approved_text:
+        return None
+    from_result = [place for place, _ in plan["from_result"]]
+    for name, value in plan["arguments"].items():
+        is_kept = name in approved and approved[name] == asked.get(name) == value
+        if not (is_kept or [name] in from_result):
+            return name
+    return None
 
 
 def _follow(value: Any, path: list[str | int]) -> Any:

@@ -53,8 +53,10 @@ async def _next_move(edit: Edit, children: list[Call]) -> undos.Step | Call:
 
     steps = await undos.finished_steps(edit.transaction, edit.call)
     step = next((step for step in steps if not step.undone), None)
-    unknown = next((child for child in children if child.status == Status.OUTCOME_UNKNOWN), None)
-    if unknown and await undos.any_under(edit.transaction, edit.call):
+    doubtful = [child for child in children if child.status == Status.OUTCOME_UNKNOWN]
+    unknown = max(doubtful, key=lambda child: child.held_outcome is not None, default=None)
+    # With no undos of its own, it still passes a child's pause up, or an outer step would be undone first.
+    if unknown and (unknown.held_outcome or await undos.any_under(edit.transaction, edit.call)):
         trouble = f"Undoing is paused until the outcome of {unknown.skill}, call {unknown.id}, is resolved."
     elif step and step.undo_id:
         error = by_id[str(step.undo_id)].error

@@ -11,7 +11,8 @@ MOST_COUNTED = 100
 # Each is the condition of a partial index, so that neither reads ended calls.
 APPROVALS = "c.status = 'awaiting_approval' AND c.finished_at IS NULL"
 # A parent that is unknown only because of its child is settled along with that child.
-UNKNOWN = """c.status = 'outcome_unknown' AND NOT EXISTS (
+# One that is undoing its steps cannot be resolved until it pauses again.
+UNKNOWN = """c.status = 'outcome_unknown' AND c.undoing IS DISTINCT FROM 'under_way' AND NOT EXISTS (
     SELECT FROM calls child WHERE child.parent_id = c.id AND child.status = 'outcome_unknown' OFFSET 0)"""
 
 
