@@ -41,8 +41,8 @@ def pauses(monkeypatch):
         monotonic = staticmethod(lambda: sum(taken))
         time = staticmethod(lambda: 0)
 
-    for module in ("drivers", "api", "waiting"):
-        monkeypatch.setattr(f"skillyard.client.{module}.time", Clock)
+    for module in ("client.drivers", "client.api", "client.waiting", "retry_after"):
+        monkeypatch.setattr(f"skillyard.{module}.time", Clock)
     return taken
 
 

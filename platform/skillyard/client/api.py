@@ -5,8 +5,6 @@ import random
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any, Generic, TypeVar
 
 import httpx
@@ -15,6 +13,7 @@ from skillyard import errors
 from skillyard.client.drivers import Awaitable, Blocking
 from skillyard.client.encoding import encode_body
 from skillyard.client.events import EVENT_STREAM, OnProgress
+from skillyard.retry_after import seconds_to_wait
 
 Driver = TypeVar("Driver", bound=Blocking | Awaitable)
 
@@ -164,12 +163,7 @@ def _worth_retrying(response: httpx.Response) -> bool:
 
 
 def _retry_after(response: httpx.Response) -> float:
-    text = response.headers.get("retry-after", "")
-    with suppress(ValueError):
-        return max(0, float(text))
-    with suppress(ValueError):
-        return max(0, parsedate_to_datetime(text).timestamp() - time.time())
-    return 0
+    return max(0, seconds_to_wait(response.headers.get("retry-after")) or 0)
 
 
 def _trace_headers() -> dict[str, str]:

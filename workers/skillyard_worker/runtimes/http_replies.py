@@ -3,14 +3,13 @@
 import time
 from collections.abc import Collection
 from contextlib import closing
-from datetime import UTC
-from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
 import httpx
 
 from skillyard.errors import Retry, SkillError
 from skillyard.placeholders import Values
+from skillyard.retry_after import seconds_to_wait
 from skillyard_worker.runtimes import BadOutput, ToolFailed
 from skillyard_worker.runtimes.tools import quote
 
@@ -81,7 +80,7 @@ class Sender:
 
 def refusal(status: int, retry_after: str | None, message: str) -> Exception:
     """What a status other than 2xx means."""
-    after = _seconds(retry_after)
+    after = seconds_to_wait(retry_after)
     if status in (408, 429) or (after is not None and (400 <= status < 500 or status == 503)):
         return Retry(message, after=after)
     return SkillError(message) if 400 <= status < 500 else ToolFailed(message, after=after)
@@ -135,17 +134,3 @@ def _redirected(request: httpx.Request, response: httpx.Response, hosts: Collect
         f"The server redirected to {there.scheme}://{there.netloc.decode()}, which this skill may not reach."
     )
     raise SkillError(message)
-
-
-def _seconds(retry_after: str | None) -> float | None:
-    if retry_after is None:
-        return None
-    try:
-        return float(retry_after)
-    except ValueError:
-        pass
-    try:
-        moment = parsedate_to_datetime(retry_after)
-    except (ValueError, OverflowError):
-        return None
-    return max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time(), 0)
