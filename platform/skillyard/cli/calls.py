@@ -3,7 +3,6 @@
 import shlex
 import sys
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 from uuid import uuid4
 
@@ -11,6 +10,7 @@ import typer
 
 from skillyard.cli.json_input import read_arguments
 from skillyard.cli.options import AsJson, Home, print_json
+from skillyard.cli.server import connect
 from skillyard.cli.terminal import draw, visible
 from skillyard.errors import Forbidden, Invalid, NotFound
 
@@ -172,12 +172,6 @@ def show(call_id: CallId, as_json: AsJson = False, home: Home = None) -> None:
         print_json({"call": found, "attempts": attempts})
     else:
         draw(draw_call(found, attempts or []))
-
-
-def connect(home: Path | None) -> "Client":
-    from skillyard.client import Client
-
-    return Client(home=home, retry_seconds=10)
 
 
 def _find_tree(client: "Client", identifier: str) -> "Tree":

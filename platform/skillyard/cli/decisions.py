@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from skillyard.cli.calls import Arguments, CallId, connect
+from skillyard.cli.calls import Arguments, CallId
 from skillyard.cli.json_input import read_arguments, read_json
 from skillyard.cli.options import AsJson, Home, print_json
+from skillyard.cli.server import connect
 from skillyard.cli.terminal import one_line
 from skillyard.errors import Invalid
 

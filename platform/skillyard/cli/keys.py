@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from skillyard.cli.options import AsJson, Home, print_json
-from skillyard.cli.skill_drawings import print_table
-from skillyard.cli.terminal import one_line
+from skillyard.cli.server import connect
+from skillyard.cli.terminal import one_line, print_table
 
 if TYPE_CHECKING:
     from skillyard.keys import Keys
@@ -114,9 +114,7 @@ def _ask(
     if settings.database_url and not (settings.url and settings.api_key):
         return _in_database(settings.database_url, directly)
 
-    from skillyard.client import Client
-
-    with Client(home=home, retry_seconds=10) as client:
+    with connect(home) as client:
         return client.send(method, path, json=body)
 
 

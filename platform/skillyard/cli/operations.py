@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from skillyard.cli import server
 from skillyard.cli.options import AsJson, Home, print_json
-from skillyard.cli.skill_drawings import print_table
-from skillyard.cli.terminal import one_line
+from skillyard.cli.terminal import one_line, print_table
 from skillyard.errors import Invalid
 
 app = typer.Typer()
@@ -28,12 +28,11 @@ def stats(
     home: Home = None,
 ) -> None:
     """Show each version's calls, success and speed; each SLA; and each rollout's two versions."""
-    from skillyard.client import Client
 
     if not (window := _age("--since", since)):
         raise Invalid("--since must be more than 0.")
     query = {"window_seconds": window.total_seconds()} | ({"skill": skill} if skill else {})
-    with Client(home=home, retry_seconds=10) as client:
+    with server.connect(home) as client:
         report = client.send("GET", "/v1/stats", params=query)
     if as_json:
         print_json(report)

@@ -12,6 +12,7 @@ import typer
 from skillyard.cli import skill_drawings
 from skillyard.cli.advice import Strict, doubts
 from skillyard.cli.options import AsJson, Home, print_json
+from skillyard.cli.server import send_patiently
 from skillyard.cli.terminal import one_line
 from skillyard.cli.workflows import published_skills
 from skillyard.errors import Invalid, TooLarge
@@ -80,7 +81,7 @@ def publish(
         for build in builds
     ]
     try:
-        done = _send(home, "POST", "/v1/skills", json={"skills": uploads, "percent": percent})
+        done = send_patiently(home, "POST", "/v1/skills", json={"skills": uploads, "percent": percent})
     except Invalid:
         # The server gets no YAML, so only here can a workflow's problems be given their lines.
         if located := list(folders.problems(loaded, lambda: published_skills(home))):
@@ -104,7 +105,7 @@ def list_skills(
     home: Home = None,
 ) -> None:
     """List the skills that this key may call or, for a publisher, all of them."""
-    listed = _send(home, "GET", "/v1/skills", params={"session_id": session, "retired": retired})
+    listed = send_patiently(home, "GET", "/v1/skills", params={"session_id": session, "retired": retired})
     if as_json:
         print_json(listed)
     elif listed["skills"]:
@@ -116,7 +117,7 @@ def list_skills(
 @skills.command()
 def show(name: Name, session: SessionId = None, as_json: AsJson = False, home: Home = None) -> None:
     """Show a skill, and its versions."""
-    skill = _send(home, "GET", _path(name), params={"session_id": session})
+    skill = send_patiently(home, "GET", _path(name), params={"session_id": session})
     (print_json if as_json else skill_drawings.print_skill)(skill)
 
 
@@ -129,7 +130,7 @@ def graph(
     home: Home = None,
 ) -> None:
     """Draw which skills use which."""
-    found = _send(home, "GET", "/v1/graph", params={"skill": name, "session_id": session})
+    found = send_patiently(home, "GET", "/v1/graph", params={"skill": name, "session_id": session})
     if as_json:
         print_json(found)
         return
@@ -177,7 +178,7 @@ def rollback(name: Name, as_json: AsJson = False, home: Home = None) -> None:
 
 
 def _change(home: Path | None, name: str, action: str, as_json: bool, body: Any = None) -> None:
-    state = _send(home, "POST", f"{_path(name)}/{action}", json=body)
+    state = send_patiently(home, "POST", f"{_path(name)}/{action}", json=body)
     if as_json:
         print_json(state)
         return
@@ -194,10 +195,3 @@ def _path(name: str) -> str:
     if not name.strip(".") or "/" in name:
         raise Invalid(f"{name!r} is not a skill's name. See `skillyard skills list`.")
     return f"/v1/skills/{quote(name, safe='', errors='replace')}"
-
-
-def _send(home: Path | None, method: str, path: str, **options: Any) -> Any:
-    from skillyard.client import Client
-
-    with Client(home=home, retry_seconds=10, timeout=120) as client:
-        return client.send(method, path, **options)

@@ -12,6 +12,7 @@ from uuid import UUID
 import typer
 
 from skillyard.cli.options import AsJson, Home, print_json
+from skillyard.cli.server import send_patiently
 from skillyard.cli.terminal import one_line
 from skillyard.jsonvalues import shorten
 
@@ -34,7 +35,7 @@ def list_routes(
     limit: Annotated[int, typer.Option(min=1, max=_PAGE)] = 20, as_json: AsJson = False, home: Home = None
 ) -> None:
     """List recent searches, newest first."""
-    listed = _send(home, "GET", "/v1/routes", params={"limit": limit})
+    listed = send_patiently(home, "GET", "/v1/routes", params={"limit": limit})
     if as_json:
         print_json(listed)
         return
@@ -57,7 +58,7 @@ def report(
     home: Home = None,
 ) -> None:
     """Show skills offered but never chosen, queries that led to no call, and pairs that get confused."""
-    found = _send(home, "GET", "/v1/routes/report", params={"days": days, "limit": limit})
+    found = send_patiently(home, "GET", "/v1/routes/report", params={"days": days, "limit": limit})
     if as_json:
         print_json(found)
         return
@@ -93,7 +94,7 @@ def feedback(
 ) -> None:
     """Say whether a search led to the right skills."""
     body = {"correct": correct, "expected": expected, "comment": comment}
-    route = _send(home, "POST", f"/v1/routes/{route_id}/feedback", json=body)
+    route = send_patiently(home, "POST", f"/v1/routes/{route_id}/feedback", json=body)
     if as_json:
         print_json(route)
     else:
@@ -132,7 +133,7 @@ def export(
 
 def _confirmed(home: Path | None) -> Iterator[dict[str, Any]]:
     params: dict[str, Any] = {"confirmed": True, "limit": _PAGE}
-    while page := _send(home, "GET", "/v1/routes", params=params)["routes"]:
+    while page := send_patiently(home, "GET", "/v1/routes", params=params)["routes"]:
         yield from page
         params["before"] = page[-1]["id"]
 
@@ -152,10 +153,3 @@ def _json_line(value: Any) -> str:
 
 def _brief(query: str) -> str:
     return f'"{shorten(" ".join(query.split()), 80)}"'
-
-
-def _send(home: Path | None, method: str, path: str, **options: Any) -> Any:
-    from skillyard.client import Client
-
-    with Client(home=home, retry_seconds=10, timeout=120) as client:
-        return client.send(method, path, **options)

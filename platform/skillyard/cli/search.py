@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from skillyard.cli.options import AsJson, Home, print_json
+from skillyard.cli.server import connect
 from skillyard.cli.terminal import one_line
 from skillyard.errors import Invalid, SkillyardError
 from skillyard.jsonvalues import abridge, shorten, storable
@@ -115,9 +116,8 @@ def _searcher(folder: Path | None, home: Path | None) -> Iterator[Searcher]:
         with searching(manifests, settings) as search:
             yield Searcher(search, lambda: [one.name for one in manifests if one.exposure != "internal"])
         return
-    from skillyard.client import Client
 
-    with Client(home=home, retry_seconds=10, timeout=120) as client:
+    with connect(home, timeout=120) as client:
 
         def ask(query: str, limit: int, category: str | None) -> dict[str, Any]:
             body = {"query": abridge(storable(query)), "limit": limit, "category": category, "wait": 5}

@@ -4,20 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from skillyard.cli.terminal import draw, one_line
+from skillyard.cli.terminal import one_line, print_table
 from skillyard.jsonvalues import dumps, shorten
 
 Document = dict[str, Any]
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(*headings, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(one_line(cell)) for cell in row))
-    draw(table)
 
 
 def print_skills(skills: Iterable[Document]) -> None:

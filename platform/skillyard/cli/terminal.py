@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -31,3 +32,13 @@ def draw(renderable: "RenderableType") -> None:
     from rich.console import Console
 
     Console(markup=False, emoji=False, highlight=False, width=_UNWRAPPED).print(renderable)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(one_line(cell)) for cell in row))
+    draw(table)

@@ -8,8 +8,8 @@ import typer
 
 from skillyard.cli.json_input import read_arguments, read_json
 from skillyard.cli.options import AsJson, Home, print_json
-from skillyard.cli.skill_drawings import print_table
-from skillyard.cli.terminal import one_line, visible
+from skillyard.cli.server import connect
+from skillyard.cli.terminal import one_line, print_table, visible
 from skillyard.errors import Conflict, Invalid, NotFound, SkillyardError
 from skillyard.jsonvalues import dumps, shorten
 
@@ -197,9 +197,8 @@ def _path(home: Path | None, which: str) -> str:
 
 
 def _send(home: Path | None, method: str, path: str, body: Any = None) -> Any:
-    from skillyard.client import Client
 
-    with Client(home=home, retry_seconds=10) as client:
+    with connect(home) as client:
         return client.send(method, path, json=body)
 
 
