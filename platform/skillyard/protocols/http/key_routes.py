@@ -3,28 +3,25 @@
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from skillyard.keys import prefix_of
 from skillyard.protocols.http.access import Caller, Services, documents, read_body
+from skillyard.protocols.http.bodies import Strict
 
 router = APIRouter(prefix="/v1/keys", tags=["keys"])
 
 MAX_BODY_BYTES = 256 * 1024
 
 
-class NewKey(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class NewKey(Strict):
     name: str = Field(description="The caller. Keys with one name see the same calls.")
     roles: list[str] = Field(default=["call"])
     actions: list[str] | None = Field(None, description="Globs. Leave it out to grant every action.")
     secrets: list[str] = Field(default=[], description="Globs of the secrets that its drafts may use.")
 
 
-class Revocation(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Revocation(Strict):
     key: str = Field(description="A key's id or prefix, or a caller's name for all its keys.")
 
 

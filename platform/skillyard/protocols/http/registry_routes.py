@@ -7,11 +7,12 @@ from typing import Annotated, Any
 from uuid import UUID
 
 from fastapi import APIRouter, Depends, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from skillyard.errors import Invalid
 from skillyard.jsonvalues import dumps, shorten
 from skillyard.protocols.http.access import Caller, Services, documents, read_body
+from skillyard.protocols.http.bodies import Strict
 from skillyard.registry import graph, releases
 from skillyard.registry.bundle import Build
 from skillyard.registry.catalog import Pin
@@ -25,24 +26,18 @@ router = APIRouter(prefix="/v1", tags=["registry"])
 Percent = Annotated[int, Field(strict=True, ge=0, le=100, description="The share of new sessions.")]
 
 
-class Upload(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Upload(Strict):
     manifest: dict[str, Any]
     bundle: str = Field(description="The skill's files as a zip without compression, in base64.")
     lock: str | None = Field(None, max_length=1_000_000, description="Its requirements, pinned.")
 
 
-class Publication(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Publication(Strict):
     skills: list[Upload]
     percent: Percent | None = None
 
 
-class Rollout(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Rollout(Strict):
     version: str
     percent: Percent
 
