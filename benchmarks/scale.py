@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from typing import Annotated
 
 import psutil
+import psycopg
 import typer
 
 from benchmarks import history
@@ -107,7 +108,43 @@ def asking(place: Place) -> str:
         return f"{len(_processes(cluster)) - before} runners, {slots['busy']} slots; of a core: {shares}"
 
 
-ROWS = {row.__name__: row for row in (waiting, first_call, full, steady, asking)}
+def cost(place: Place) -> str:
+    """What one call costs, with 32 in flight."""
+    calls, postgres = 10_000, place.servers.postgres
+    with psycopg.connect(postgres.url(), autocommit=True) as connection:
+        connection.execute("ALTER SYSTEM SET shared_preload_libraries = 'pg_stat_statements'")
+    postgres.restart()
+    with stack(place) as cluster, ThreadPoolExecutor(IN_FLIGHT) as threads:
+        client = cluster.client()
+        cluster.sql("CREATE EXTENSION pg_stat_statements SCHEMA public")
+        parts = {part.name.partition("-")[0]: part.pid for part in cluster.parts}
+        parts |= {"Postgres": postgres.pid, "Valkey": place.servers.valkey.pid}
+
+        def totals() -> dict[str, float]:
+            [stored] = cluster.sql("""
+                SELECT sum(calls)::float AS statements, (pg_current_wal_lsn() - '0/0')::float AS "bytes of WAL",
+                    pg_database_size(current_database())::float AS "bytes stored" FROM public.pg_stat_statements""")
+            used = {f"ms in {name}": _cpu(psutil.Process(pid)) for name, pid in parts.items()}
+            runners = sum(map(_cpu, psutil.Process(parts["worker"]).children(recursive=True)))
+            used["ms in Postgres"] += sum(map(_cpu, psutil.Process(postgres.pid).children()))
+            return (
+                stored
+                | used
+                | {"ms in runners and watchdog": runners, "ms in the client": _cpu(psutil.Process())}
+            )
+
+        list(threads.map(lambda n: client.call("noop", n=n), range(1000)))
+        before = totals()
+        list(threads.map(lambda n: client.call("noop", n=n), range(calls)))
+        each = ", ".join(f"{(total - before[name]) / calls:,.2f} {name}" for name, total in totals().items())
+        hot = cluster.sql(
+            "SELECT mean_exec_time AS ms, query FROM public.pg_stat_statements WHERE calls >= %s AND toplevel",
+            [calls],
+        )
+    return "\n  ".join([each, *(f"{row['ms']:.3f} ms: {' '.join(row['query'].split())[:60]}" for row in hot)])
+
+
+ROWS = {row.__name__: row for row in (cost, waiting, first_call, full, steady, asking)}
 
 
 def main(rows: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(ROWS)}.")] = None) -> None:
@@ -140,6 +177,10 @@ def _of(process: psutil.Process, measure: Callable[[psutil.Process], int]) -> in
     with suppress(psutil.NoSuchProcess):
         return measure(process)
     return 0
+
+
+def _cpu(process: psutil.Process) -> float:
+    return _of(process, lambda p: round(sum(p.cpu_times()[:2]) * 1000))
 
 
 def _milliseconds(action: Callable[[], object]) -> float:

@@ -10,7 +10,10 @@ MANUAL = Path(__file__).parents[2] / "docs" / "testing.md"
 
 def run_pytest(project):
     done = subprocess.run(
-        [sys.executable, "-m", "pytest"], cwd=project, capture_output=True, encoding="utf-8"
+        [sys.executable, "-m", "pytest", "-p", "no:langsmith_plugin"],
+        cwd=project,
+        capture_output=True,
+        encoding="utf-8",
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

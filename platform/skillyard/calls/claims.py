@@ -49,14 +49,13 @@ class Claims:
     async def conclude(self, claim: Claim, verdict: Outcome | TryAgain, attempt: AttemptEnd) -> Call:
         """Record the attempt's end, and give the call as it then stands. Safe to repeat."""
         call = claim.call
-        # Most calls succeed with no policy to tell, and one statement does it all.
+        is_plain = not (claim.has_policies or call.cache_key)
         if (
-            isinstance(verdict, Outcome)
-            and not (verdict.error or claim.has_policies or call.cache_key)
-            and (ended := await transitions.end(self._engine.express, call, verdict, attempt))
+            is_plain
+            and isinstance(verdict, Outcome)
+            and (ended := await self._succeed(call, verdict, attempt))
         ):
-            announce_end(self._engine, ended)
-            return ended.call
+            return ended
         async with editing(self._engine, call) as edit:
             if edit.call.claims == call.claims and edit.call.status == Status.RUNNING:
                 latest = await edit.conclude(verdict, attempt)
@@ -72,6 +71,19 @@ class Claims:
             self._engine.broker.publish(call)
         await self._return_permit(claim)
         return call
+
+    async def _succeed(self, call: Call, outcome: Outcome, attempt: AttemptEnd) -> Call | None:
+        """Most calls succeed with no policy to tell, and one statement does it all."""
+        engine = self._engine
+        # A child whose parent waits here wakes no other process. Anyone else who watches it polls.
+        notify = not engine.watchers.is_watched(call.id)
+        if outcome.error or not (
+            ended := await transitions.end(engine.express, call, outcome, attempt, notify=notify)
+        ):
+            return None
+        engine.watchers.wake(call.id)
+        announce_end(engine, ended)
+        return ended.call
 
     async def _take_under_policies(self, call: Call) -> Claim | None:
         skill = await self._skill_of(call)

@@ -80,7 +80,13 @@ class Submission:
 
     @property
     def identity(self) -> list[Any]:
-        return [self.skill, self.version, self.arguments if self.text else self.problem, self.step, self.undoes]
+        return [
+            self.skill,
+            self.version,
+            self.arguments if self.text else self.problem,
+            self.step,
+            self.undoes,
+        ]
 
 
 def encode_arguments(arguments: Any, settings: Settings) -> str:

@@ -335,7 +335,7 @@ _END_AND_WAKE = f"""
         RETURNING p.status, p.lane
     )
     SELECT finished_at, undoing, (SELECT lane FROM woken WHERE status = 'queued') AS parent_lane
-    FROM changed, pg_notify(%(channel)s, id::text)"""
+    FROM changed LEFT JOIN LATERAL (SELECT pg_notify(%(channel)s, id::text) WHERE %(notify)s) notice ON true"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -345,7 +345,13 @@ class Ended:
 
 
 async def end(
-    queries: Queries, call: Call, outcome: Outcome, attempt: AttemptEnd | None, *, wake_parent: bool = True
+    queries: Queries,
+    call: Call,
+    outcome: Outcome,
+    attempt: AttemptEnd | None,
+    *,
+    wake_parent: bool = True,
+    notify: bool = True,
 ) -> Ended | None:
     """End a call that still stands as `call` has it, and has no open child and no undo to see to."""
     by_its_worker = attempt is not None and attempt.runner_stopped
@@ -356,6 +362,7 @@ async def end(
         "was": call.status,
         "stale": outcome.stale,
         "parent_id": call.parent_id,
+        "notify": notify,
         "brief_result": brief_result(outcome),
         "runner_stopped": by_its_worker,
         "channel": ROOTS_ENDED if by_its_worker and not call.ancestors else CHANGES,

@@ -85,6 +85,13 @@ class Watchers:
         times = {name: moment and datetime.fromisoformat(moment) for name, moment in times.items()}
         return replace(call, status=Status.SUCCEEDED, result=result, attempts=attempts, **times)
 
+    def is_watched(self, call_id: UUID) -> bool:
+        return str(call_id) in self._listeners
+
+    def wake(self, call_id: UUID | str) -> None:
+        for on_news in self._listeners.get(str(call_id), ()):
+            on_news()
+
     def wake_all(self) -> None:
         for listeners in self._listeners.values():
             for on_news in listeners:
@@ -113,8 +120,7 @@ class Watchers:
             while notice := connection.pgconn.notifies():
                 payload = notice.extra.decode()
                 self._recent_news[payload[:_ID_LENGTH]] = payload[_ID_LENGTH:]
-                for on_news in self._listeners.get(payload[:_ID_LENGTH], ()):
-                    on_news()
+                self.wake(payload[:_ID_LENGTH])
 
         loop.add_reader(socket, read)
         try:

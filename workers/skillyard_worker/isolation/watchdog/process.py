@@ -16,6 +16,9 @@ from skillyard_worker.isolation import kernel
 from skillyard_worker.isolation.folders import remove_tree
 from skillyard_worker.isolation.watchdog.wards import Wards, kill_descendants
 
+# Every call sets and lifts its limits. Reading those orders in batches saves two wake-ups a call.
+_NAP_SECONDS = 0.01
+
 
 def main() -> None:
     """Runs as two processes, so that whichever is killed, the other is left to kill every runner."""
@@ -49,6 +52,7 @@ class _Watch:
         self._unread, self._unsent = b"", bytearray()
         self._descriptors: deque[int] = deque()
         self._wards = Wards()
+        self._heard: set[str] = set()
 
     def serve(self, keeper_gone: int) -> None:
         poll = select.poll()
@@ -66,6 +70,9 @@ class _Watch:
             if self._unsent:
                 with suppress(BlockingIOError):
                     del self._unsent[: self._events.send(self._unsent)]
+            elif self._heard == {"limit"}:
+                time.sleep(max(0, min(_NAP_SECONDS, self._wards.due() - now)))
+            self._heard.clear()
 
     def _take_orders(self) -> None:
         while True:
@@ -83,6 +90,7 @@ class _Watch:
                 self._obey(*json.loads(line))
 
     def _obey(self, order: str, number: int, *details: Any) -> None:
+        self._heard.add(order)
         if order == "spawn":
             self._spawn(number, *details)
         elif order == "adopt":
