@@ -138,8 +138,8 @@ def cost(place: Place) -> str:
         list(threads.map(lambda n: client.call("noop", n=n), range(calls)))
         each = ", ".join(f"{(total - before[name]) / calls:,.2f} {name}" for name, total in totals().items())
         hot = cluster.sql(
-            "SELECT mean_exec_time AS ms, query FROM public.pg_stat_statements WHERE calls >= %s AND toplevel",
-            [calls],
+            "SELECT mean_exec_time AS ms, query FROM public.pg_stat_statements WHERE calls >= %s",
+            [calls // 4],
         )
     return "\n  ".join([each, *(f"{row['ms']:.3f} ms: {' '.join(row['query'].split())[:60]}" for row in hot)])
 

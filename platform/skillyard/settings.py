@@ -28,7 +28,7 @@ class Settings(BaseSettings):
     trace_url: str | None = Field(None, pattern=r"^https?://\S*\{trace_id\}\S*$")
 
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    database_connections: PositiveInt = 10
+    database_connections: PositiveInt = 8
 
     max_arguments_bytes: PositiveInt = MIB
     max_result_bytes: PositiveInt = 16 * MIB
