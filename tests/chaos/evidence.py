@@ -14,7 +14,7 @@ from support.processes import survivors
 # Celery logs its reconnections at the level of errors, so only the platform's own events are looked for.
 _ALARMS = (
     "delivery_failed",
-    "reconciler_step_failed",
+    "chore_failed",
     "supervisor_failed",
     "Task exception was never retrieved",
     "Exception in ASGI application",

@@ -168,7 +168,7 @@ def test_refused_messages_outlive_their_orchestrators_and_arrive_in_order(pair, 
     assert settled(pair, receiver, "outage") == ["sla.firing", "sla.recovered"]
     assert {one["id"] for one in receiver.refused if one["data"]["subject"] == "outage"} == {firing["id"]}
     logs = "".join(orchestrator.log() for orchestrator in pair.orchestrators)
-    assert "webhook_failed" in logs and "in-the-url" not in logs and "upkeep_failed" not in logs
+    assert "webhook_failed" in logs and "in-the-url" not in logs and "chore_failed" not in logs
 
 
 def test_a_message_is_given_up_after_three_days(make_cluster, receiver):

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 import structlog
@@ -12,7 +11,8 @@ from skillyard.calls.claims import refuse_if_overtaken
 from skillyard.calls.edits import editing
 from skillyard.calls.policies import approval, cache, effects, limits
 from skillyard.calls.records import AttemptEnd, Call, Error, Status
-from skillyard.errors import Code, Rejection, Unavailable
+from skillyard.errors import Code, Rejection
+from skillyard.store.chores import failure_logged, repeat
 
 if TYPE_CHECKING:
     from skillyard.calls.engine import Engine
@@ -32,15 +32,16 @@ class Reconciler:
         self._leases_trusted_at = 0.0
 
     async def run(self) -> None:
-        await asyncio.gather(
-            _every(0.1, self.publish_due),
-            _every(0.25, self.advance_undos),
-            _every(0.5, self.expire_leases),
-            _every(0.5, self.end_overtaken),
-            _every(1, self.release_held),
-            _every(1, self.republish_lost),
-            _every(60, self.tidy),
-        )
+        seconds_apart = {
+            self.publish_due: 0.1,
+            self.advance_undos: 0.25,
+            self.expire_leases: 0.5,
+            self.end_overtaken: 0.5,
+            self.release_held: 1,
+            self.republish_lost: 1,
+            self.tidy: 60,
+        }
+        await asyncio.gather(*(repeat(step.__name__, pause, step) for step, pause in seconds_apart.items()))
 
     async def publish_due(self) -> None:
         self._publish(
@@ -55,7 +56,8 @@ class Reconciler:
             undoing = 'under_way'
             AND NOT EXISTS (SELECT FROM calls WHERE parent_id = c.id AND finished_at IS NULL) LIMIT {BATCH}"""
         for call in await lookups.where(self._database, condition):
-            await unwinding.advance(self._engine, call)
+            with failure_logged("advance_undos", call_id=str(call.id)):
+                await unwinding.advance(self._engine, call)
 
     async def expire_leases(self) -> None:
         """After an outage no worker could renew, so all get one lease's time to come back."""
@@ -69,7 +71,8 @@ class Reconciler:
             self._leases_trusted_at = now + lease
         # Children first, so that a parent that ends with them can say what became of each.
         for call in sorted(expired, key=lambda call: -call.depth) if now >= self._leases_trusted_at else ():
-            await self._expire_lease(call)
+            with failure_logged("expire_leases", call_id=str(call.id)):
+                await self._expire_lease(call)
         self._database_seen_at = time.monotonic()
 
     async def end_overtaken(self) -> None:
@@ -85,7 +88,8 @@ class Reconciler:
                   AND skill = ANY(ARRAY(SELECT name FROM skills WHERE disabled))
                 LIMIT {BATCH})"""
         for call in await lookups.where(self._database, condition):
-            await self._end_if_overtaken(call)
+            with failure_logged("end_overtaken", call_id=str(call.id)):
+                await self._end_if_overtaken(call)
 
     async def release_held(self) -> None:
         """A worker passes on its own permit. This passes on those of calls that ended without their worker."""
@@ -149,15 +153,3 @@ class Reconciler:
     def _publish(self, calls: list[Call]) -> None:
         for call in sorted(calls, key=lambda call: call.id):
             self._engine.broker.publish(call)
-
-
-async def _every(seconds: float, step: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        try:
-            await step()
-        except Unavailable:
-            pass
-        except Exception:
-            log.exception("reconciler_step_failed", step=step.__name__)
-            await asyncio.sleep(1)
-        await asyncio.sleep(seconds)

@@ -9,10 +9,10 @@ import structlog
 
 from skillyard.alerts.lookout import Lookout
 from skillyard.alerts.webhook import Webhook
-from skillyard.errors import Unavailable
 from skillyard.operations.pruning import prune
 from skillyard.settings import Settings
 from skillyard.statistics import rollup
+from skillyard.store.chores import repeat
 from skillyard.store.database import Database
 
 ROLL_UP_SECONDS = 2
@@ -36,21 +36,10 @@ class Upkeep:
             self.chores["retention"] = (RETENTION_SECONDS, partial(_apply_retention, database, age))
 
     async def run(self) -> None:
-        await asyncio.gather(*(_repeat(name, *chore) for name, chore in self.chores.items()))
+        await asyncio.gather(*(repeat(name, *chore) for name, chore in self.chores.items()))
 
 
 async def _apply_retention(database: Database, age: timedelta) -> None:
     deleted = await prune(database, age)
     if any(deleted.values()):
         log.info("pruned", **deleted)
-
-
-async def _repeat(name: str, seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        try:
-            await chore()
-        except Unavailable:
-            pass
-        except Exception:
-            log.exception("upkeep_failed", chore=name)
-        await asyncio.sleep(seconds)
