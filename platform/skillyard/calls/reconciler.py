@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import structlog
@@ -30,18 +32,39 @@ class Reconciler:
         self._database = engine.database
         self._database_seen_at = time.monotonic()
         self._leases_trusted_at = 0.0
+        self._is_busy = asyncio.Event()
 
     async def run(self) -> None:
-        seconds_apart = {
+        while_busy = {
             self.publish_due: 0.1,
             self.advance_undos: 0.25,
             self.expire_leases: 0.5,
-            self.end_overtaken: 0.5,
             self.release_held: 1,
             self.republish_lost: 1,
-            self.tidy: 60,
         }
-        await asyncio.gather(*(repeat(step.__name__, pause, step) for step, pause in seconds_apart.items()))
+        always = {self.look_for_work: 0.25, self.end_overtaken: 0.5, self.tidy: 60}
+        await asyncio.gather(
+            *(
+                repeat(step.__name__, pause, partial(self._when_busy, step))
+                for step, pause in while_busy.items()
+            ),
+            *(repeat(step.__name__, pause, step) for step, pause in always.items()),
+        )
+
+    async def look_for_work(self) -> None:
+        """While nothing is queued, running or being undone, this one query stands in for most steps."""
+        [row] = await self._database.fetch("""
+            SELECT EXISTS (SELECT FROM calls WHERE status IN ('queued', 'running') AND finished_at IS NULL)
+                OR EXISTS (SELECT FROM calls WHERE undoing = 'under_way') AS is_busy""")
+        if row["is_busy"]:
+            self._is_busy.set()
+        else:
+            self._is_busy.clear()
+            self._database_seen_at = time.monotonic()
+
+    async def _when_busy(self, step: Callable[[], Awaitable[None]]) -> None:
+        await self._is_busy.wait()
+        await step()
 
     async def publish_due(self) -> None:
         self._publish(
