@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from skillyard.testing.cluster import Cluster, Servers
+from support.calls import Ledger, Skills
 
 
 @pytest.fixture(scope="session")
@@ -42,6 +43,21 @@ def cluster(servers, tmp_path_factory):
             starts = [cluster.start_orchestrator, cluster.start_worker, cluster.start_worker]
             list(threads.map(lambda start: start(), starts))
         yield cluster
+
+
+@pytest.fixture
+def skills(cluster, tmp_path):
+    return Skills(cluster, tmp_path)
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(tmp_path / "ledger")
+
+
+@pytest.fixture
+def http(cluster):
+    return cluster.http()
 
 
 @pytest.hookimpl(wrapper=True)

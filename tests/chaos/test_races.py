@@ -6,10 +6,11 @@ from contextlib import AsyncExitStack
 from chaos.bare_engine import BareEngine
 from skillyard.calls import lookups, transitions
 from skillyard.calls.admission import Parent
-from skillyard.calls.records import AttemptEnd, Outcome, Status
+from skillyard.calls.records import AttemptEnd, Outcome
 from skillyard.calls.requests import Scope
 from skillyard.calls.secrets import Scrubber
 from skillyard.calls.submissions import Submission
+from skillyard.statuses import Status
 
 BLOCKED = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
 

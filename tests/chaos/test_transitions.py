@@ -18,11 +18,12 @@ from skillyard.calls.admission import Parent
 from skillyard.calls.claims import Claim
 from skillyard.calls.policies import effects
 from skillyard.calls.reconciler import Reconciler
-from skillyard.calls.records import AttemptEnd, Error, Outcome, Status
+from skillyard.calls.records import AttemptEnd, Error, Outcome
 from skillyard.calls.requests import Scope
 from skillyard.calls.secrets import Scrubber
 from skillyard.calls.submissions import Submission
 from skillyard.errors import Code, Conflict
+from skillyard.statuses import Status
 
 BUDGET = 8
 FAULTS = {

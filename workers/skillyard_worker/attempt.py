@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from skillyard.calls import lookups, transitions
 from skillyard.calls.claims import Claim
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call
 from skillyard.calls.secrets import Scrubber, Sealed
 from skillyard.errors import Code
+from skillyard.statuses import Status
 from skillyard.store.database import until_available
 from skillyard_worker import verdicts
 from skillyard_worker.children import Children

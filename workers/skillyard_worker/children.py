@@ -9,11 +9,12 @@ from uuid import UUID
 
 from skillyard.calls import lookups
 from skillyard.calls.admission import Parent
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call
 from skillyard.calls.requests import Request
 from skillyard.calls.submissions import Submission
 from skillyard.errors import Forbidden, Rejection
 from skillyard.keys import Key
+from skillyard.statuses import Status
 from skillyard.store.database import until_available
 from skillyard_worker.waiting import Waiting
 

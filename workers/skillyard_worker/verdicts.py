@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from skillyard.calls.policies import effects
 from skillyard.calls.policies.effects import Fault, TryAgain
-from skillyard.calls.records import AttemptEnd, Error, Outcome, Status
+from skillyard.calls.records import AttemptEnd, Error, Outcome
 from skillyard.content import described_part
 from skillyard.errors import Code
 from skillyard.jsonvalues import storable
+from skillyard.statuses import Status
 from skillyard_worker.isolation.jobs import LoadFailed, Report
 
 if TYPE_CHECKING:

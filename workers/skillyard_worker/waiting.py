@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from uuid import UUID
 
 from skillyard.calls import lookups
-from skillyard.calls.records import Call, Status, Undoing
+from skillyard.calls.records import Call, Undoing
+from skillyard.statuses import Status
 from skillyard.store.database import until_available
 
 if TYPE_CHECKING:

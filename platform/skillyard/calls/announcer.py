@@ -3,8 +3,9 @@
 import structlog
 
 from skillyard.calls.broker import Broker
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call
 from skillyard.errors import Code
+from skillyard.statuses import Status
 from skillyard.telemetry.logs import shape
 from skillyard.telemetry.traces import Traces, trace_id_of
 

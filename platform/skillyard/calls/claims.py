@@ -10,9 +10,10 @@ from skillyard.calls import lookups, transitions
 from skillyard.calls.edits import Edit, announce_end, editing
 from skillyard.calls.policies import breaker, limits
 from skillyard.calls.policies.effects import TryAgain
-from skillyard.calls.records import AttemptEnd, Call, Error, Outcome, Status
+from skillyard.calls.records import AttemptEnd, Call, Error, Outcome
 from skillyard.errors import Code, Rejection
 from skillyard.registry.catalog import SkillVersion
+from skillyard.statuses import Status
 from skillyard.store.database import Queries, until_available
 
 if TYPE_CHECKING:

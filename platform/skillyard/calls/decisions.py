@@ -8,7 +8,7 @@ from uuid import UUID
 from skillyard.calls import arguments, lookups, transitions, undos, unwinding
 from skillyard.calls.edits import Edit, editing
 from skillyard.calls.policies import approval
-from skillyard.calls.records import Call, Error, Outcome, Status, Undoing
+from skillyard.calls.records import Call, Error, Outcome, Undoing
 from skillyard.calls.secrets import Scrubber, Sealed
 from skillyard.calls.submissions import Submission, encode_arguments
 from skillyard.calls.unmasking import unmask
@@ -16,6 +16,7 @@ from skillyard.errors import Code, Conflict, Forbidden, Invalid, Rejection
 from skillyard.jsonvalues import encode, storable
 from skillyard.keys import Key
 from skillyard.registry.catalog import SkillVersion
+from skillyard.statuses import Status
 from skillyard.store.audit import audit
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from skillyard.calls import transitions, undos
 from skillyard.calls.policies import approval, breaker, cache, effects, limits
 from skillyard.calls.policies.effects import TryAgain
-from skillyard.calls.records import AttemptEnd, Call, Error, Outcome, Status, Undoing
+from skillyard.calls.records import AttemptEnd, Call, Error, Outcome, Undoing
 from skillyard.errors import Code
+from skillyard.statuses import Status
 from skillyard.store.database import Transaction
 
 if TYPE_CHECKING:

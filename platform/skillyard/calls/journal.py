@@ -6,8 +6,9 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from skillyard.calls import transitions
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call
 from skillyard.errors import Conflict
+from skillyard.statuses import Status
 from skillyard.store.database import Database, Queries, Transaction
 
 

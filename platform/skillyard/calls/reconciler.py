@@ -12,8 +12,9 @@ from skillyard.calls import lookups, transitions, unwinding
 from skillyard.calls.claims import refuse_if_overtaken
 from skillyard.calls.edits import editing
 from skillyard.calls.policies import approval, cache, effects, limits
-from skillyard.calls.records import AttemptEnd, Call, Error, Status
+from skillyard.calls.records import AttemptEnd, Call, Error
 from skillyard.errors import Code, Rejection
+from skillyard.statuses import Status
 from skillyard.store.chores import failure_logged, repeat
 
 if TYPE_CHECKING:

@@ -11,22 +11,10 @@ from uuid import UUID
 
 from skillyard.errors import Code, Rejection
 from skillyard.jsonvalues import dumps, shorten, storable
+from skillyard.statuses import Status
 from skillyard.store.database import Row
 
 MAX_MESSAGE_LENGTH = 4000
-
-
-class Status(StrEnum):
-    QUEUED = "queued"
-    RUNNING = "running"
-    WAITING = "waiting"
-    AWAITING_APPROVAL = "awaiting_approval"
-
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"
-    REJECTED = "rejected"
-    CANCELLED = "cancelled"
-    OUTCOME_UNKNOWN = "outcome_unknown"
 
 
 class Undoing(StrEnum):

@@ -10,8 +10,9 @@ from uuid import UUID
 
 from skillyard.calls import lookups
 from skillyard.calls.edits import editing
-from skillyard.calls.records import Error, Status, new_id
+from skillyard.calls.records import Error, new_id
 from skillyard.errors import Code
+from skillyard.statuses import Status
 from skillyard.store.database import Queries
 
 if TYPE_CHECKING:

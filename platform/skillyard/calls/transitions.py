@@ -24,9 +24,10 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
-from skillyard.calls.records import COLUMNS, AttemptEnd, Call, Outcome, Status, Undoing
+from skillyard.calls.records import COLUMNS, AttemptEnd, Call, Outcome, Undoing
 from skillyard.calls.requests import Request
 from skillyard.calls.watchers import CHANGES, ROOTS_ENDED, SUCCESS_NOTICE, brief_result
+from skillyard.statuses import Status
 from skillyard.store.database import Queries, Row, Transaction
 
 _OPEN_REQUEST = """

@@ -11,11 +11,12 @@ from skillyard.calls import lookups, undos
 from skillyard.calls.admission import Parent
 from skillyard.calls.edits import Edit, editing
 from skillyard.calls.policies import effects
-from skillyard.calls.records import Call, Outcome, Status, Undoing
+from skillyard.calls.records import Call, Outcome, Undoing
 from skillyard.calls.requests import DEFAULT_DEADLINE_SECONDS
 from skillyard.calls.secrets import Scrubber
 from skillyard.calls.submissions import Submission
 from skillyard.keys import Key
+from skillyard.statuses import Status
 
 if TYPE_CHECKING:
     from skillyard.calls.engine import Engine

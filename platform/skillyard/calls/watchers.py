@@ -13,7 +13,8 @@ from uuid import UUID
 import psycopg
 from cachetools import FIFOCache
 
-from skillyard.calls.records import Call, Outcome, Status
+from skillyard.calls.records import Call, Outcome
+from skillyard.statuses import Status
 from skillyard.store.database import Database
 
 # Most news is of root calls that ended on their worker, which no other worker needs to hear.

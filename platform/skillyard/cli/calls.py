@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 from uuid import uuid4
 
@@ -13,6 +12,7 @@ from skillyard.cli.options import AsJson, Home, print_json
 from skillyard.cli.server import connect
 from skillyard.cli.terminal import draw, visible
 from skillyard.errors import Forbidden, Invalid, NotFound
+from skillyard.statuses import Status
 
 if TYPE_CHECKING:
     from skillyard.client import Call, Client, Tree
@@ -22,18 +22,6 @@ EXIT_NOT_ENDED = 3
 EXIT_INTERRUPTED = 130
 
 app = typer.Typer()
-
-
-class Status(StrEnum):
-    QUEUED = "queued"
-    RUNNING = "running"
-    WAITING = "waiting"
-    AWAITING_APPROVAL = "awaiting_approval"
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"
-    REJECTED = "rejected"
-    CANCELLED = "cancelled"
-    OUTCOME_UNKNOWN = "outcome_unknown"
 
 
 CallId = Annotated[str, typer.Argument(metavar="ID", help="A call's id.")]

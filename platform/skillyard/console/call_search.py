@@ -8,10 +8,11 @@ from uuid import UUID
 from pydantic import BaseModel
 
 from skillyard.calls import lookups
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call
 from skillyard.errors import Code
 from skillyard.keys import Key
 from skillyard.protocols.http.bodies import Label
+from skillyard.statuses import Status
 from skillyard.store.database import Database
 
 MOST_EXAMINED = 5000

@@ -5,8 +5,9 @@ from dataclasses import replace
 from skillyard.calls import transitions, undos
 from skillyard.calls.admission.case import Case
 from skillyard.calls.policies import approval
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call
 from skillyard.errors import Code, Rejection
+from skillyard.statuses import Status
 
 
 class _NotCharged(Exception):

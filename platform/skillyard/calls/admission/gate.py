@@ -11,11 +11,12 @@ from skillyard.calls.admission.case import Case, Parent, open_case
 from skillyard.calls.admission.rejections import Rejections
 from skillyard.calls.policies import approval, cache, repeats
 from skillyard.calls.policies.backlog import Backlog, lane_of_child
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call
 from skillyard.calls.requests import Request
 from skillyard.calls.submissions import Submission
 from skillyard.errors import Code, Rejection
 from skillyard.keys import Key
+from skillyard.statuses import Status
 
 if TYPE_CHECKING:
     from skillyard.calls.engine import Engine

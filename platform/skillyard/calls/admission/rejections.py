@@ -7,8 +7,9 @@ from cachetools import TTLCache
 from skillyard.calls import arguments, permissions, transitions
 from skillyard.calls.admission.case import Case
 from skillyard.calls.policies import repeats
-from skillyard.calls.records import Call, Error, Status
+from skillyard.calls.records import Call, Error
 from skillyard.errors import Code, Rejection
+from skillyard.statuses import Status
 
 _BEFORE_THE_LOOP_GUARD = {Code.UNKNOWN_SKILL, Code.SKILL_DISABLED, Code.FORBIDDEN, Code.INVALID_ARGUMENTS}
 

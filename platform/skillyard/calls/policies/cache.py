@@ -2,11 +2,12 @@
 
 import hashlib
 
-from skillyard.calls.records import Call, Outcome, Status
+from skillyard.calls.records import Call, Outcome
 from skillyard.errors import Code
 from skillyard.jsonvalues import dumps
 from skillyard.registry.catalog import Resolved
 from skillyard.registry.manifest import Cache
+from skillyard.statuses import Status
 from skillyard.store.database import Queries
 
 # Not a skill's own refusal, a denial or a cancellation: an old answer would hide those.

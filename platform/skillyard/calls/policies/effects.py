@@ -3,9 +3,10 @@
 import random
 from dataclasses import dataclass, replace
 
-from skillyard.calls.records import Call, Error, Outcome, Status
+from skillyard.calls.records import Call, Error, Outcome
 from skillyard.errors import Code
 from skillyard.registry.manifest import RetryPolicy
+from skillyard.statuses import Status
 
 MAX_BACKOFF_SECONDS = 300
 

@@ -11,13 +11,13 @@ from fastapi.responses import RedirectResponse
 from pydantic import ValidationError
 
 from skillyard.calls import lookups
-from skillyard.calls.records import Status
 from skillyard.console import call_search, outside
 from skillyard.console.call_search import Filters, Found
 from skillyard.console.formats import call_url, url
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Code, Invalid, NotFound
 from skillyard.protocols.http.access import describe
+from skillyard.statuses import Status
 
 PAGE = 50
 

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 from pydantic import ValidationError
 
 from skillyard.calls import lookups
-from skillyard.calls.records import Call, Status, Undoing
+from skillyard.calls.records import Call, Undoing
 from skillyard.console import characters, json_display, waiting
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Conflict, Invalid
@@ -16,6 +16,7 @@ from skillyard.jsonvalues import dumps
 from skillyard.protocols.http.access import describe
 from skillyard.protocols.http.app import status_of
 from skillyard.protocols.http.bodies import Denial
+from skillyard.statuses import Status
 
 LISTED = 50
 

@@ -7,11 +7,12 @@ from uuid import UUID
 from fastapi import APIRouter, Response
 
 from skillyard.calls import lookups
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call
 from skillyard.console import json_display, outside
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.console.waterfall import waterfall
 from skillyard.errors import NotFound
+from skillyard.statuses import Status
 from skillyard.telemetry.traces import trace_id_of
 
 MOST_CALLS = 300

@@ -6,13 +6,13 @@ from uuid import UUID
 from fastapi import APIRouter, Query, Request, Response
 
 from skillyard.calls import lookups
-from skillyard.calls.records import Status
 from skillyard.calls.submissions import Submission
 from skillyard.protocols.http import bodies, events, replies
 from skillyard.protocols.http.access import Caller, Services, documents, read_body
 from skillyard.protocols.http.bodies import Label, Wait
 from skillyard.protocols.http.replies import CallReply
 from skillyard.protocols.tools.offers import note_route
+from skillyard.statuses import Status
 
 router = APIRouter(prefix="/v1/calls", tags=["calls"])
 

@@ -8,10 +8,11 @@ from uuid import UUID
 from fastapi import Response
 from pydantic import BaseModel, Field
 
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call
 from skillyard.calls.requests import Request
 from skillyard.errors import Code
 from skillyard.jsonvalues import dumps
+from skillyard.statuses import Status
 from skillyard.telemetry.traces import trace_id_of
 
 _STATUS_OF_REJECTION = {

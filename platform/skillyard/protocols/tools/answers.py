@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from skillyard.calls.engine import Engine
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call
 from skillyard.content import Block, described_part, is_block, is_content, text_block
 from skillyard.errors import Code
 from skillyard.jsonvalues import dumps
@@ -14,6 +14,7 @@ from skillyard.protocols.tools.media import media_of, mention
 from skillyard.protocols.tools.previews import preview
 from skillyard.protocols.tools.records import Answer
 from skillyard.settings import Settings
+from skillyard.statuses import Status
 
 GET_CALL = "skillyard_get_call"
 READ_RESULT = "skillyard_read_result"

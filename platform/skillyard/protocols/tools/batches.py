@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from skillyard.calls.batches import Batch
-from skillyard.calls.records import Call, Status
+from skillyard.calls.records import Call
 from skillyard.errors import Code, Unavailable
 from skillyard.protocols.tools.answers import failure
 from skillyard.protocols.tools.records import Answer, ToolCall, Turn
 from skillyard.protocols.tools.running import finish_tool, start_tool
+from skillyard.statuses import Status
 
 # Each waiter reads its call once a second. Workers take calls in order, so the rest lose little.
 WATCHED_AT_ONCE = 64

@@ -6,12 +6,12 @@ from uuid import UUID
 
 from cachetools import TTLCache
 
-from skillyard.calls.records import Status
 from skillyard.errors import Code, Rejection
 from skillyard.jsonvalues import dumps
 from skillyard.protocols.tools.answers import GET_CALL, READ_RESULT, whole_text
 from skillyard.protocols.tools.handles import CALL_ID, own_call
 from skillyard.protocols.tools.records import Answer, Builtin, Tool, Turn
+from skillyard.statuses import Status
 
 CACHED_CHARACTERS = 32 * 1024 * 1024
 _AROUND_A_PAGE = 200
