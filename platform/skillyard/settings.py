@@ -36,8 +36,11 @@ class Settings(BaseSettings):
     max_bundle_bytes: PositiveInt = 32 * MIB
     max_publish_bytes: PositiveInt = 128 * MIB
     max_log_bytes: PositiveInt = 64 * 1024
+    max_gather_bytes: PositiveInt = 256 * MIB
+    condition_timeout_seconds: PositiveFloat = 2
 
     max_backlog: PositiveInt = 10_000
+    max_awaiting_approval: PositiveInt = 10_000
     max_rejections_per_request: PositiveInt = 100
     max_rejections_per_minute: PositiveInt = 1200
 
@@ -45,6 +48,8 @@ class Settings(BaseSettings):
     max_answer_characters: int = Field(25_000, ge=1000)
     max_answer_media_bytes: PositiveInt = 5 * MIB
     mcp_wait_seconds: PositiveFloat = 50
+    mcp_window_calls: PositiveInt = 1000
+    mcp_window_seconds: PositiveFloat = 600
     mcp_allowed_hosts: str = ""
     mcp_allowed_origins: str = ""
 
@@ -68,8 +73,11 @@ class Settings(BaseSettings):
     retention_days: float | None = Field(None, ge=1, le=3650)
 
     sandbox: bool = True
+    blocked_networks: str = ""
     secrets_dir: Path | None = None
     cache_dir: Path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "skillyard")
+    cache_mb: PositiveInt = 4096
+    worker_memory_mb: PositiveInt | None = None
     warm_versions: PositiveInt = 32
     idle_seconds: PositiveFloat = 300
 

@@ -13,7 +13,7 @@ from skillyard.calls.secrets import Scrubber, Sealed
 from skillyard.errors import Code
 from skillyard.statuses import Status
 from skillyard.store.database import until_available
-from skillyard_worker import verdicts
+from skillyard_worker import results, verdicts
 from skillyard_worker.children import Children
 from skillyard_worker.isolation.jobs import Job, LoadFailed, Report
 from skillyard_worker.isolation.runner import Runner
@@ -109,7 +109,8 @@ class Attempt:
             runner.release()
             return Report("stopped", started=False)
         self.runner = runner
-        return await runner.run(self._job(sealed.arguments, secrets), self.operations.answer)
+        report = await runner.run(self._job(sealed.arguments, secrets), self.operations.answer)
+        return await results.checked(report, self.skill, self.secrets)
 
     async def _mark_started(self, started: bool) -> bool:
         lease = self.engine.settings.lease_seconds
@@ -131,7 +132,7 @@ class Attempt:
             request_id=str(call.request_id),
             session_id=str(call.session_id) if call.session_id else None,
             user_id=call.user_id,
-            idempotency_key=str(call.id),
+            idempotency_key=str(call.resend_of or call.id),
             attempt=call.attempts,
             deadline=time.time() + timeout,
             arguments=arguments,

@@ -96,17 +96,15 @@ class Operations:
         self._engine = attempt.engine
         self._occurrences: Counter[str] = Counter()
         self._steps = 0
-        self.refusal: str | None = None  # the latest, in case the skill lets it through
 
     async def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         try:
             return {"value": await self._perform(_OPERATION.validate_python(request))}
         except ValidationError as error:
             first = error.errors()[0]
-            self.refusal = f"ctx cannot use this {(first['loc'] or ['request'])[-1]}: {first['msg']}."
+            return {"refused": f"ctx cannot use this {(first['loc'] or ['request'])[-1]}: {first['msg']}."}
         except SkillyardError as error:
-            self.refusal = str(error)
-        return {"refused": self.refusal}
+            return {"refused": str(error)}
 
     async def _perform(self, operation: Operation) -> Any:
         match operation:

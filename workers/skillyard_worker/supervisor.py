@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from uuid import UUID
 
 import structlog
@@ -63,6 +63,11 @@ class Supervisor:
         finally:
             self._attempts.remove(attempt)
         return call and await self.unwind(call, slot)
+
+    def gather_width(self) -> Callable[[], AbstractAsyncContextManager[object]]:
+        """For one parent: what each of its children enters in order to run in its slot."""
+        places = asyncio.Semaphore(self.engine.settings.gather_width)
+        return lambda: places
 
     async def unwind(self, call: Call, slot: Slot) -> Call:
         """Run the call's undos in this slot for as long as none must wait. The reconciler does the rest."""

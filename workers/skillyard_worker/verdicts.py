@@ -1,13 +1,11 @@
 """From a runner's report to what goes on record."""
 
-import json
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from skillyard.calls.policies import effects
 from skillyard.calls.policies.effects import Fault, TryAgain
 from skillyard.calls.records import AttemptEnd, Error, Outcome
-from skillyard.content import described_part
 from skillyard.errors import Code
 from skillyard.jsonvalues import storable
 from skillyard.statuses import Status
@@ -46,8 +44,7 @@ def _read(attempt: "Attempt", report: Report) -> Outcome | Fault:
         return _stopped(attempt, report, Error(Code.REPLAY_MISMATCH, children.mismatch))
     match report.kind:
         case "result":
-            assert report.result is not None
-            return _accept(attempt, report.result)
+            return Outcome(Status.SUCCEEDED, report.result, stale=children.any_stale)
         case "skill_error":
             return _failed(Code.SKILL_ERROR, attempt.secrets.text(report.message))
         case "retry":
@@ -57,8 +54,8 @@ def _read(attempt: "Attempt", report: Report) -> Outcome | Fault:
             return effects.after_child_error(call, child)
         case "child_failed" if report.child_id is None:  # from ctx.require or ctx.secret
             return _failed(Code.FORBIDDEN, attempt.secrets.text(report.message))
-        case "exception" if report.exception_type == "SkillyardError" and attempt.operations.refusal:
-            return Fault(Code.EXCEPTION, attempt.operations.refusal, is_own=False)
+        case "refused":
+            return Fault(Code.EXCEPTION, report.message, is_own=False, is_permanent=True)
         case "child_failed" | "exception":
             message = f"{call.skill} raised {report.exception_type or 'CallFailed'}."
             hint = report.message if report.kind == "exception" else ""
@@ -70,23 +67,14 @@ def _read(attempt: "Attempt", report: Report) -> Outcome | Fault:
             message = f"{call.skill} was stopped at its timeout of {call.timeout_seconds:g} s."
             return Fault(Code.TIMEOUT, message, report.started, is_own=not children.were_awaited)
         case "invalid_output" | "crashed" | "out_of_memory":
+            message = f"{call.skill} failed: {report.message.rstrip('.')}."
             return Fault(
-                Code(report.kind), f"{call.skill} failed: {report.message.rstrip('.')}.", report.started
+                Code(report.kind), message, report.started, is_permanent=report.kind == "invalid_output"
             )
         case "stopped":
             return Fault(Code.CANCELLED, f"{call.skill} was stopped.", report.started, is_own=False)
         case "lease_lost":
             return effects.worker_lost(call, report.started)
-
-
-def _accept(attempt: "Attempt", result: str) -> Outcome | Fault:
-    schema = attempt.skill.output
-    if schema and (problem := schema.problem(described_part(json.loads(result)))):
-        return Fault(
-            Code.INVALID_OUTPUT,
-            f"The result of {attempt.call.skill} does not fit its output_schema: {problem}",
-        )
-    return Outcome(Status.SUCCEEDED, attempt.secrets.json(result), stale=attempt.children.any_stale)
 
 
 def _failed(code: Code, message: str) -> Outcome:

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 from uuid import UUID
@@ -37,8 +37,8 @@ class Waiting:
         self.suspension: tuple[list[UUID], int] | None = None  # the children awaited, and how many must end
 
     @cached_property
-    def _width(self) -> asyncio.Semaphore:
-        return asyncio.Semaphore(self._engine.settings.gather_width)
+    def _width(self) -> Callable[[], AbstractAsyncContextManager[object]]:
+        return self._attempt.supervisor.gather_width()
 
     @contextmanager
     def for_batch(self, size: int) -> Iterator[None]:
@@ -95,7 +95,7 @@ class Waiting:
     async def _run_here(self, child: Call) -> Call | None:
         attempt = self._attempt
         self._out_of_reach.discard(child.id)
-        async with self._width:
+        async with self._width():
             if head_start := self._head_starts.pop(child.id, None):
                 return await head_start
             return await attempt.slot.run_to_the_end(attempt.supervisor.run(child.id, attempt.slot))

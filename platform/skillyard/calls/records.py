@@ -94,6 +94,9 @@ class Call:
     occurrence: int = 1
     step: str | None = None  # where in its parent it was made, if the parent says
     undoes: UUID | None = None  # the step whose undo this call is, or is a part of
+    resend_of: UUID | None = (
+        None  # the call with an unknown outcome whose idempotency key this one runs under
+    )
     version_id: int | None = None
     version: str | None = None
     effects: str | None = None

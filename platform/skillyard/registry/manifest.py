@@ -17,7 +17,7 @@ from pydantic import (
 
 from skillyard.errors import Invalid
 from skillyard.jsonvalues import shorten
-from skillyard.registry import semver
+from skillyard.registry import conditions, semver
 from skillyard.registry.fields import (
     NAME,
     Count,
@@ -45,20 +45,8 @@ def _check_use(use: str) -> None:
         semver.check_range(versions)
 
 
-def _check_condition(condition: str) -> None:
-    import cel  # A fifth of a second, which most manifests need not pay.
-
-    try:
-        program = cel.compile(condition)
-    except ValueError as error:
-        cause = str(error).rpartition("<input>:")[2].splitlines()[0].partition(" expecting")[0]
-        raise Invalid(f"is not a CEL condition ({cause}); write one such as args.amount > 1000") from None
-    if "args" not in program.variables() and condition.strip() not in ("true", "false"):
-        raise Invalid("does not look at the arguments; name them as in args.amount > 1000")
-
-
 class Approval(Section):
-    when: Annotated[StrictStr, Field(max_length=1000), rule(check_text), rule(_check_condition)] | None = None
+    when: Annotated[StrictStr, Field(max_length=1000), rule(check_text), rule(conditions.check)] | None = None
     expires_seconds: Period = 86_400.0
 
 

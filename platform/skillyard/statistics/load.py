@@ -44,8 +44,7 @@ async def queues(queries: Queries, needed: set[str]) -> list[Queue]:
 
 
 async def workers(queries: Queries) -> list[Row]:
-    sql = "SELECT name, queues, slots, busy, unenforced FROM workers WHERE alive_until > now() ORDER BY name"
-    return await queries.fetch(sql)
+    return await queries.fetch("SELECT * FROM workers WHERE alive_until > now() ORDER BY name")
 
 
 async def open_breakers(queries: Queries) -> list[Row]:

@@ -11,6 +11,7 @@ Kind = Literal[
     "skill_error",
     "retry",
     "child_failed",
+    "refused",
     "exception",
     "invalid_output",
     "timeout",

@@ -23,6 +23,7 @@ class Ending(BaseModel):
         "skill_error",
         "retry",
         "child_failed",
+        "refused",
         "exception",
         "invalid_output",
         "crashed",

@@ -69,7 +69,8 @@ class Admission:
         call.lane = manifest.execute.queue
         if case.parent:
             call.lane = lane_of_child(call.lane, case.parent.call, case.parent.open_children)
-        if manifest.approval and approval.is_needed(manifest.approval, final):
+        seconds = self._engine.settings.condition_timeout_seconds
+        if manifest.approval and await approval.is_needed(manifest.approval, call, final, seconds):
             return await charging.record_for_approval(case, manifest.approval.expires_seconds)
         if call.cache_key and manifest.cache and (result := await cache.fresh(express, call, manifest.cache)):
             case.call = replace(call, status=Status.SUCCEEDED, result=result, cached=True, secrets=None)

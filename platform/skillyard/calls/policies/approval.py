@@ -1,21 +1,18 @@
 """Whether a person must agree before a call runs, and the record of what they said."""
 
-from functools import lru_cache
 from typing import Any
 
 from skillyard.calls.records import Call
+from skillyard.registry import conditions
 from skillyard.registry.manifest import Approval
 from skillyard.store.database import Transaction
 
 
-def is_needed(approval: Approval, arguments: dict[str, Any]) -> bool:
-    """Only a condition that is plainly false lets a call through. One that cannot be evaluated asks."""
-    if approval.when is None:
-        return True
-    try:
-        return _program(approval.when).execute({"args": arguments}) is not False
-    except Exception:
-        return True
+async def is_needed(approval: Approval, call: Call, arguments: dict[str, Any], seconds: float) -> bool:
+    """Only a condition that is plainly false within `seconds` lets a call through."""
+    return approval.when is None or not await conditions.is_false(
+        approval.when, arguments, caller=call.caller, seconds=seconds
+    )
 
 
 async def ask(transaction: Transaction, call: Call) -> None:
@@ -39,10 +36,3 @@ async def record(
         WHERE call_id = %(id)s AND decision IS NULL"""
     parameters = {"id": call.id, "decision": decision, "by": by, "reason": reason}
     await transaction.fetch(sql, {**parameters, "original": original_arguments})
-
-
-@lru_cache(maxsize=1024)
-def _program(condition: str) -> Any:
-    import cel  # a fifth of a second, which most processes never need
-
-    return cel.compile(condition)

@@ -25,6 +25,7 @@ class Fault:
     may_have_acted: bool = True  # False if its code never started, or raised `Retry`
     retry_after: float | None = None
     is_own: bool = True  # the skill's doing, rather than a worker's or a slow child's
+    is_permanent: bool = False  # another attempt would end the same way
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ def after_fault(call: Call, fault: Fault, policy: RetryPolicy) -> Outcome | TryA
         return _unknown(error, fault.is_own)
     # An attempt that did nothing leaves the doubt about the one before it as it was.
     cut_off = fault.code in _CUT_OFF if fault.may_have_acted else call.cut_off
-    can_recover = fault.code != Code.INVALID_OUTPUT
+    can_recover = not fault.is_permanent
     delay = _backoff(call.attempts, policy, fault.retry_after)
     if can_recover and call.attempts < policy.attempts and delay < call.seconds_until(call.last_start):
         return TryAgain(delay, cut_off)

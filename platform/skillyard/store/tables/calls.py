@@ -98,6 +98,7 @@ calls = Table(
     required("traceparent", Text),
     Column("step", Text),
     Column("undoes", Uuid),
+    Column("resend_of", Uuid),
     # With what. `arguments` is masked; `secrets` holds what was masked, until the call ends.
     Column("arguments", Text),
     Column("secrets", Text),
@@ -291,5 +292,8 @@ workers = Table(
     required("slots", Integer),
     required("busy", Integer),
     required("unenforced", ARRAY(Text)),
+    Column("paused_for", Text),  # why it takes no calls just now
+    Column("memory_used", BigInteger),
+    Column("memory_budget", BigInteger),
     moment("alive_until", nullable=False),
 )

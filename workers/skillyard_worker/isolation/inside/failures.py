@@ -7,7 +7,7 @@ from typing import Any
 
 import skillyard
 import skillyard_worker
-from skillyard.errors import CallFailed, Retry, SkillError
+from skillyard.errors import CallFailed, Invalid, Retry, SkillError, SkillyardError
 from skillyard_worker.isolation.excerpts import excerpt
 from skillyard_worker.isolation.sandbox import refusals
 from skillyard_worker.isolation.sandbox.landlock import Policy
@@ -48,6 +48,8 @@ def _classify(error: BaseException, policy: Policy | None) -> dict[str, Any]:
         return {"kind": "skill_error", "message": _text(error)}
     if isinstance(error, Retry):
         return {"kind": "retry", "message": _text(error), "retry_after": _seconds(error.after)}
+    if isinstance(error, Invalid) or type(error) is SkillyardError:  # `ctx` would not do as it was asked
+        return {"kind": "refused", "message": _text(error)}
     if isinstance(error, ToolFailed):
         return {"kind": "exception", "message": _text(error), "retry_after": _seconds(error.after)}
     if isinstance(error, BadOutput):
