@@ -7,6 +7,7 @@ down_revision = "0007"
 
 TABLES = """
 ALTER TABLE skillyard.workers
+    ADD COLUMN leases uuid[] NOT NULL DEFAULT '{}',
     ADD COLUMN paused_for text, ADD COLUMN memory_used bigint, ADD COLUMN memory_budget bigint;
 
 ALTER TABLE skillyard.calls ADD COLUMN resend_of uuid;

@@ -200,8 +200,9 @@ def test_sigterm_drains_a_worker_and_a_waiting_call_survives_a_restart_of_everyt
 
     process = psutil.Process(worker.pid)
     process.terminate()
-    renewed = cluster.sql("SELECT lease_until FROM calls WHERE id = %s", [slow["id"]])
-    wait_until(lambda: cluster.sql("SELECT lease_until FROM calls WHERE id = %s", [slow["id"]]) != renewed)
+    lease = "SELECT alive_until FROM workers WHERE %s = ANY(leases)"
+    renewed = wait_until(lambda: cluster.sql(lease, [slow["id"]]))
+    wait_until(lambda: cluster.sql(lease, [slow["id"]]) != renewed)
     ledger.open("go")
     wait_until(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
     assert reread(http, slow)["status"] == "succeeded"

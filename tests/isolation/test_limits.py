@@ -182,7 +182,7 @@ def test_only_a_rerunnable_job_dies_with_its_lease(pool, rerunnable, renewed, ki
     async def run():
         until = time.monotonic() + 0.6
         if renewed:
-            asyncio.get_running_loop().call_soon(pool.runners.renew, [runner], until + 60)
+            asyncio.get_running_loop().call_soon(runner.renew, until + 60)
         return await runner.run(job(timeout=0.8, lease_until=until, rerunnable=rerunnable), refuse)
 
     assert pool.wait(run()).kind == kind

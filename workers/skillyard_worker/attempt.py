@@ -74,6 +74,13 @@ class Attempt:
         if self.runner:
             self.runner.stop()
 
+    def renew(self, until: float) -> None:
+        """A lease that has run out stays so: the call may be on its way to another worker."""
+        if time.monotonic() < self.claim.lease_until < until:
+            self.claim.lease_until = until
+            if self.runner:
+                self.runner.renew(until)
+
     def check_standing(self) -> None:
         """Look at whether the call is still ours, because of a notice or a lease that was not renewed."""
         self._must_check = True
@@ -105,7 +112,9 @@ class Attempt:
             return Report("stopped", started=False)
         await self.children.load_record()
         runner = await runners.acquire(self.skill)
-        if (is_slow_to_start and not await self._mark_started(True)) or self._is_interrupted:
+        # The claim says by when the code will have stopped, which holds only if it starts promptly.
+        is_late = time.monotonic() - self._claimed_at > self.engine.settings.lease_seconds / 10
+        if ((is_slow_to_start or is_late) and not await self._mark_started(True)) or self._is_interrupted:
             runner.release()
             return Report("stopped", started=False)
         self.runner = runner

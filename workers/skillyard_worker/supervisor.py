@@ -8,7 +8,7 @@ from uuid import UUID
 
 import structlog
 
-from skillyard.calls import transitions, unwinding
+from skillyard.calls import leases, transitions, unwinding
 from skillyard.calls.claims import Claim, Claims
 from skillyard.calls.engine import Engine, in_background, open_engine
 from skillyard.calls.records import Call, Undoing
@@ -16,7 +16,7 @@ from skillyard.calls.watchers import CHANGES
 from skillyard.errors import SkillyardError, Unavailable
 from skillyard.registry.catalog import SkillVersion
 from skillyard.settings import Settings
-from skillyard.store.database import until_available
+from skillyard.store.database import Database, until_available
 from skillyard_worker.attempt import Attempt
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.pool import Runners
@@ -96,38 +96,28 @@ class Supervisor:
         finally:
             self._claiming.remove(call_id)
 
-    async def keep_leases(self) -> None:
+    async def keep_leases(self, database: Database) -> None:
         lease = self.engine.settings.lease_seconds
         while True:
-            try:
-                await self._renew(lease)
-                await self._report_presence(lease)
-                await asyncio.sleep(lease / RENEWALS_A_LEASE)
-            except Unavailable:
-                await asyncio.sleep(0.25)
+            await until_available(lambda: self._renew(database, lease))
+            await asyncio.sleep(lease / RENEWALS_A_LEASE)
 
-    async def _renew(self, lease: float) -> None:
-        if not (attempts := list(self._attempts)):
-            return
-        until = time.monotonic() + lease
-        renewed = await transitions.renew(self.engine.database, [attempt.call for attempt in attempts], lease)
-        kept = {attempt for attempt in attempts if (attempt.call.id, attempt.call.claims) in renewed}
-        self.runners.renew([attempt.runner for attempt in kept if attempt.runner], until)
-        for attempt in set(attempts) - kept:
-            attempt.check_standing()
-
-    async def _report_presence(self, lease: float) -> None:
-        sql = """
-            INSERT INTO workers (name, queues, slots, busy, unenforced, alive_until)
-            VALUES (%(name)s, %(queues)s, %(slots)s, %(busy)s, %(unenforced)s, now() + make_interval(secs => %(lease)s))
-            ON CONFLICT (name) DO UPDATE SET busy = excluded.busy, alive_until = excluded.alive_until"""
-        about = {
-            "name": self.name,
-            "queues": self.queues,
-            "slots": self._slots,
-            "unenforced": self.unenforced,
-        }
-        await self.engine.database.fetch(sql, {**about, "busy": self._busy_slots, "lease": lease})
+    async def _renew(self, database: Database, lease: float) -> None:
+        attempts, until = list(self._attempts), time.monotonic() + lease
+        heartbeat = leases.Heartbeat(
+            name=self.name,
+            queues=self.queues,
+            slots=self._slots,
+            busy=self._busy_slots,
+            unenforced=self.unenforced,
+            leases=[*self._claiming, *(attempt.call.id for attempt in attempts)],
+        )
+        running = await leases.renew(database, heartbeat, lease)
+        for attempt in self._attempts.intersection(attempts):
+            if (attempt.call.id, attempt.call.claims) in running:
+                attempt.renew(until)
+            else:
+                attempt.check_standing()
 
     async def _warm_up(self, skill: SkillVersion) -> None:
         if not self.runners.is_warm(skill):
@@ -139,7 +129,12 @@ class Supervisor:
 async def supervising(
     settings: Settings, name: str, slots: int, queues: list[str]
 ) -> AsyncIterator[Supervisor]:
-    async with open_engine(settings) as engine:
+    # One of the pool's connections is set apart for leases, since skills can keep all the others busy.
+    shared = settings.model_copy(update={"database_connections": max(settings.database_connections - 1, 1)})
+    async with (
+        open_engine(shared) as engine,
+        Database(settings.address("database_url"), connections=1) as for_leases,
+    ):
 
         async def fetch_bundle(digest: str) -> bytes:
             return await until_available(lambda: engine.catalog.bundle(digest))
@@ -151,12 +146,12 @@ async def supervising(
             async with in_background(
                 engine.catalog.follow(),
                 engine.watchers.listen(CHANGES),
-                supervisor.keep_leases(),
+                supervisor.keep_leases(for_leases),
                 _fail_when_broken(runners),
             ):
                 yield supervisor
         with suppress(Unavailable):
-            await engine.database.fetch("DELETE FROM workers WHERE name = %(name)s", {"name": name})
+            await leases.sign_off(for_leases, name)
 
 
 async def _fail_when_broken(runners: Runners) -> None:

@@ -1,15 +1,20 @@
 """What a skill reads and remembers while it runs, kept so that a replay sees the same."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
+from uuid import UUID
+from weakref import WeakValueDictionary
 
 from skillyard.calls import transitions
 from skillyard.calls.records import Call
 from skillyard.errors import Conflict
 from skillyard.statuses import Status
 from skillyard.store.database import Database, Queries, Transaction
+
+_turns: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
 
 
 async def recall(queries: Queries, call: Call, name: str, occurrence: int) -> tuple[bool, Any]:
@@ -28,7 +33,8 @@ async def record(transaction: Transaction, call: Call, name: str, occurrence: in
 @asynccontextmanager
 async def while_held(database: Database, call: Call) -> AsyncIterator[Transaction]:
     """A transaction that only the call's present attempt can open."""
-    async with database.transaction() as transaction:
+    # A call's branches queue here. Queueing for its row, each would hold one of the pool's connections.
+    async with _turns.setdefault(call.id, asyncio.Lock()), database.transaction() as transaction:
         [now] = await transitions.lock(transaction, [call.id])
         if now.claims != call.claims or now.status != Status.RUNNING:
             raise Conflict("This attempt is over.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from skillyard.calls import lookups, transitions, unwinding
+from skillyard.calls import leases, lookups, transitions, unwinding
 from skillyard.calls.claims import refuse_if_overtaken
 from skillyard.calls.edits import editing
 from skillyard.calls.policies import approval, cache, effects, limits
@@ -87,7 +87,7 @@ class Reconciler:
         """After an outage no worker could renew, so all get one lease's time to come back."""
         lease = self._engine.settings.lease_seconds
         condition = f"""
-            status = 'running' AND finished_at IS NULL AND lease_until < now()
+            {leases.EXPIRED}
             AND pg_postmaster_start_time() < now() - make_interval(secs => %(lease)s) LIMIT {BATCH}"""
         expired = await lookups.where(self._database, condition, {"lease": lease})
         now = time.monotonic()
@@ -152,7 +152,7 @@ class Reconciler:
         manifest = (await self._engine.catalog.version(call.version_id)).manifest
         async with editing(self._engine, call) as edit:
             call = edit.call
-            if call.status == Status.RUNNING and call.seconds_until(call.lease_until) < 0:
+            if await leases.has_expired(edit.transaction, call.id):
                 log.warning("lease_expired", call_id=str(call.id), skill=call.skill, worker=call.worker)
                 verdict = effects.after_fault(
                     call, effects.worker_lost(call, call.code_started), manifest.retry

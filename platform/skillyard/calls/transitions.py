@@ -165,19 +165,6 @@ async def disown(queries: Queries, call_id: UUID, worker: str) -> None:
     await queries.fetch(sql, {"id": call_id, "worker": worker})
 
 
-async def renew(queries: Queries, calls: list[Call], lease: float) -> set[tuple[UUID, int]]:
-    """Extend leases, and give the (id, claims) of those extended. A row being changed is skipped this time."""
-    sql = """
-        UPDATE calls SET lease_until = now() + make_interval(secs => %(lease)s)
-        WHERE id IN (
-            SELECT id FROM calls JOIN unnest(%(ids)s::uuid[], %(claims)s::int[]) held (id, claims)
-                USING (id, claims)
-            WHERE status = 'running' FOR NO KEY UPDATE OF calls SKIP LOCKED)
-        RETURNING id, claims"""
-    parameters = {"ids": [c.id for c in calls], "claims": [c.claims for c in calls], "lease": lease}
-    return {(row["id"], row["claims"]) for row in await queries.fetch(sql, parameters)}
-
-
 async def report_progress(queries: Queries, call: Call, progress: str) -> None:
     sql = f"UPDATE calls SET progress = %(progress)s WHERE {_HELD} RETURNING pg_notify('{CHANGES}', id::text)"
     await queries.fetch(sql, {**_fence(call), "progress": progress})

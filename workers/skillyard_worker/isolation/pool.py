@@ -4,7 +4,7 @@ import asyncio
 import resource
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Self
@@ -97,11 +97,6 @@ class Runners:
                 raise LoadFailed(message, code=Code.CRASHED) from error
             raise
         return Runner(child, skill, self._settings, partial(self._hand_back, version, child))
-
-    def renew(self, runners: Iterable[Runner], until: float) -> None:
-        """Extend the leases of running jobs to `until`, on the clock of time.monotonic()."""
-        for runner in runners:
-            runner.renew(until)
 
     def secrets(self, skill: SkillVersion) -> dict[str, str]:
         return read_secrets(skill.manifest.execute, self._settings.secrets_dir)

@@ -292,6 +292,7 @@ workers = Table(
     required("slots", Integer),
     required("busy", Integer),
     required("unenforced", ARRAY(Text)),
+    required("leases", ARRAY(Uuid), server_default="{}"),  # the calls that it runs
     Column("paused_for", Text),  # why it takes no calls just now
     Column("memory_used", BigInteger),
     Column("memory_budget", BigInteger),
