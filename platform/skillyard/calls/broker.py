@@ -3,17 +3,21 @@
 import asyncio
 import json
 import os
+import ssl
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from typing import Any, Self, TypeVar
+from urllib.parse import parse_qsl, urlencode, urlsplit
 from uuid import UUID
 
 import structlog
 from celery import Celery
 from celery.events import get_exchange
+from kombu.exceptions import OperationalError
 from kombu.transport import redis
+from redis import RedisError
 
 from skillyard.calls.records import Call
 from skillyard.errors import Invalid, Unavailable
@@ -22,6 +26,9 @@ T = TypeVar("T")
 
 TASK = "skillyard.run"
 EVENT_BATCH_SECONDS = 0.1
+
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_MALFORMED = "SKILLYARD_BROKER_URL must look like redis://:PASSWORD@HOST:6379/0, or rediss://… for TLS."
 
 log = structlog.get_logger()
 
@@ -38,8 +45,7 @@ class Transport(redis.Transport):
 
 
 def celery_app(broker_url: str) -> Celery:
-    if not broker_url.startswith(("redis://", "rediss://")):
-        raise Invalid("SKILLYARD_BROKER_URL must look like redis://:PASSWORD@HOST:6379/0.")
+    broker_url, tls = _split_tls(broker_url)
     app = Celery("skillyard", set_as_current=False, fixups=[])
     app.conf.update(
         # These two outrank CELERY_BROKER_URL, which may be meant for another application.
@@ -47,6 +53,7 @@ def celery_app(broker_url: str) -> Celery:
         broker_write_url=broker_url,
         broker_url=broker_url,
         broker_transport=f"{__name__}:Transport",
+        broker_use_ssl=tls,
         broker_transport_options={
             "socket_timeout": 3,
             "socket_connect_timeout": 3,
@@ -65,6 +72,51 @@ def celery_app(broker_url: str) -> Celery:
         worker_disable_rate_limits=True,
     )
     return app
+
+
+def _split_tls(broker_url: str) -> tuple[str, dict[str, Any] | None]:
+    """The URL without its TLS options, and those options with verification on.
+
+    Kombu ignores the `rediss` scheme on a custom transport, and lets options in the URL replace all others.
+    """
+    address, _, query = broker_url.partition("?")
+    try:
+        parts = urlsplit(address)
+        is_sound = parts.port != 0 and int(parts.path.strip("/") or 0) >= 0
+    except ValueError:  # Its message could repeat the password.
+        is_sound = False
+    if not is_sound or not address.startswith(("redis://", "rediss://")):
+        raise Invalid(_MALFORMED)
+    options = dict(parse_qsl(query))
+    tls = {name: options.pop(name) for name in list(options) if name.startswith("ssl")}
+    if parts.scheme == "redis":
+        if tls:
+            raise Invalid("SKILLYARD_BROKER_URL has TLS options, so it must start with rediss://.")
+        return broker_url, None
+    for name, value in tls.items():
+        if name in _TLS_FILES:
+            if not os.access(value, os.R_OK):
+                raise Invalid(f"SKILLYARD_BROKER_URL: {name} names {value}, which cannot be read.")
+        elif name != "ssl_cert_reqs" or value not in ("required", "CERT_REQUIRED"):
+            raise Invalid(
+                f"SKILLYARD_BROKER_URL cannot set {name}: the server's certificate is always verified. "
+                "To trust a private authority, add ?ssl_ca_certs=FILE."
+            )
+    verified = {**tls, "ssl_cert_reqs": ssl.CERT_REQUIRED, "ssl_check_hostname": True}
+    return f"{address}?{urlencode(options)}".removesuffix("?"), verified
+
+
+def check_broker(broker_url: str) -> None:
+    """Connects exactly as orchestrators and workers do, and raises if that fails."""
+    try:
+        connection = celery_app(broker_url).connection_for_write()
+    except (TypeError, ValueError):  # an option that Kombu does not know
+        raise Invalid(_MALFORMED) from None
+    try:
+        with connection:
+            connection.ensure_connection(max_retries=0)
+    except (OperationalError, RedisError) as error:
+        raise Unavailable(f"Cannot reach Redis ({error}). Check SKILLYARD_BROKER_URL.") from None
 
 
 def lanes_of(queue: str) -> tuple[str, str]:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 import httpx
-import redis
 
 from skillyard.alerts.webhook import Webhook
+from skillyard.calls.broker import check_broker
 from skillyard.client.address import proxy_for
-from skillyard.errors import Invalid, SkillyardError, Unavailable
+from skillyard.errors import SkillyardError, Unavailable
 from skillyard.settings import Settings
 from skillyard.statistics import load, slas
-from skillyard.store.database import CONNECT_SECONDS, Database, Row
+from skillyard.store.database import Database, Row
 from skillyard.store.schema import connect, require_current_schema
 
 State = Literal["ok", "warning", "failed"]
@@ -82,16 +82,8 @@ def _schema(settings: Settings) -> str:
 
 
 def _reach_redis(settings: Settings) -> str:
-    timeouts = {"socket_timeout": CONNECT_SECONDS, "socket_connect_timeout": CONNECT_SECONDS}
-    try:
-        with redis.Redis.from_url(settings.address("broker_url"), **timeouts) as client:
-            client.ping()
-    except (ValueError, TypeError):
-        # The library's own message could repeat the password.
-        raise Invalid("SKILLYARD_BROKER_URL must look like redis://:PASSWORD@HOST:PORT/0.") from None
-    except redis.RedisError as error:
-        raise Unavailable(f"Cannot reach Redis ({error}). Check SKILLYARD_BROKER_URL.") from None
-    return "It answers."
+    check_broker(url := settings.address("broker_url"))
+    return "It answers over TLS, with a verified certificate." if url.startswith("rediss:") else "It answers."
 
 
 def _reach_api(settings: Settings) -> str:

@@ -23,6 +23,7 @@ from skillyard.calls.broker import celery_app
 from skillyard.errors import Conflict, Invalid
 
 DEFAULT_PORT = 5555
+_MAX_BODY_BYTES = 64 * 1024
 _PROBE = "flower-probe"
 
 
@@ -76,10 +77,13 @@ def run_flower(broker_url: str, login: Login, *, host: str, port: int) -> None:
     celery, loop = celery_app(broker_url), IOLoop.current()
     events = _Events(celery, loop, enable_events=False, max_tasks_in_memory=options.max_tasks)
     flower = Flower(capp=celery, options=options, events=events, io_loop=loop, **application_settings)
+    # It would take the name of our transport for the scheme, and then find no way to read the queues.
+    flower.broker_uri_with_password = broker_url
     # Flower's own /metrics asks for no password. Routes added here are tried first.
     flower.add_handlers(".*", [("/metrics", _Metrics)])
     try:
-        flower.start_http_server()
+        # Tornado's own limits let anyone, before any password, send 100 MB and take an hour over it.
+        flower.listen(port, host, max_body_size=_MAX_BODY_BYTES, idle_connection_timeout=20, body_timeout=20)
     except OSError as error:
         raise Conflict(
             f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port."
