@@ -23,11 +23,14 @@ from skillyard.registry.watch import publish_and_watch
 from skillyard.settings import Settings
 from skillyard.store.schema import require_current_schema
 from skillyard.telemetry.logs import configure_logging
+from skillyard_worker.preflight import require_sandbox
 
 log = structlog.get_logger()
 
 
 def serve(settings: Settings, host: str, port: int, skills: Path | None) -> None:
+    if skills:  # Publishing them imports their code.
+        require_sandbox(settings)
     configure_logging(settings)
     require_current_schema(settings.address("database_url"))
     family = socket.AF_INET6 if ":" in host else socket.AF_INET

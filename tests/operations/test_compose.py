@@ -18,6 +18,7 @@ from skillyard.stack.part import wait_ready
 from skillyard.stack.ports import free_port
 from skillyard.stack.servers import Postgres
 from skillyard.testing.cluster import wait_until
+from skillyard_worker.preflight import can_confine
 from support.programs import Program, installed
 from support.skills import write_skill
 
@@ -36,7 +37,9 @@ def folder(tmp_path_factory):
     shutil.copy(ROOT / "docker-compose.yml", folder)
     subprocess.run([ROOT / "deploy" / "make-env"], cwd=folder, check=True, capture_output=True)
     (folder / ".env.secrets").write_text("SKILLYARD_SECRET_TOKEN=thirteen-long\n")
-    (folder / ".env.settings").write_text("SKILLYARD_EMBEDDING_MODEL=none\n")
+    (folder / ".env.settings").write_text(
+        f"SKILLYARD_EMBEDDING_MODEL=none\nSKILLYARD_SANDBOX={can_confine()}\n"
+    )
     return folder
 
 

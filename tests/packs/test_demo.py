@@ -5,11 +5,12 @@ import sys
 import pytest
 
 from support.packs import web_api
+from support.without_landlock import WITHOUT_LANDLOCK
 
 
-def demo(folder, *options, **env):
+def demo(folder, *options, through=(), **env):
     return subprocess.run(
-        [sys.executable, "-m", "skillyard", "demo", *options],
+        [*through, sys.executable, "-m", "skillyard", "demo", *options],
         cwd=folder,
         env=os.environ | {"COLUMNS": "80", "TMPDIR": str(folder)} | env,
         capture_output=True,
@@ -17,16 +18,18 @@ def demo(folder, *options, **env):
     )
 
 
-def test_the_demo_runs_on_its_own_stack_and_leaves_nothing_behind(tmp_path):
+def test_the_demo_runs_on_its_own_stack_even_without_landlock_and_leaves_nothing_behind(tmp_path):
     with web_api(lambda received: (200, {})) as theirs:
         done = demo(
             tmp_path,
+            through=WITHOUT_LANDLOCK,
             SKILLYARD_URL=theirs.url,
             SKILLYARD_DATABASE_URL=theirs.url.replace("http", "postgresql"),
             SKILLYARD_SECRET_PROJECT_WEBHOOK_URL=theirs.url,
         )
     assert done.returncode == 0, done.stdout + done.stderr
     for shown in (
+        "This machine has no Landlock, so the demo's skills run unconfined.",
         "Tue 2027-01-12 15:00",
         "提交测试报告",
         "“sometime next week”",

@@ -9,6 +9,7 @@ from skillyard.errors import Conflict, Invalid, SkillyardError
 from skillyard.importing import grants, manifests, servers
 from skillyard.importing.schemas import publishable
 from skillyard.registry.schemas import InputSchema
+from skillyard_worker.preflight import can_confine
 from support import mcp_server
 from support.existing_tools import write_files
 
@@ -49,6 +50,7 @@ def test_imported_tools_work_first_time_and_hold_no_secret(run_import, tools, tm
         skill.input.check({"email": ".ada@example.com"})
 
 
+@pytest.mark.skipif(not can_confine(), reason="needs Landlock")
 def test_a_server_that_the_sandbox_would_stop_is_found_out_at_import(run_import, tmp_path):
     (tmp_path / "settings").write_text("")
     with pytest.raises(SkillyardError, match=r"(?s)Permission denied.*--read or --write"):

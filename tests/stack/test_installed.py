@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from skillyard_worker.preflight import can_confine
+
 CHECKOUT = Path(__file__).resolve().parents[2]
 NOBODY = 65534
 
@@ -77,5 +79,6 @@ def test_the_demo_runs_from_an_installed_package(outside, source, user):
 
     for shown in ["extract_actionable_items", "succeeded", "budget_exceeded", "crashed"]:
         assert shown in output
+    assert ("unconfined" in output) != can_confine()
     assert any(home.glob(".cache/skillyard/*/bin/postgres"))
     assert home.stat().st_mode & 0o777 == 0o700

@@ -16,6 +16,7 @@ import pytest
 from skillyard import Client
 from skillyard.stack.commands import SKILLYARD, Command
 from skillyard.testing.cluster import wait_until
+from skillyard_worker.preflight import can_confine
 from support.console import Visitor
 from support.processes import descendants, survivors, taken_port
 from support.skills import write_skill
@@ -43,6 +44,7 @@ class Terminal:
         self.home = folder / "my home"
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(("SKILLYARD_", "OTEL_"))}
         self.env["SKILLYARD_HOME"] = str(self.home)
+        self.env["SKILLYARD_SANDBOX"] = str(can_confine())
         self.cleanup = ExitStack()
         self.shared.mkdir()
         write_skill(self.skills, "echo", "def run(ctx, text): return text")

@@ -15,12 +15,14 @@ from skillyard.settings import Settings
 from skillyard.store.schema import require_current_schema
 from skillyard.telemetry.logs import configure_logging
 from skillyard_worker.pool import SupervisorThread
+from skillyard_worker.preflight import require_sandbox
 from skillyard_worker.supervisor import supervising
 
 log = structlog.get_logger()
 
 
 def run_worker(settings: Settings, concurrency: int, queues: list[str]) -> None:
+    require_sandbox(settings)
     configure_logging(settings)
     require_current_schema(settings.address("database_url"))
     # Never the name of an earlier process, even in a container: claims are told apart by it.

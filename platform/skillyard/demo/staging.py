@@ -17,6 +17,7 @@ from skillyard.packs import load_builds
 from skillyard.settings import Settings, load_settings
 from skillyard.shipped import shipped
 from skillyard.stack.local import LocalStack
+from skillyard_worker.preflight import can_confine, require_sandbox
 
 PACKS = ("meetings", "mishaps")
 
@@ -27,10 +28,16 @@ def run_demo(meeting: Meeting, *, home: Path | None, keep: bool) -> None:
         if home or keep:
             home = load_settings(home=home).home
         _forget_other_stacks()
+        # A stack that is thrown away runs only the demo's skills. One that is kept may run anyone's.
         settings = load_settings(
-            home=home or held.enter_context(TemporaryDirectory(prefix="skillyard-demo-"))
+            home=home or held.enter_context(TemporaryDirectory(prefix="skillyard-demo-")),
+            sandbox=None if home or can_confine() else False,
         )
+        require_sandbox(settings)
         screen.heading("Skillyard", numbered=False)
+        if not settings.sandbox:
+            reason = "SKILLYARD_SANDBOX is off" if can_confine() else "This machine has no Landlock"
+            screen.say(f"{reason}, so the demo's skills run unconfined.", "yellow")
         screen.say("Starting Postgres, Valkey, an orchestrator, a worker and Flower…")
         began = time.monotonic()
         stack = held.enter_context(LocalStack(settings))
@@ -51,7 +58,8 @@ def run_demo(meeting: Meeting, *, home: Path | None, keep: bool) -> None:
 def _forget_other_stacks() -> None:
     """The shell may name a real database or webhook. The demo crashes things and approves its own message."""
     for name in [name for name in os.environ if name.upper().startswith("SKILLYARD_")]:
-        del os.environ[name]
+        if name.upper() != "SKILLYARD_SANDBOX":
+            del os.environ[name]
 
 
 def _publish(client: Client, settings: Settings) -> int:

@@ -9,9 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
-import redis
-
-from skillyard.errors import Conflict, Invalid, Unauthenticated, Unavailable
+from skillyard.errors import Conflict, Invalid, Unauthenticated
 from skillyard.keys import Keys
 from skillyard.settings import Settings
 from skillyard.stack.commands import Command, Flower, Orchestrator, Worker
@@ -21,8 +19,9 @@ from skillyard.stack.part import wait_ready
 from skillyard.stack.ports import free_port, why_unusable
 from skillyard.stack.servers import Postgres, Valkey, is_embedded
 from skillyard.stack.supervision import Supervision
-from skillyard.store.database import CONNECT_SECONDS, Database
+from skillyard.store.database import Database
 from skillyard.store.migrate import migrate
+from skillyard_worker.preflight import require_sandbox
 
 
 class LocalStack:
@@ -47,6 +46,7 @@ class LocalStack:
         self._supervision = Supervision(self.home.logs / "stack.log")
 
     def __enter__(self) -> Self:
+        require_sandbox(self._settings)
         if self._skills and not self._skills.exists():
             raise Invalid(f"There is no {self._skills}. Give --skills a folder that holds skills.")
         with ExitStack() as entered:
@@ -119,7 +119,9 @@ class LocalStack:
 
     def _start_broker(self) -> str:
         if url := self._foreign(self._settings.broker_url):
-            _check_broker(url)
+            from skillyard.calls.broker import check_broker  # Celery is slow to import
+
+            check_broker(url)
             return url
         return self._embed(Valkey, "valkey")
 
@@ -153,14 +155,3 @@ class LocalStack:
         }
         env.pop("SKILLYARD_API_KEY", None)
         return env
-
-
-def _check_broker(url: str) -> None:
-    try:
-        with redis.Redis.from_url(url, socket_timeout=CONNECT_SECONDS) as client:
-            client.ping()
-    except (ValueError, TypeError):
-        # The library's own message could repeat the password.
-        raise Invalid("SKILLYARD_BROKER_URL must look like redis://:PASSWORD@HOST:PORT/0.") from None
-    except redis.RedisError as error:
-        raise Unavailable(f"Cannot reach Redis ({error}). Check SKILLYARD_BROKER_URL.") from None

@@ -23,6 +23,7 @@ from skillyard.stack.ports import free_port
 from skillyard.stack.servers import VALKEY_DATABASES, Postgres, Valkey
 from skillyard.store.database import Database, Parameters, Row
 from skillyard.store.migrate import migrate
+from skillyard_worker.preflight import can_confine
 
 if TYPE_CHECKING:
     from skillyard.client import Client
@@ -108,6 +109,7 @@ class Cluster:
             "SKILLYARD_API_KEY": self.api_key,
             "SKILLYARD_DATABASE_URL": self.database_url,
             "SKILLYARD_BROKER_URL": self.broker_url,
+            "SKILLYARD_SANDBOX": str(can_confine()),
             **(env or {}),
         }
 

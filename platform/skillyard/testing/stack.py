@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from skillyard.stack.commands import Command
 from skillyard.stack.files import write_private
 from skillyard.stack.part import wait_ready
 from skillyard.testing.cluster import Cluster
+from skillyard_worker.preflight import can_confine
 
 # A crash is noticed after this long. Shorter, and a busy machine would lose leases with no crash at all.
 LEASE_SECONDS = 3
@@ -31,6 +33,10 @@ class Stack:
         self.client, self.sql = cluster.client(), cluster.sql
 
     def __enter__(self) -> Self:
+        if not can_confine():
+            warnings.warn(
+                "This machine has no Landlock, so the skills under test run unconfined.", stacklevel=1
+            )
         cluster = self._cluster
         cluster.env["SKILLYARD_LEASE_SECONDS"] = str(LEASE_SECONDS)
         cluster.start_orchestrator()
