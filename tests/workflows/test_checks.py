@@ -77,6 +77,8 @@ def mail(arguments):
         (mail("to: '${steps.s}'"), "has not run here"),
         (mail("to: '${vars.x}'"), "no earlier step sets x"),
         (mail("to: '${[1].map(x, x + y)}'"), "no variable y"),
+        (mail("to: '${[1].map(x, x) + [x]}'"), "no variable x"),
+        (mail("to: '${type(steps.o . nope) == string}'"), "has no nope"),
         (mail("to: '${steps[args.who]}'"), "name one of the steps"),
         (mail("to: '${__import__(\"os\")}'"), "no function __import__"),
         (mail("to: '${1 +}'"), "not a CEL expression"),
@@ -222,15 +224,12 @@ def test_any_step_is_answered_with_findings_that_point_into_it(sound, key, value
         assert finding.place[:3] == ("execute", "steps", 0)
 
 
-def test_an_integer_that_cel_would_round_is_never_computed_with():
+def test_an_integer_beyond_64_bits_is_compared_exactly_and_never_computed_with():
     scope = {"args": {"a": 10**30, "b": 10**30 + 1}}
-    assert render(["${args.a == args.b}", "${true ? args.b : 0}", "n${args.b}"], scope) == [
-        False,
-        10**30 + 1,
-        f"n{10**30 + 1}",
-    ]
-    for expression in ("${args.a + 1}", "${args.a < args.b}", "${double(args.a)}"):
-        with pytest.raises(Invalid):
+    written = ["${args.a == args.b}", "${args.a < args.b}", "${true ? args.b : 0}", "n${args.b}"]
+    assert render(written, scope) == [False, True, 10**30 + 1, f"n{10**30 + 1}"]
+    for expression in ("${args.a + 1}", "${args.b - args.a}", "${int(args.a)}"):
+        with pytest.raises(Invalid, match="overflow"):
             render(expression, scope)
 
 

@@ -48,6 +48,13 @@ WORKFLOWS = {
           fallback: {call: w_echo, with: {after: "${error.code}"}}
         - {id: done, return: "${steps.first}"}
     """,
+    "w_values": """
+        - id: done
+          return:
+            - ${timestamp(args.at).getHours('Asia/Tokyo')}
+            - ${size(args.name)} ${args.name.matches('^...$')}
+            - ${args.rows.filter(n, n > 0).map(n, 1).sum()}
+    """,
     "w_denied": "- {id: first, call: w_guarded, fallback: {value: went round}}",
     "w_twins": """
         - id: both
@@ -133,6 +140,11 @@ def test_steps_branch_loop_set_and_run_in_parallel(http):
 def test_values_pass_through_exactly_and_are_never_evaluated(http):
     value = {"z": 10**40, "a": [-(2**70), 1.0, None], "${1 + 1}": "${secrets.X}", "m": {"y": 1, "b": "\0"}}
     assert json.dumps(submit(http, "w_exact", {"value": value})["result"]) == json.dumps([value, value])
+
+
+def test_time_zones_patterns_and_long_lists_work_in_the_sandbox(http):
+    arguments = {"at": "2030-01-01T15:00:00-05:00", "name": "张三é", "rows": list(range(40_000))}
+    assert submit(http, "w_values", arguments)["result"] == [5, "3 true", 39_999]
 
 
 def test_a_failing_expression_names_its_step(http):

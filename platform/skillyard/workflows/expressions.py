@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from skillyard import cel
 from skillyard.errors import Invalid
 from skillyard.jsonvalues import shorten
 
@@ -15,19 +16,9 @@ MAX_LENGTH = 2000
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _LITERALS = ("true", "false", "null")
 
-_STRING = "|".join(
-    [
-        *(rf"(?<!\w)[bB]?[rR]{quote}(?s:.*?){quote}" for quote in ('"""', "'''", '"', "'")),
-        *(rf"{quote}(?s:\\.|[^\\])*?{quote}" for quote in ('"""', "'''", '"', "'")),
-    ]
-)
-_KEY = rf"""\.({NAME})\b(?!\s*\()|\[([0-9]{{1,9}})\]|\["([^"\\]*)"\]|\['([^'\\]*)'\]"""
-_PATH = rf"(?<![\w.])(?P<root>{NAME})\b(?!\s*\()(?P<keys>(?:{_KEY})*)"
-_REFERENCE = re.compile(rf"{_STRING}|(?P<guard>\bhas\(\s*)?{_PATH}")
-_BRACE = re.compile(rf"{_STRING}|[{{}}]")
-_MACRO = re.compile(
-    rf"{_STRING}|(?P<macro>\.\s*(?:map|filter|all|exists|exists_one)\s*\(\s*(?P<name>{NAME}))"
-)
+_KEY = rf"""\.({NAME})|\[([0-9]{{1,9}})\]|\["([^"\\]*)"\]|\['([^'\\]*)'\]"""
+_PATH = rf"(?P<root>{NAME})(?P<keys>(?:{_KEY})*)"
+_BRACE = re.compile(rf"{cel.STRING}|[{{}}]")
 _OPENING = re.compile(r"\$?\$\{")
 
 
@@ -73,21 +64,13 @@ def whole_path(value: Any) -> Path | None:
 
 
 def references(expression: str) -> list[Path]:
-    return [_path(match) for match in _REFERENCE.finditer(expression) if match["root"]]
+    """The paths that it names, apart from its macros' own variables. None, if it does not parse."""
+    return [path for path, _ in _references(expression)]
 
 
 def guards(expression: str) -> set[Path]:
     """The paths that it tests with `has`."""
-    return {_path(match) for match in _REFERENCE.finditer(expression) if match["guard"]}
-
-
-def own_variables(expression: str) -> set[str]:
-    """Those that it binds itself, as `x` in `list.map(x, x + 1)`."""
-    return {match["name"] for match in _MACRO.finditer(expression) if match["macro"]}
-
-
-def before_each_macro(expression: str, inserted: str) -> str:
-    return _MACRO.sub(lambda match: (inserted if match["macro"] else "") + match[0], expression)
+    return {path for path, is_guard in _references(expression) if is_guard}
 
 
 def texts(value: Any, place: Path = ()) -> Iterator[tuple[Path, str]]:
@@ -106,6 +89,36 @@ def written(path: Path) -> str:
         f".{key}" if re.fullmatch(NAME, str(key)) else f"[{json.dumps(key, ensure_ascii=False)}]"
         for key in keys
     )
+
+
+def _references(expression: str) -> Iterator[tuple[Path, bool]]:
+    try:
+        pending = [(cel.parse(expression), frozenset[str]())]
+    except cel.CelError:
+        return
+    while pending:
+        whole, bound = pending.pop()
+        node, keys = _selections(whole)
+        if node.kind == "name" and node.value not in bound:
+            yield (node.value.removeprefix("."), *keys), whole.kind == "has"
+        inner = bound | {node.value[1]} if node.kind == "macro" else bound
+        pending += reversed([(one, inner if index else bound) for index, one in enumerate(node.operands)])
+
+
+def _selections(node: cel.Node) -> tuple[cel.Node, Path]:
+    """Takes the constant keys off the end of `x.a[0]["b"]`, and gives what is left with them."""
+    keys = []
+    while True:
+        if node.kind in ("select", "has"):
+            keys.append(node.value)
+        elif node.kind == "index" and (key := node.operands[1]).kind == "constant":
+            if type(key.value) not in (str, int):
+                break
+            keys.append(key.value)
+        else:
+            break
+        node = node.operands[0]
+    return node, tuple(reversed(keys))
 
 
 def _closing(text: str, start: int) -> int:

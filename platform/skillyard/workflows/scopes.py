@@ -6,8 +6,9 @@ from functools import reduce
 from itertools import chain, islice
 from typing import Any
 
+from skillyard import cel
 from skillyard.jsonvalues import shorten
-from skillyard.workflows import evaluation, expressions, form, shapes
+from skillyard.workflows import expressions, form, shapes
 from skillyard.workflows.expressions import Path
 from skillyard.workflows.shapes import Shape
 
@@ -19,13 +20,6 @@ CONTEXT = Shape(
     {"call_id": TEXT, "request_id": TEXT, "idempotency_key": TEXT}
     | dict.fromkeys(("session_id", "user_id"), Shape(["string", "null"])),
 )
-_TYPE_NAMES = {"int", "uint", "double", "bool", "string", "bytes", "list", "map", "type", "null_type"}
-_FUNCTIONS = [
-    *("size", "contains", "startsWith", "endsWith", "matches", "string", "int", "uint", "double", "bytes"),
-    *("type", "dyn", "timestamp", "duration", "getFullYear", "getMonth", "getDate", "getDayOfMonth"),
-    *("getDayOfWeek", "getDayOfYear", "getHours", "getMinutes", "getSeconds", "getMilliseconds"),
-    *evaluation.EXTRA_FUNCTIONS,
-]
 _ELSEWHERE = {
     "secrets": "a secret can only stand alone, as ${secrets.NAME}, in an http step",
     "result": "`result` can only be a whole value in an undo, as in ${result.id}",
@@ -92,27 +86,20 @@ class Reader:
         return found[0] if template.whole else TEXT
 
     def expression(self, expression: str, place: Path) -> Shape:
-        import cel
-
         if path := expressions.as_path(expression):
             return self._path(path, place, self._scope)
         try:
-            program = cel.compile(expression)
-        except ValueError as error:
-            cause = str(error).rpartition("<input>:")[2].splitlines()[0].partition(" expecting")[0]
-            self._report(
-                place, f"${{{shorten(expression, 60)}}} is not a CEL expression ({shorten(cause, 150)})"
-            )
+            tree = cel.parse(expression)
+        except cel.CelError as error:
+            self._report(place, f"${{{shorten(expression, 60)}}} is not a CEL expression ({error})")
             return Shape()
-        for name in program.functions():
-            if name.isidentifier() and name not in _FUNCTIONS:  # the others are operators
-                self._report(place, f"there is no function {name}; {form.nearest(name, _FUNCTIONS)}")
-        free = set(program.variables()) - expressions.own_variables(expression)
-        free -= _TYPE_NAMES - self._scope.roots.keys()
-        paths = [path for path in expressions.references(expression) if path[0] in free]
-        paths += [(name,) for name in sorted(free - {path[0] for path in paths})]
-        for path in paths:
-            self._path(path, place, self._scope.sure_of(expressions.guards(expression)))
+        for name in dict.fromkeys(node.value for node in tree.walk() if node.kind == "call"):
+            if name.isidentifier() and name not in cel.FUNCTIONS:  # the others are operators
+                self._report(place, f"there is no function {name}; {form.nearest(name, cel.FUNCTIONS)}")
+        scope = self._scope.sure_of(expressions.guards(expression))
+        for path in dict.fromkeys(expressions.references(expression)):
+            if path[0] in scope.roots or path[0] not in cel.TYPES:
+                self._path(path, place, scope)
         return Shape()
 
     def _path(self, path: Path, place: Path, scope: Scope) -> Shape:

@@ -37,9 +37,6 @@ class Workflow:
 
     def __init__(self, execute: dict[str, Any]) -> None:
         self._steps, self._test_run = execute["steps"], execute["test_run"]
-        written = (text for _, text in expressions.texts(self._steps) if "${" in text)
-        if any(not expressions.whole_path(text) for text in written):
-            evaluation.evaluate("true", {})  # loads CEL once here, not in each runner
 
     def prepare(self, arguments: dict[str, Any]) -> Callable[[AsyncContext], Any]:
         return partial(self._run, arguments)
