@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -19,6 +20,7 @@ from skillyard.console.entry import add_console
 from skillyard.errors import SkillyardError
 from skillyard.operations.upkeep import Upkeep
 from skillyard.protocols.http.app import create_app, with_shortcut
+from skillyard.protocols.http.connections import Connections, LimitedProtocol
 from skillyard.registry.watch import publish_and_watch
 from skillyard.settings import Settings
 from skillyard.store.schema import require_current_schema
@@ -41,6 +43,10 @@ def serve(settings: Settings, host: str, port: int, skills: Path | None) -> None
             f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port."
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # The kernel drops a client that stops reading its reply.
+        listener.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(settings.request_timeout_seconds * 2000)
+        )
     try:
         uvloop.run(_serve(settings, listener, skills))
     except* SkillyardError as failures:
@@ -50,7 +56,9 @@ def serve(settings: Settings, host: str, port: int, skills: Path | None) -> None
 async def _serve(settings: Settings, listener: socket.socket, skills: Path | None) -> None:
     async with open_engine(settings) as engine:
         ready, upkeep = asyncio.Event(), Upkeep(engine.database, settings)
+        connections = Connections(settings)
         jobs = [
+            connections.enforce_timeouts(),
             engine.catalog.follow(),
             engine.watchers.listen(ROOTS_ENDED, CHANGES),
             Reconciler(engine).run(),
@@ -65,6 +73,8 @@ async def _serve(settings: Settings, listener: socket.socket, skills: Path | Non
         add_console(app, engine)
         config = uvicorn.Config(
             with_shortcut(app),
+            http=partial(LimitedProtocol, connections),  # type: ignore[arg-type]
+            ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,

@@ -29,6 +29,8 @@ class Settings(BaseSettings):
 
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     database_connections: PositiveInt = 8
+    max_connections: PositiveInt = 5000
+    request_timeout_seconds: float = Field(20, ge=0.1, le=3600)
 
     max_arguments_bytes: PositiveInt = MIB
     max_result_bytes: PositiveInt = 16 * MIB
