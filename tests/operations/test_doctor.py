@@ -1,6 +1,8 @@
 """The doctor names each thing that is wrong and its remedy, and no password."""
 
-from skillyard.operations.doctor import diagnose
+import socket
+
+from skillyard.operations.doctor import Check, diagnose, diagnose_own_worker
 from skillyard.settings import Settings
 from skillyard.stack.ports import free_port
 
@@ -34,3 +36,15 @@ def test_an_old_schema_fails_and_says_what_to_run(servers, tmp_path):
         "redis": "ok",
     }
     assert "skillyard migrate" in found["schema"][1]
+
+
+def test_a_paused_worker_fails_the_doctor_with_its_reason_but_is_still_alive(make_cluster):
+    cluster, name = make_cluster(), f"worker-1@{socket.gethostname()}"
+    cluster.sql(
+        """INSERT INTO workers (name, queues, slots, busy, unenforced, alive_until, paused_for)
+        VALUES (%s, '{default}', 1, 0, '{}', now() + interval '1 hour', 'Its disk is full.')""",
+        [name],
+    )
+    settings = Settings(database_url=cluster.database_url, broker_url=cluster.broker_url)
+    assert Check("worker", "failed", f"{name} takes no calls: Its disk is full.") in diagnose(settings)
+    assert [check.state for check in diagnose_own_worker(settings)] == ["ok", "warning"]

@@ -82,3 +82,27 @@ def test_a_statement_whose_connection_is_lost_is_not_sent_again_and_the_lane_com
             assert await connected(express) != first
 
     asyncio.run(run())
+
+
+def test_a_row_that_cannot_be_decoded_fails_only_its_own_statement(database_url):
+    async def run():
+        async with opened(database_url) as (_, express):
+            line = await connected(express)
+            bad = express.fetch("SELECT 'infinity'::timestamptz")
+            adds = [express.fetch_one(ADD, {"n": n, "text": ""}) for n in (1, 2)]
+            first, failure, second = await asyncio.gather(adds[0], bad, adds[1], return_exceptions=True)
+            assert isinstance(failure, psycopg.DataError) and (first["n"], second["n"]) == (1, 2)
+            assert await connected(express) == line
+
+    asyncio.run(asyncio.wait_for(run(), 30))
+
+
+def test_a_read_only_connection_is_replaced(database_url):
+    async def run():
+        async with opened(database_url) as (_, express):
+            first = await connected(express)
+            await express.fetch("SET default_transaction_read_only = on")
+            assert (await express.fetch_one(ADD, {"n": 1, "text": ""}))["n"] == 1
+            assert await connected(express) != first
+
+    asyncio.run(run())

@@ -8,14 +8,18 @@ from sqlalchemy import NullPool, create_engine
 
 from skillyard.errors import SkillyardError
 from skillyard.store.migrate import VERSION_TABLE, migrate
-from skillyard.store.schema import connect, require_current_schema
+from skillyard.store.schema import require_current_schema
 from skillyard.store.tables import metadata
 
 
 def test_the_migrations_match_the_tables(database_url):
     options = {"include_schemas": True, "compare_server_default": True, **VERSION_TABLE}
     options["include_name"] = lambda name, kind, _: kind != "schema" or name == "skillyard"
-    engine = create_engine("postgresql+psycopg://", creator=lambda: connect(database_url), poolclass=NullPool)
+    engine = create_engine(
+        "postgresql+psycopg://",
+        creator=lambda: psycopg.connect(database_url, options="-c search_path=public"),
+        poolclass=NullPool,
+    )
     with engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection, opts=options), metadata) == []
 

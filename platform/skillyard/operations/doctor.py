@@ -4,8 +4,8 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
 
 import httpx
 
@@ -18,6 +18,7 @@ from skillyard.statistics import load, slas
 from skillyard.store.database import Database, Row
 from skillyard.store.schema import connect, require_current_schema
 
+T = TypeVar("T")
 State = Literal["ok", "warning", "failed"]
 
 
@@ -32,7 +33,10 @@ def diagnose(settings: Settings) -> list[Check]:
     checks = [_attempt("postgres", _reach_postgres, settings)]
     if checks[-1].state == "ok":
         checks.append(_attempt("schema", _schema, settings))
-    is_usable = checks[-1].state == "ok"
+    if checks[-1].state == "ok" and (writing := _attempt("postgres", _write, settings)).state != "ok":
+        checks[0] = writing
+    # Workers report through Postgres, so while it fails they would only seem to be missing.
+    is_usable = all(check.state == "ok" for check in checks)
     checks.append(_attempt("redis", _reach_redis, settings))
     with suppress(SkillyardError):  # A worker's machine need not know the API's address.
         settings.address("url")
@@ -45,8 +49,11 @@ def diagnose(settings: Settings) -> list[Check]:
 def diagnose_own_worker(settings: Settings) -> list[Check]:
     async def look(database: Database) -> list[Check]:
         host = socket.gethostname()
-        if any(worker["name"].endswith(f"@{host}") for worker in await load.workers(database)):
-            return [Check("worker", "ok", f"A worker on {host} is alive.")]
+        if own := [worker for worker in await load.workers(database) if worker["name"].endswith(f"@{host}")]:
+            # A liveness probe: restarting a worker that has paused would cut off the calls that it still runs.
+            pauses = [replace(check, state="warning") for check in _of_pauses(own)]
+            return [Check("worker", "ok", f"A worker on {host} is alive."), *pauses]
+        await database.check()  # If it cannot write, that is the cause.
         return [Check("worker", "failed", f"No worker on {host} has reported lately. Read its log.")]
 
     require_current_schema(settings.address("database_url"))
@@ -60,8 +67,8 @@ def _attempt(name: str, check: Callable[[Settings], str], settings: Settings) ->
         return Check(name, "failed", str(error))
 
 
-def _in_database(settings: Settings, look: Callable[[Database], Awaitable[list[Check]]]) -> list[Check]:
-    async def run() -> list[Check]:
+def _in_database(settings: Settings, look: Callable[[Database], Awaitable[T]]) -> T:
+    async def run() -> T:
         async with Database(settings.address("database_url"), connections=1) as database:
             return await look(database)
 
@@ -74,6 +81,11 @@ def _reach_postgres(settings: Settings) -> str:
             SELECT current_setting('server_version'), sum(numbackends), current_setting('max_connections')
             FROM pg_stat_database""")
     return f"PostgreSQL {version}, with {used} of {limit} connections in use."
+
+
+def _write(settings: Settings) -> str:
+    _in_database(settings, Database.check)
+    return "It can write."
 
 
 def _schema(settings: Settings) -> str:
@@ -90,12 +102,15 @@ def _reach_api(settings: Settings) -> str:
     try:
         url = httpx.URL(f"{settings.address('url').strip().rstrip('/')}/readyz")
         with httpx.Client(transport=httpx.HTTPTransport(proxy=proxy_for(url)), timeout=10) as client:
-            status = client.get(url).status_code
+            reply = client.get(url)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         cause = type(error).__name__
         raise Unavailable(f"No answer ({cause}). Check SKILLYARD_URL, or run `skillyard serve`.") from None
-    if status != 200:
-        raise Unavailable(f"/readyz answers {status}. Read the orchestrator's log.")
+    if reply.status_code != 200:
+        reason = "Read the orchestrator's log."
+        with suppress(ValueError, LookupError, TypeError):  # a proxy's reply
+            reason = reply.json()["error"]["message"]
+        raise Unavailable(f"/readyz answers {reply.status_code}. {reason}")
     return "It is ready for calls."
 
 
@@ -110,7 +125,8 @@ async def _of_the_work(database: Database) -> list[Check]:
         SELECT (SELECT count(*) FROM endings WHERE is_first AND finished_at < now() - interval '1 minute') AS calls,
             count(*) AS messages, max(problem) AS problem
         FROM outbox WHERE due_at IS NOT NULL AND problem IS NOT NULL""")
-    return [*_of_queues(queues), *_of_sandboxes(await load.workers(database)), *_of_upkeep(behind)]
+    workers = await load.workers(database)
+    return [*_of_queues(queues), *_of_pauses(workers), *_of_sandboxes(workers), *_of_upkeep(behind)]
 
 
 def _of_queues(queues: list[load.Queue]) -> Iterator[Check]:
@@ -128,6 +144,14 @@ def _of_queues(queues: list[load.Queue]) -> Iterator[Check]:
             yield Check(
                 name, "failed", f"No worker; {waiting}. Run `skillyard worker --queues {queue.name}`."
             )
+
+
+def _of_pauses(workers: list[Row]) -> list[Check]:
+    return [
+        Check("worker", "failed", f"{worker['name']} takes no calls: {worker['paused_for']}")
+        for worker in workers
+        if worker["paused_for"]
+    ]
 
 
 def _of_sandboxes(workers: list[Row]) -> Iterator[Check]:

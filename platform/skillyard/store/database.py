@@ -3,15 +3,19 @@
 import asyncio
 import select
 import socket
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Protocol, Self, TypeVar
 
 import psycopg
+import structlog
+from cachetools import TTLCache
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
 
 from skillyard.errors import Unavailable
+from skillyard.store.faults import DatabaseFault, explain, first_line
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -21,6 +25,18 @@ Connection = psycopg.AsyncConnection[Row]
 CONNECT_SECONDS = 3
 STATEMENT_SECONDS = 10
 TRANSACTION_SECONDS = 60
+FAULT_SECONDS = 5
+PROBE_SECONDS = 2
+LOG_AGAIN_SECONDS = 60
+
+# It changes nothing, but needs the right to write, a transaction id, and disk for rows that overflow work_mem.
+_PROBE = (
+    "DELETE FROM workers WHERE false",
+    "SET LOCAL work_mem = '64kB'",
+    "SELECT pg_current_xact_id(), count(*) FROM generate_series(1, 10000)",
+)
+
+log = structlog.get_logger()
 
 
 class Queries(Protocol):
@@ -44,12 +60,29 @@ class Transaction:
 
 
 class Database:
-    """Raises `Unavailable` promptly while Postgres is away, and reconnects by itself."""
+    """Raises `Unavailable` promptly while Postgres is away or cannot work, logs why, and reconnects by itself."""
 
     def __init__(self, url: str, *, connections: int = 10) -> None:
         self._url = url
+        self._fault: tuple[float, str] = (float("-inf"), "")
+        self._probed_at = float("-inf")
+        self._logged: TTLCache[object, bool] = TTLCache(64, LOG_AGAIN_SECONDS)
+        note = self._log
+
+        class Reporting(Connection):
+            """The pool keeps to itself why it cannot connect: a wrong password, or too many clients."""
+
+            @classmethod
+            async def connect(cls, *arguments: Any, **options: Any) -> Any:
+                try:
+                    return await super().connect(*arguments, **options)
+                except psycopg.OperationalError as error:
+                    note("database_unreachable", first_line(error), first_line(error))
+                    raise
+
         self._pool: AsyncConnectionPool[Connection] = AsyncConnectionPool(
             url,
+            connection_class=Reporting,
             kwargs={**_CONNECTION_OPTIONS, "row_factory": dict_row, "prepare_threshold": 1},
             min_size=1,
             max_size=connections,
@@ -82,6 +115,26 @@ class Database:
         """A connection outside the pool, for LISTEN."""
         return await psycopg.AsyncConnection.connect(self._url, **_CONNECTION_OPTIONS)
 
+    async def check(self) -> None:
+        """Raises unless Postgres can record calls. A fault outlasts its error, since a small write may still fit."""
+        now, (seen_at, fault) = time.monotonic(), self._fault
+        if now - seen_at < FAULT_SECONDS:
+            raise DatabaseFault(fault)
+        if now - self._probed_at < PROBE_SECONDS:  # Anyone may ask, and as often as they like.
+            await self.fetch("SELECT")
+            return
+        self._probed_at = now
+        async with self._borrow(STATEMENT_SECONDS) as connection, connection.transaction():
+            with suppress(psycopg.errors.ConfigurationLimitExceeded):  # temp_file_limit, which is no fault
+                for statement in _PROBE:
+                    await connection.execute(statement)
+
+    def _log(self, event: str, kind: object, cause: str) -> None:
+        # A command has no log, and shows the error itself.
+        if structlog.is_configured() and kind not in self._logged:
+            self._logged[kind] = True
+            log.error(event, cause=cause)
+
     @asynccontextmanager
     async def _borrow(self, seconds: float) -> AsyncIterator[Connection]:
         try:
@@ -94,15 +147,21 @@ class Database:
             alarm = asyncio.get_running_loop().call_later(seconds, _hang_up, connection)
             try:
                 yield connection
+            except psycopg.errors.ReadOnlySqlTransaction:
+                await connection.close()  # It would stay read-only after a failover or a change of setting.
+                raise
             finally:
                 alarm.cancel()
                 await self._pool.putconn(connection)
-        except _PASSING_FAULTS as error:
-            cause = str(error).partition("\n")[0]
-            raise Unavailable(f"Postgres is not answering ({cause}). Try again shortly.") from error
+        except psycopg.Error as error:
+            if (failure := explain(error)) is None:
+                raise
+            if isinstance(failure, DatabaseFault):
+                self._fault = (time.monotonic(), str(failure))
+            event = "database_fault" if isinstance(failure, DatabaseFault) else "database_error"
+            self._log(event, type(error), str(failure))
+            raise failure from error
 
-
-_PASSING_FAULTS = (psycopg.OperationalError, psycopg.errors.IdleInTransactionSessionTimeout)
 
 _CONNECTION_OPTIONS: dict[str, Any] = {
     "autocommit": True,

@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import psycopg
+import structlog
 from psycopg.adapt import PyFormat, Transformer
-from psycopg.pq import ExecStatus
+from psycopg.pq import DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGresult
 
 from skillyard.errors import Unavailable
@@ -29,6 +30,9 @@ ORDERS_A_PLAN = 2000
 _SETTINGS = "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET lock_timeout = '20ms'"
 _PLACEHOLDER = re.compile(r"%\((\w+)\)s")
 _SUCCESSES = (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK)
+_READ_ONLY = b"25006"
+
+log = structlog.get_logger()
 
 
 class _Redo(Exception):
@@ -149,6 +153,10 @@ class _Line:
                 step()
         except psycopg.OperationalError:
             self.close()
+        except Exception:
+            # The connection's state is unknown now, and its statements would wait for ever.
+            log.exception("pipeline_failed")
+            self.close()
 
     def _send(self) -> None:
         if self._sent or not self._next:
@@ -185,7 +193,6 @@ class _Line:
         assert self._alarm
         self._alarm.cancel()
         orders, expected, results = self._sent, self._expected, self._results
-        self._sent, self._expected, self._results = [], [], []
         for prepared, result in zip(expected, results, strict=False):
             if prepared:
                 prepared.is_prepared = result.status in _SUCCESSES
@@ -193,10 +200,16 @@ class _Line:
             answers = (result for prepared, result in zip(expected, results, strict=True) if not prepared)
             for order, result in zip(orders, answers, strict=True):
                 if not order.rows.done():
-                    order.rows.set_result(order.statement.rows(result))
+                    try:
+                        order.rows.set_result(order.statement.rows(result))
+                    except Exception as error:  # It was committed, so it must not be redone.
+                        order.rows.set_exception(error)
         else:
             _fail(orders, _Redo())
-        self._send()
+            if any(result.error_field(DiagnosticField.SQLSTATE) == _READ_ONLY for result in results):
+                self.close()  # as the pool does
+        self._sent, self._expected, self._results = [], [], []
+        self._guarded(self._send)
 
 
 def _fail(orders: list[_Order], error: Exception) -> None:

@@ -1,8 +1,12 @@
 """Brings the schema up to date."""
 
+from typing import Any
+
+import psycopg
 from alembic import command
 from alembic.config import Config
 from sqlalchemy import Connection, NullPool, create_engine, text
+from sqlalchemy.exc import DBAPIError
 
 from skillyard.errors import SkillyardError
 from skillyard.shipped import shipped
@@ -13,7 +17,14 @@ VERSION_TABLE = {"version_table": "skillyard_migrations", "version_table_schema"
 
 
 def migrate(database_url: str) -> None:
-    driver = connect(database_url)
+    with connect(database_url) as driver:
+        try:
+            _migrate(driver)
+        except DBAPIError as error:
+            raise error.orig or error from None  # the driver's own, which `connect` explains
+
+
+def _migrate(driver: psycopg.Connection[Any]) -> None:
     with create_engine(
         "postgresql+psycopg://", creator=lambda: driver, poolclass=NullPool
     ).begin() as connection:

@@ -1,5 +1,7 @@
 """Refuses to run against a schema that this code does not know. It loads no Alembic, so parts start sooner."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import psycopg
@@ -7,10 +9,22 @@ import psycopg
 from skillyard.errors import Invalid, SkillyardError, Unavailable
 from skillyard.shipped import shipped
 from skillyard.store.database import CONNECT_SECONDS
+from skillyard.store.faults import explain, first_line
 
 
-def connect(database_url: str) -> psycopg.Connection[Any]:
+@contextmanager
+def connect(database_url: str) -> Iterator[psycopg.Connection[Any]]:
     """One blocking connection, for a command."""
+    try:
+        with _open(database_url) as connection:
+            yield connection
+    except psycopg.Error as error:
+        if failure := explain(error):
+            raise failure from None
+        raise
+
+
+def _open(database_url: str) -> psycopg.Connection[Any]:
     try:
         return psycopg.connect(
             database_url,
@@ -19,9 +33,8 @@ def connect(database_url: str) -> psycopg.Connection[Any]:
             options="-c search_path=public",
         )
     except psycopg.OperationalError as error:
-        cause = str(error).partition("\n")[0]
         raise Unavailable(
-            f"Cannot reach Postgres ({cause}). Check SKILLYARD_DATABASE_URL, or run `skillyard up`."
+            f"Cannot reach Postgres ({first_line(error)}). Check SKILLYARD_DATABASE_URL, or run `skillyard up`."
         ) from None
     except psycopg.ProgrammingError:
         # The driver's own message would repeat the password.

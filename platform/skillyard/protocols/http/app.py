@@ -65,14 +65,10 @@ def create_app(engine: Engine, ready: asyncio.Event) -> FastAPI:
 
     @app.get("/readyz", tags=["health"])
     async def is_ready() -> dict[str, str]:
-        """200 once calls can be accepted. That takes Postgres, but not Redis or a worker."""
+        """200 once calls can be accepted. That takes a Postgres that can write, but not Redis or a worker."""
         if not ready.is_set():
             raise errors.Unavailable("The skills folder is still being published.")
-        try:
-            await engine.database.fetch("SELECT 1")
-        except errors.Unavailable:
-            # Anyone may ask, so the cause, which names the host, stays out.
-            raise errors.Unavailable("Postgres is not answering.") from None
+        await engine.database.check()
         return {"status": "ok"}
 
     return app
