@@ -141,7 +141,7 @@ def test_a_long_description_is_cut_and_a_name_is_made_valid(tools, tmp_path):
 
 
 def test_what_scripts_ask_for_is_locked_together_and_options_come_from_a_file(tools, tmp_path, monkeypatch):
-    monkeypatch.setattr(locking, "lock", " ".join)  # The real one needs an index.
+    monkeypatch.setattr(locking, "lock", lambda wanted, _: " ".join(wanted))  # The real one needs an index.
     files = {
         "SKILL.md": SKILL,
         "scripts/a.py": b'# /// script\r\n# dependencies = [\r\n#   "six>=1",\r\n# ]\r\n# ///\r\n',

@@ -1,4 +1,7 @@
-"""Stops a part that would run skills from starting on a machine that cannot confine them."""
+"""What happens on a machine that cannot confine skills: a server refuses to start, and a command warns."""
+
+import sys
+from functools import cache
 
 from skillyard.errors import SkillyardError
 from skillyard.settings import Settings
@@ -16,3 +19,15 @@ def require_sandbox(settings: Settings) -> None:
             "password. Use Linux 5.13 or newer with Landlock enabled (and, in a container, allowed by its "
             "seccomp profile), or set SKILLYARD_SANDBOX=false to run skills unconfined."
         )
+
+
+def confines_or_warns(settings: Settings) -> bool:
+    """For a command that loads a skill on its author's machine, which may well be a laptop without Linux."""
+    if settings.sandbox and not can_confine():
+        _warn_once()
+    return settings.sandbox and can_confine()
+
+
+@cache
+def _warn_once() -> None:
+    print("warning: This machine has no Landlock, so the skills' code is loaded unconfined.", file=sys.stderr)

@@ -16,6 +16,7 @@ from skillyard.settings import Settings
 from skillyard_worker.isolation.jobs import Job, Report
 from skillyard_worker.isolation.pool import Runners
 from skillyard_worker.isolation.secrets import read_secrets
+from skillyard_worker.preflight import confines_or_warns
 
 _SECONDS = 300  # Its first start may download it.
 _LOG_LINES = 15
@@ -26,12 +27,11 @@ def list_tools(execute: dict[str, Any], settings: Settings) -> list[dict[str, An
     section = McpExecute.model_validate(execute | {"tool": "any"})
     secrets = _secrets(section, settings)
     scrubber = Scrubber(secrets.values())
+    is_confined = section.command and confines_or_warns(settings)
     report = asyncio.run(_ask(section, secrets, settings))
     if report.result is None:
         log = "".join(f"\n  {line}" for line in report.log.strip().splitlines()[-_LOG_LINES:])
-        advice = (
-            "\nIt ran in the sandbox; open what it lacks with --read or --write." if section.command else ""
-        )
+        advice = "\nIt ran in the sandbox; open what it lacks with --read or --write." if is_confined else ""
         cause = report.message or f"Listing them raised {report.exception_type}."
         raise SkillyardError(scrubber.text(f"The server's tools could not be listed. {cause}{log}{advice}"))
     return list(scrubber.value(json.loads(report.result)))

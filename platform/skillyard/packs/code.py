@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from skillyard.packs.problems import problem
@@ -71,20 +71,22 @@ def imported_names(file: Path) -> set[str]:
     return names
 
 
-def stated_requirements(file: Path) -> list[str]:
-    """The `requirements` that are written out, in place or in a constant."""
+def stated(file: Path, option: str) -> list[str]:
+    """The items of an option such as `requirements` that are written out, in place or in constants."""
     assigned: dict[str, list[ast.expr]] = {}
     for node in ast.walk(parse(file)):
-        if isinstance(node, ast.keyword) and node.arg == "requirements":
+        if isinstance(node, ast.keyword) and node.arg == option:
             assigned.setdefault(node.arg, []).append(node.value)
         elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             assigned.setdefault(last_name(target), []).append(node.value)
-    stated = assigned.get("requirements", [])
-    stated = stated + [
-        value for name in stated if isinstance(name, ast.Name) for value in assigned.get(name.id, [])
-    ]
-    items = (item for value in stated if isinstance(value, ast.List | ast.Tuple) for item in value.elts)
+
+    def resolved(nodes: Iterable[ast.expr]) -> Iterator[ast.expr]:
+        for node in nodes:
+            yield from assigned.get(node.id, []) if isinstance(node, ast.Name) else [node]
+
+    lists = (value for value in resolved(assigned.get(option, [])) if isinstance(value, ast.List | ast.Tuple))
+    items = resolved(item for value in lists for item in value.elts)
     return [item.value for item in items if isinstance(item, ast.Constant) and isinstance(item.value, str)]
 
 

@@ -1,6 +1,6 @@
 """The program of the throw-away process that imports one file and reports the skills in it.
 
-It is run by its path, with the bundle as its working directory: describe.py REQUEST_AS_JSON.
+It is run by its path: describe.py REQUEST_AS_JSON.
 """
 
 import importlib.util
@@ -23,6 +23,7 @@ _DEFAULT_VERSION = "0.1.0"
 def main() -> None:
     request = json.loads(sys.argv[1])
     signal.alarm(request["seconds"])  # Ends this process even if the one that waits for it has died.
+    os.chdir(request["bundle"])
     root = Path.cwd()
     # As in a runner, after the standard library: a bundle's calendar.py must not stand in for the real one.
     position = next(index for index, path in enumerate(sys.path) if path.endswith("lib-dynload")) + 1
@@ -138,7 +139,13 @@ def _failure(error: BaseException, root: Path) -> dict[str, Any]:
         "line": line or 1,
         "message": f"{type(error).__name__}: {error}",
         "is_missing_module": isinstance(error, ImportError),
+        "is_refusal": _is_refusal(error),
     }
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Libraries often wrap the sandbox's PermissionError in one of their own."""
+    return "PermissionError" in "".join(traceback.format_exception(error))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
-"""Learns a Python-only skill's manifest by importing its bundle in a process that is thrown away."""
+"""Learns a Python-only skill's manifest by importing its bundle in a sandboxed process that is thrown away."""
 
 import inspect
 import json
 import math
 import os
-import signal
+import re
+import secrets
+import site
 import subprocess
 import sys
 import tempfile
@@ -25,6 +27,8 @@ from skillyard.packs.yamlfile import Document
 from skillyard.registry import bundle
 from skillyard.registry.manifest import Manifest
 from skillyard.registry.runtimes.python import PythonExecute
+from skillyard.settings import Settings
+from skillyard_worker.isolation.one_off import run_confined
 
 _FLAT = [name for name in PythonExecute.model_fields if name not in ("runtime", "entry")]
 _OPTIONS = [name for name in Manifest.model_fields if name != "execute"] + _FLAT
@@ -32,19 +36,29 @@ _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "PYTHONPATH", "LD_LIBRARY_
 
 
 class _ImportFailed(Exception):
-    def __init__(self, message: str, file: str = "", line: int = 1, is_missing_module: bool = False) -> None:
+    def __init__(
+        self,
+        message: str,
+        file: str = "",
+        line: int = 1,
+        is_missing_module: bool = False,
+        is_refusal: bool = False,
+    ) -> None:
         super().__init__(shorten(message, 500))
         self.file = file
         self.line = line
         self.is_missing_module = is_missing_module
+        self.is_refusal = is_refusal
 
 
-def documents(file: Path, files: Files, packed: bytes, timeout: float) -> list[Document | Problem]:
+def documents(file: Path, files: Files, packed: bytes, settings: Settings) -> list[Document | Problem]:
     """The manifest of each skill in the file, as if it had been written in YAML, or why it has none."""
     try:
-        skills = _skills_with_requirements(file, packed, timeout)
+        skills = _skills_with_requirements(file, packed, settings)
     except _ImportFailed as error:
         advice = "; if it is a package, write it out in `requirements`" if error.is_missing_module else ""
+        if error.is_refusal and settings.sandbox:
+            advice = "; the import is sandboxed, so do that inside the skill, or write the path out in `read_paths`"
         raise problem(
             files.get(error.file, file), error.line, f"cannot be imported: {error}{advice}"
         ) from None
@@ -58,15 +72,20 @@ def document_of(target: Any) -> Document | Problem:
     )
 
 
-def _skills_with_requirements(file: Path, packed: bytes, timeout: float) -> list[dict[str, Any]]:
+def _skills_with_requirements(file: Path, packed: bytes, settings: Settings) -> list[dict[str, Any]]:
+    paths = tuple(
+        path for path in code.stated(file, "read_paths") if os.path.isabs(path) and os.path.exists(path)
+    )
     try:
-        return _skills(packed, file.name, (), timeout)
+        return _skills(packed, file.name, (), paths, settings)
     except _ImportFailed as error:
-        if not error.is_missing_module or not (stated := code.stated_requirements(file)):
+        if not error.is_missing_module or not (stated := code.stated(file, "requirements")):
             raise
         line = error.line if error.file == file.name else 1
     try:
-        return _skills(packed, file.name, PythonExecute(requirements=tuple(stated)).requirements, timeout)
+        return _skills(
+            packed, file.name, PythonExecute(requirements=tuple(stated)).requirements, paths, settings
+        )
     except ValidationError as error:
         raise problem(
             file, line, f"requirements: {error.errors()[0]['msg'].removeprefix('Value error, ')}"
@@ -76,41 +95,75 @@ def _skills_with_requirements(file: Path, packed: bytes, timeout: float) -> list
 
 
 @lru_cache(maxsize=64)  # A watched folder is read again at every edit.
-def _skills(packed: bytes, file: str, requirements: tuple[str, ...], timeout: float) -> list[dict[str, Any]]:
+def _skills(
+    packed: bytes, file: str, requirements: tuple[str, ...], read_paths: tuple[str, ...], settings: Settings
+) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory(prefix="skillyard-", ignore_cleanup_errors=True) as temporary:
-        root, packages, report = (Path(temporary) / name for name in ("bundle", "packages", "report.json"))
-        bundle.unpack(packed, root, len(packed))
-        if requirements:
-            locking.install(requirements, packages)
-        request = {"file": file, "packages": [str(packages)], "options": _OPTIONS, "report": str(report)}
-        status = _run(request | {"seconds": math.ceil(timeout) + 5}, root, timeout)
-        if not report.exists():
-            raise _ImportFailed(f"the process ended with status {status}; do that work inside the skill")
-        outcome = json.loads(report.read_bytes())
+        folder = Path(temporary)
+        bundle.unpack(packed, folder / "bundle", len(packed))
+        packages = [str(locking.install(requirements, folder, settings))] if requirements else []
+        request = {"file": file, "bundle": str(folder / "bundle"), "packages": packages, "options": _OPTIONS}
+        try:
+            return _import(request, folder, settings)
+        except _ImportFailed as error:
+            if not settings.sandbox or not (error.is_refusal or (read_paths and not error.is_missing_module)):
+                raise
+            # A worker would give it a home of its own and its `read_paths`. Nobody has yet agreed to those
+            # paths, so it gets them here only without a network.
+            skills = _import(request, folder, settings, read_paths, as_on_a_worker=True)
+            if folder.name in json.dumps(skills):  # An option was made from the stand-in home.
+                raise
+            return skills
+
+
+def _import(
+    request: dict[str, Any],
+    folder: Path,
+    settings: Settings,
+    read_paths: tuple[str, ...] = (),
+    *,
+    as_on_a_worker: bool = False,
+) -> list[dict[str, Any]]:
+    timeout, report = settings.load_timeout_seconds, folder / f"report-{secrets.token_hex(8)}.json"
+    request = request | {"report": str(report), "seconds": math.ceil(timeout) + 5}
+    env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    env |= {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "PYTHONUSERBASE": site.getuserbase()}
+    try:
+        status = run_confined(
+            [sys.executable, "-P", str(Path(__file__).with_name("describe.py")), json.dumps(request)],
+            settings,
+            folder=folder,
+            env=env | ({"HOME": str(folder)} if as_on_a_worker else {}),
+            timeout=timeout,
+            read_paths=[*_linked_modules(), *read_paths],
+            network=not read_paths,
+        ).returncode
+    except subprocess.TimeoutExpired:
+        raise _ImportFailed(f"it took more than {timeout:g} s; do slow work inside the skill") from None
+    except Invalid as error:
+        raise _ImportFailed(str(error)) from None
+    if report.is_symlink() or not report.is_file():  # A link would be followed from outside the sandbox.
+        raise _ImportFailed(f"the process ended with status {status}; do that work inside the skill")
+    outcome = json.loads(report.read_bytes())
     if "failure" in outcome:
         raise _ImportFailed(**outcome["failure"])
     return list(outcome["skills"])
 
 
-def _run(request: dict[str, Any], root: Path, timeout: float) -> int:
-    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-    process = subprocess.Popen(
-        [sys.executable, "-P", str(Path(__file__).with_name("describe.py")), json.dumps(request)],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        cwd=root,
-        env=environment | {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "TMPDIR": str(root.parent)},
-        start_new_session=True,
-    )
-    try:
-        return process.wait(timeout)
-    except subprocess.TimeoutExpired:
-        raise _ImportFailed(f"it took more than {timeout:g} s; do slow work inside the skill") from None
-    finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+def _linked_modules() -> list[str]:
+    """Folders on PYTHONPATH and of editable installs: the author's copies of what a worker has installed."""
+    folders = [
+        folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if os.path.isabs(folder)
+    ]
+    for library in map(Path, [*site.getsitepackages(), site.getusersitepackages()]):
+        for file in [*library.glob("*.pth"), *library.glob("__editable__*_finder.py")]:
+            with suppress(OSError):
+                text = file.read_text(errors="replace")
+                # Setuptools may write a table of packages' folders instead of one folder a line.
+                folders += re.findall(r"(?m)^/.*", text) + re.findall(r"': '(/[^']*)'", text)
+    home = Path(os.path.realpath(os.path.expanduser("~")))
+    found = (os.path.realpath(folder) for folder in folders if os.path.exists(folder))
+    return [folder for folder in found if not home.is_relative_to(folder)]
 
 
 def _document(file: Path, skill: dict[str, Any]) -> Document | Problem:

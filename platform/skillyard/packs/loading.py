@@ -68,10 +68,12 @@ def _load(source: Source, settings: Settings) -> list[Loaded | Problem]:
         if source.is_agent_skill:
             documents: list[Document | Problem] = [*agent_skills.documents(source.file, files)]
         elif source.is_python:
-            documents = introspection.documents(source.file, files, packed, settings.load_timeout_seconds)
+            documents = introspection.documents(source.file, files, packed, settings)
         else:
             documents = [yamlfile.read(source.file)]
-        return [outcome for document in documents for outcome in _build(source, document, files, packed)]
+        return [
+            outcome for document in documents for outcome in _build(source, document, files, packed, settings)
+        ]
     except Problems as error:
         return [*error.problems]
     except OSError as error:
@@ -79,7 +81,7 @@ def _load(source: Source, settings: Settings) -> list[Loaded | Problem]:
 
 
 def _build(
-    source: Source, document: Document | Problem, files: contents.Files, packed: bytes
+    source: Source, document: Document | Problem, files: contents.Files, packed: bytes, settings: Settings
 ) -> list[Loaded | Problem]:
     if isinstance(document, Problem):
         return [document]
@@ -90,7 +92,9 @@ def _build(
     except Problems as error:
         return [*error.problems]
     try:
-        lock = locking.lock(manifest.execute.requirements) if manifest.execute.requirements else None
+        lock = (
+            locking.lock(manifest.execute.requirements, settings) if manifest.execute.requirements else None
+        )
     except Invalid as error:
         return [document.problem(("execute", "requirements"), f"execute.requirements: {error}")]
     build = Build(manifest, packed, lock)

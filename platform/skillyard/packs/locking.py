@@ -1,56 +1,137 @@
-"""Pins a skill's requirements, with uv, for every platform and every supported Python."""
+"""Pins a skill's requirements, with uv, for every platform and every supported Python.
+
+A package without a wheel runs its own build code even to be resolved, so uv runs in the sandbox.
+"""
 
 import os
 import re
 import subprocess
 import sys
 import tempfile
+import tomllib
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from urllib.parse import unquote
 
 import uv
 
 from skillyard.errors import Invalid
 from skillyard.jsonvalues import shorten
+from skillyard.settings import Settings, load_settings
+from skillyard_worker.isolation.one_off import run_confined
 
 _OLDEST_PYTHON = "3.11"
 _TIMEOUT_SECONDS = 300
+# What uv needs in order to find its configuration and reach the index. Build code sees these too.
+_FOR_UV = re.compile(
+    r"UV_(?!PUBLISH_).*|(HTTPS?|ALL|NO)_PROXY|HOME|XDG_(CONFIG|DATA)_(HOME|DIRS)|NETRC|SSL_.*|(LD_LIBRARY_)?PATH",
+    re.IGNORECASE,
+)
+_PLACES = re.compile(
+    r"(UV_)?((DEFAULT|EXTRA)[-_])?(INDEX([-_]URL)?|URL|FIND[-_]LINKS|(BUILD_)?CONSTRAINT|OVERRIDE)",
+    re.IGNORECASE,
+)
+
+
+def lock(requirements: tuple[str, ...], settings: Settings | None = None) -> str:
+    """Requirements text with exact versions and hashes. The requirements have passed the manifest's check."""
+    return _lock(requirements, settings or load_settings())
 
 
 @lru_cache(maxsize=256)
-def lock(requirements: tuple[str, ...]) -> str:
-    """Requirements text with exact versions and hashes. The requirements have passed the manifest's check."""
-    return _uv(
-        f"cannot resolve {', '.join(requirements)}",
-        "\n".join(requirements),
-        *("compile", "-", "--universal", "--python-version", _OLDEST_PYTHON, "--generate-hashes"),
-        *("--no-header", "--no-annotate", "--no-emit-index-url", "--no-emit-find-links"),
-    )
+def _lock(requirements: tuple[str, ...], settings: Settings) -> str:
+    with tempfile.TemporaryDirectory(prefix="skillyard-", ignore_cleanup_errors=True) as folder:
+        Path(folder, "requirements.in").write_text("\n".join(requirements), encoding="utf-8")
+        return _uv(
+            f"cannot resolve {', '.join(requirements)}",
+            Path(folder),
+            settings,
+            *(
+                "compile",
+                "requirements.in",
+                "--universal",
+                "--python-version",
+                _OLDEST_PYTHON,
+                "--generate-hashes",
+            ),
+            *("--no-header", "--no-annotate", "--no-emit-index-url", "--no-emit-find-links"),
+        )
 
 
-def install(requirements: tuple[str, ...], target: Path) -> None:
-    failure = f"cannot install {', '.join(requirements)}"
-    _uv(failure, lock(requirements), "install", "--requirements", "-", "--no-deps", "--target", str(target))
+def install(requirements: tuple[str, ...], folder: Path, settings: Settings) -> Path:
+    """Installs them beneath `folder`, and gives the path to import from."""
+    (folder / "requirements.txt").write_text(lock(requirements, settings), encoding="utf-8")
+    failure, target = f"cannot install {', '.join(requirements)}", folder / "packages"
+    arguments = ("install", "--requirements", "requirements.txt", "--no-deps", "--target", str(target))
+    try:
+        # Wheels run no code as they are installed, so they can come from the author's own cache.
+        _uv(failure, folder, settings.model_copy(update={"sandbox": False}), *arguments, "--no-build")
+    except Invalid:
+        _uv(failure, folder, settings, *arguments)
+    return target
 
 
-def _uv(failure: str, text: str, *arguments: str) -> str:
-    # A package without a wheel runs its own build code. In an empty folder uv finds no project's settings.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SKILLYARD_")}
-    with tempfile.TemporaryDirectory(prefix="skillyard-") as empty:
-        try:
-            done = subprocess.run(
-                [uv.find_uv_bin(), "pip", *arguments, "--python", sys.executable, "--quiet", "--color=never"],
-                input=text,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                cwd=empty,
-                env=environment,
-                timeout=_TIMEOUT_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            raise Invalid(f"{failure} within {_TIMEOUT_SECONDS} s; check that the index answers") from None
+def _uv(failure: str, folder: Path, settings: Settings, *arguments: str) -> str:
+    """In a folder of its own, where uv finds no project's settings."""
+    command = [uv.find_uv_bin(), "pip", *arguments, "--python", sys.executable, "--quiet", "--color=never"]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SKILLYARD_")}
+    if settings.sandbox:
+        # Build code must not be able to poison the author's cache.
+        env = {name: env[name] for name in env if _FOR_UV.fullmatch(name)} | {
+            "UV_CACHE_DIR": str(folder / "cache")
+        }
+    try:
+        done = run_confined(
+            command, settings, folder=folder, env=env, timeout=_TIMEOUT_SECONDS, read_paths=_uvs_files()
+        )
+    except subprocess.TimeoutExpired:
+        raise Invalid(f"{failure} within {_TIMEOUT_SECONDS} s; check that the index answers") from None
     if done.returncode:
         cause = " ".join(re.sub(r"[×╰├─▶│]|(?<=//)[^/\s@]*@", "", done.stderr).split())
-        raise Invalid(f"{failure}: {shorten(cause, 600)}")
+        advice = (
+            " (uv ran in the sandbox; SKILLYARD_SANDBOX=false lifts it)"
+            if settings.sandbox and "Permission denied" in cause
+            else ""
+        )
+        raise Invalid(f"{failure}: {shorten(cause, 600)}{advice}")
     return done.stdout
+
+
+def _uvs_files() -> list[str]:
+    """Its configuration, its credentials for indexes, and the indexes on disk that those name."""
+
+    def named(variable: str, default: str = "") -> str:
+        return os.environ.get(variable) or os.path.expanduser(default)
+
+    folders = [
+        named("XDG_CONFIG_HOME", "~/.config"),
+        *named("XDG_CONFIG_DIRS", "/etc/xdg").split(":"),
+        "/etc",
+    ]
+    configurations = [named("UV_CONFIG_FILE"), *(f"{folder}/uv/uv.toml" for folder in folders)]
+    credentials = named("UV_CREDENTIALS_DIR", f"{named('XDG_DATA_HOME', '~/.local/share')}/uv/credentials")
+    paths = [*configurations, credentials, named("NETRC", "~/.netrc"), named("SSL_CLIENT_CERT")]
+    paths += _places(
+        {
+            name: [value, *re.split(r"[ ,=]", value)]
+            for name, value in os.environ.items()
+            if name.startswith("UV_")
+        }
+    )
+    for file in configurations:
+        with suppress(OSError, ValueError), open(file, "rb") as text:
+            paths += (os.path.join(os.path.dirname(file), place) for place in _places(tomllib.load(text)))
+    return [os.path.realpath(path) for path in paths if os.path.isabs(path) and os.path.exists(path)]
+
+
+def _places(value: object, key: str = "") -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _places(item, name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _places(item, key)
+    elif isinstance(value, str) and value and _PLACES.fullmatch(key):
+        yield unquote(value.removeprefix("file://")) if value.startswith("file://") else value

@@ -106,13 +106,14 @@ def from_path(path: Path, name: str | None, bundle: Path) -> SkillCode:
 
 def _read(path: Path, settings: Settings) -> Iterator[tuple[Manifest, contents.Files]]:
     """As for publishing, but that requirements are not locked: the test's own packages serve."""
+    unconfined = settings.model_copy(update={"sandbox": False})  # The test imports this code itself.
     for source in discover(path, settings.home):
         if not isinstance(source, Source):
             raise Problems([source])
         files = contents.files_of(source, settings.max_bundle_bytes)
         if source.is_python:
             packed = pack(files)
-            for each in introspection.documents(source.file, files, packed, settings.load_timeout_seconds):
+            for each in introspection.documents(source.file, files, packed, unconfined):
                 yield _manifest(each), files
         elif source.file.suffix.lower() in (".yaml", ".yml"):
             document = yamlfile.read(source.file)

@@ -1,0 +1,27 @@
+"""Runs one command in the sandbox for `one_off.run_confined`, and outlives all that the command starts."""
+
+import json
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from skillyard_worker.isolation import kernel
+from skillyard_worker.isolation.sandbox.landlock import confine
+from skillyard_worker.isolation.watchdog.wards import kill_descendants
+
+
+def main() -> NoReturn:
+    plan, launcher = json.load(sys.stdin), os.getpid()
+    kernel.adopt_orphans()
+    if (child := os.fork()) == 0:
+        kernel.die_with_parent(launcher)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        confine(plan["policy"], [plan["folder"]])
+        os.execv(plan["command"][0], plan["command"])
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    try:
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    finally:
+        kill_descendants()
+    sys.exit(status if status >= 0 else 128 - status)
