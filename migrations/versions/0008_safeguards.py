@@ -10,7 +10,44 @@ ALTER TABLE skillyard.workers
     ADD COLUMN leases uuid[] NOT NULL DEFAULT '{}',
     ADD COLUMN paused_for text, ADD COLUMN memory_used bigint, ADD COLUMN memory_budget bigint;
 
-ALTER TABLE skillyard.calls ADD COLUMN resend_of uuid;
+ALTER TABLE skillyard.calls ADD COLUMN resend_of uuid, ADD COLUMN sent_digest bytea;
+CREATE INDEX calls_unresolved_as_sent ON skillyard.calls (sent_digest) WHERE status = 'outcome_unknown';
+CREATE INDEX calls_resent ON skillyard.calls (resend_of) WHERE resend_of IS NOT NULL;
+
+-- An attempt that raised may have taken effect, as one that crashed may. `Retry` has the same code, and
+-- is told apart by its message.
+UPDATE skillyard.calls c SET cut_off = true
+WHERE finished_at IS NULL AND effects = 'idempotent' AND EXISTS (
+    SELECT FROM skillyard.attempts WHERE call_id = c.id AND error_code IS NOT NULL
+        AND strpos(coalesce(traceback, ''), 'could not do its work just now') = 0);
+
+ALTER TABLE skillyard.breakers
+    ADD COLUMN caller text NOT NULL DEFAULT '', ADD COLUMN user_id text NOT NULL DEFAULT '',
+    ADD COLUMN first_failed_at timestamptz NOT NULL DEFAULT now(),
+    ADD COLUMN last_failed_at timestamptz NOT NULL DEFAULT now(),
+    DROP CONSTRAINT breakers_pkey, ADD PRIMARY KEY (version_id, caller, user_id);
+ALTER TABLE skillyard.breakers ALTER COLUMN caller DROP DEFAULT, ALTER COLUMN user_id DROP DEFAULT;
+
+CREATE TABLE skillyard.recent_uses (
+    counter bytea NOT NULL,
+    at timestamptz NOT NULL,
+    request_id uuid NOT NULL
+);
+CREATE INDEX recent_uses_in_order ON skillyard.recent_uses (counter, at);
+
+CREATE OR REPLACE VIEW history.calls AS
+SELECT id, request_id, session_id, user_id, caller, parent_id, cardinality(ancestors) + 1 AS depth,
+    skill, version, status, error_code, history.failure_class(error_code) AS failure_class,
+    history.as_jsonb(error) ->> 'message' AS error_message,
+    history.as_jsonb(error) -> 'details' AS error_details,
+    history.as_jsonb(arguments) AS arguments, repairs, history.as_jsonb(result) AS result,
+    step, undoes, attempts, cached, stale, substr(traceparent, 4, 32) AS trace_id, created_at, started_at, finished_at,
+    (extract(epoch FROM started_at - created_at) * 1000)::float8 AS queue_ms,
+    (extract(epoch FROM finished_at - started_at) * 1000)::float8 AS duration_ms,
+    resend_of
+FROM skillyard.calls;
+COMMENT ON COLUMN history.calls.resend_of IS
+    'The earlier call whose outcome was unknown, and under whose idempotency key this one ran. The two are one effect.';
 """
 
 

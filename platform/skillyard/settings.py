@@ -42,7 +42,6 @@ class Settings(BaseSettings):
     condition_timeout_seconds: PositiveFloat = 2
 
     max_backlog: PositiveInt = 10_000
-    max_awaiting_approval: PositiveInt = 10_000
     max_rejections_per_request: PositiveInt = 100
     max_rejections_per_minute: PositiveInt = 1200
 
@@ -51,7 +50,7 @@ class Settings(BaseSettings):
     max_answer_media_bytes: PositiveInt = 5 * MIB
     mcp_wait_seconds: PositiveFloat = 50
     mcp_window_calls: PositiveInt = 1000
-    mcp_window_seconds: PositiveFloat = 600
+    mcp_window_seconds: PositiveFloat = 3600
     mcp_allowed_hosts: str = ""
     mcp_allowed_origins: str = ""
 

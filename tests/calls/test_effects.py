@@ -58,7 +58,9 @@ def faults(cluster, tmp_path_factory):
         ("none", "exception", "failed", "exception", 2),
         ("none", "exit", "failed", "crashed", 2),
         ("none", "skill_error", "failed", "skill_error", 1),
-        ("idempotent", "exception", "failed", "exception", 2),
+        ("idempotent", "exception", "outcome_unknown", "exception", 2),
+        ("idempotent", "retry", "failed", "exception", 2),
+        ("idempotent", "skill_error", "failed", "skill_error", 1),
         ("idempotent", "exit", "outcome_unknown", "crashed", 2),
         ("once", "exception", "outcome_unknown", "exception", 1),
         ("once", "exit", "outcome_unknown", "crashed", 1),
@@ -144,7 +146,9 @@ def test_an_unknown_outcome_blocks_the_same_call_until_it_is_resolved(cluster, f
 def test_an_unknown_child_makes_its_parent_unknown_until_the_child_is_resolved(faults, http):
     parent = submit(http, "fault_parent", {"how": "exit", "order": 2})
     assert (*outcome(parent), parent["attempts"]) == ("outcome_unknown", "crashed", 1)
-    assert http.post(f"/v1/calls/{parent['id']}/resolve", json={"happened": False}).status_code == 409
+    for happened in (False, True):
+        refused = http.post(f"/v1/calls/{parent['id']}/resolve", json={"happened": happened})
+        assert (refused.status_code, "Resolve its child first" in refused.text) == (409, True)
 
     http.post(f"/v1/calls/{parent['error']['details']['child']['id']}/resolve", json={"happened": True})
     after = reread(http, parent)
@@ -275,6 +279,16 @@ def test_a_fault_with_no_time_left_for_its_pause_is_reported_as_it_is(skills, ht
         skills.add("too_late", code, execute={"timeout_seconds": 60})
     call = submit(http, "too_late", deadline_seconds=30)
     assert (outcome(call), call["attempts"]) == (("failed", "exception"), 1)
+    assert "would come after the request's deadline" in call["error"]["message"]
+
+
+def test_what_ctx_can_never_do_is_not_tried_again(skills, http):
+    schema = {"type": "object", "properties": {"pin": {"type": "string", "writeOnly": True}}}
+    with skills:
+        skills.add("hoarder", "def run(ctx, pin): ctx.memory.set('pin', pin)", input_schema=schema)
+    call = submit(http, "hoarder", {"pin": "correct horse"}, user_id="ann")
+    assert (*outcome(call), call["attempts"], call["error"]["retryable"]) == ("failed", "exception", 1, False)
+    assert "secret" in call["error"]["message"]
 
 
 def test_respelling_the_arguments_does_not_get_round_an_unknown_outcome(skills, http):

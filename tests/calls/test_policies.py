@@ -1,5 +1,6 @@
 """Idempotency keys, the breaker, limits, the cache, the loop guard and back-pressure."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -107,6 +108,41 @@ def test_one_probe_at_a_time_tries_an_open_breaker(cluster, skills, ledger, http
     assert [outcome(ended(http, probe))[1], *codes("up", "up")] == [None, None, None]
 
 
+@pytest.fixture
+def look_up(request, skills, http):
+    name = f"look_up_{len(request.node.name)}"
+    with skills:
+        skills.add(
+            name, "def run(ctx, word):\n    return {'right': 1}[word]", retry=ONE_TRY, breaker={"failures": 4}
+        )
+    return lambda word, user=None, http=http: outcome(submit(http, name, {"word": word}, user_id=user))[1]
+
+
+def test_one_users_mistakes_pause_a_skill_for_that_user_alone(cluster, look_up, http):
+    for user in ("ann", None):
+        assert [look_up("typo", user) for _ in range(5)] == ["exception"] * 4 + ["circuit_open"]
+    assert look_up("typo", "bob") == "exception"
+    assert look_up("right", "bob") is None
+    assert look_up("right", "ann", cluster.http(cluster.key("another-shop"))) is None
+    assert look_up("right", "ann") == "circuit_open"
+
+    # A third is paused, but others have succeeded in between.
+    assert [look_up("typo", "cai") for _ in range(5)][-1] == "circuit_open"
+    assert look_up("right", "bob") is None
+    assert re.search(r'skillyard_paused_users{skill="look_up_\d+"} 2', http.get("/metrics").text)
+
+
+@pytest.mark.parametrize(("users", "times"), [("abcd", 1), ("xyz", 4)], ids=["many once", "several often"])
+def test_several_users_failing_pause_it_for_all(cluster, look_up, users, times):
+    assert {look_up("typo", user) for user in users for _ in range(times)} == {"exception"}
+    assert look_up("right", "newcomer") == "circuit_open"
+
+    cluster.sql("UPDATE breakers SET open_until = now() WHERE open_until IS NOT NULL RETURNING 1")
+    if times > 1:  # the probe of a user who was paused anyway does not shut the others out again
+        assert look_up("typo", "x") == "exception"
+    assert [look_up("right", "newcomer"), look_up("right", "another")] == [None, None]
+
+
 def test_a_rate_limit_holds_across_three_workers(make_cluster, tmp_path):
     cluster = make_cluster()
     with ThreadPoolExecutor() as threads:
@@ -196,10 +232,10 @@ def test_a_stale_result_stands_in_for_a_failure_and_says_so(skills, ledger, http
     stale = submit(http, "old_news", user_id="ann")
     assert (stale["status"], stale["stale"], stale["result"]) == ("succeeded", True, good["result"])
     assert outcome(submit(http, "old_news", user_id="bob")) == ("failed", "exception")
-    # The breaker is open by now, and a parent is as stale as what it used.
+    # A parent is as stale as what it used, and the second finds ann's breaker open.
     digests = [submit(http, "old_digest", user_id="ann") for _ in range(2)]
     assert [(call["stale"], call["cached"]) for call in digests] == [(True, False)] * 2
-    assert tree(http, digests[0])["calls"][1]["attempts"] == 0
+    assert tree(http, digests[1])["calls"][1]["attempts"] == 0
 
 
 def test_a_loop_is_stopped_after_three_like_outcomes_but_polling_goes_on(skills, http):
@@ -237,6 +273,21 @@ class TestFloods:
         assert {submit(http, "ghost")["error"]["code"] for _ in range(60)} == {"unknown_skill"}
         assert len(flooded.sql("SELECT 1 FROM history.calls")) == 15
         assert len(flooded.sql("SELECT 1 FROM history.requests")) == 11
+
+    def test_calls_that_await_approval_are_bounded_apart_from_queued_ones(self, flooded, tmp_path):
+        with Skills(flooded, tmp_path) as skills:
+            skills.add("asks", "def run(ctx): pass", approval=True)
+            skills.add("plain", "def run(ctx): pass")
+        http = flooded.http()
+        calls = [start(http, "asks") for _ in range(151)]
+        assert [outcome(call) for call in calls[149:]] == [
+            ("awaiting_approval", None),
+            ("rejected", "overloaded"),
+        ]
+        assert start(http, "plain")["status"] == "queued"
+        assert start(flooded.http(flooded.key("other")), "asks")["status"] == "awaiting_approval"
+        http.post(f"/v1/calls/{calls[0]['id']}/deny", json={})
+        wait_until(lambda: start(http, "asks")["status"] == "awaiting_approval")
 
     def test_a_flood_is_turned_away_and_starves_nobody_else(self, flooded, tmp_path):
         ledger = Ledger(tmp_path / "ledger")

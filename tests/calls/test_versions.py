@@ -98,3 +98,16 @@ def test_fifty_versions_under_load_fail_no_call_and_leave_few_processes(stack, t
     assert [caller.result() for caller in callers] == [None] * 3
     assert all(call["version"] == f"1.0.{call['result']}" and call["attempts"] == 1 for call in seen)
     wait_until(lambda: len(psutil.Process(worker.pid).children(recursive=True)) <= 30)
+
+
+def test_a_stored_version_runs_although_todays_rules_would_refuse_it(stack, tmp_path):
+    cluster, _, _ = stack
+    with Skills(cluster, tmp_path) as skills:
+        skills.add("elder", "def run(ctx):\n    return 'still here'", sla={"success_rate": 0.5})
+    cluster.sql("""
+        UPDATE skill_versions SET manifest = (manifest::jsonb || '{
+            "description": "", "sla": {"success_rate": 7}, "retry": {"attempts": 500}, "dropped_key": 1}')::text
+        WHERE skill = 'elder' RETURNING 1""")
+    http = cluster.http()
+    assert submit(http, "elder")["result"] == "still here"
+    assert http.get("/metrics").status_code == 200

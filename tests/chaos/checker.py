@@ -17,6 +17,8 @@ _MUST_OCCUR = (
     "client resends",
     "approvals",
     "budget refusals",
+    "twins refused",
+    "unknown outcomes settled by a resend",
     "unknown outcomes resolved",
     "unknown outcomes that had their effect",
 )
@@ -37,6 +39,15 @@ def no_once_effect_happened_twice(run):
     yield from (f"{tag} took effect {count} times" for tag, count in tags.items() if count > 1)
 
 
+def every_effect_had_one_key(run):
+    """A service tells a repeat from a new order by the idempotency key alone."""
+    keys = defaultdict(set)
+    for entry in run.ledger:
+        if entry["event"] == "effect":
+            keys[entry["tag"]].add(entry["key"])
+    yield from (f"{tag} took effect under {len(each)} keys" for tag, each in keys.items() if len(each) > 1)
+
+
 def every_success_has_its_effect(run):
     effects = run.entries("effect")
     succeeded = {_tag(call): call for call in run.calls if call["status"] == "succeeded"}
@@ -52,12 +63,17 @@ def what_is_said_not_to_have_happened_did_not(run):
     for call in run.calls:
         if call["status"] == "rejected" and begun[call["id"]]:
             yield f"{_name(call)} ran"
-        if call["status"] in _NO_EFFECT and EFFECTS[call["skill"]] == "once" and effects[call["id"]]:
+        acts = EFFECTS[call["skill"]] == "once" or (
+            EFFECTS[call["skill"]] != "none" and call["skill"] in LEAVES
+        )
+        if call["status"] in _NO_EFFECT and acts and effects[call["id"]]:
             yield f"{_name(call)} took effect"
 
 
 def resends_and_replays_made_no_second_call(run):
-    tags = Counter(_tag(call) for call in run.calls if _was_admitted(call))
+    tags = Counter(
+        _tag(call) for call in run.calls if _was_admitted(call) and "repeated" not in call["arguments"]
+    )
     yield from (f"{tag} is {count} calls" for tag, count in tags.items() if count > 1)
     yield from (f"{_name(call)} strayed" for call in run.calls if call["error_code"] == "replay_mismatch")
 
@@ -164,6 +180,7 @@ def the_run_proves_something(run):
 CHECKS = [
     every_accepted_call_ended,
     no_once_effect_happened_twice,
+    every_effect_had_one_key,
     every_success_has_its_effect,
     what_is_said_not_to_have_happened_did_not,
     resends_and_replays_made_no_second_call,
@@ -188,6 +205,8 @@ def breaches(run):
 
 def _was_admitted(call):
     code = call["error_code"] if "error_code" in call else (call["error"] or {}).get("code")
+    if code == "unresolved_outcome":  # at admission, or at its claim
+        return call["finished_at"] != call["created_at"]
     return call["status"] != "rejected" or code not in _NOT_ADMITTED
 
 

@@ -52,6 +52,7 @@ class Evidence:
         codes = Counter(call["error_code"] for call in self.calls if call["status"] == "rejected")
         lost = {attempt["call_id"] for attempt in self.attempts if attempt["error_code"] == "worker_lost"}
         unknown = [call for call in self.calls if call["status"] == "outcome_unknown"]
+        succeeded = {call["id"] for call in self.calls if call["status"] == "succeeded"}
         return {
             "seconds": round(self.seconds),
             "requests": len(self.requests),
@@ -66,6 +67,10 @@ class Evidence:
             "parents replayed": sum(c["skill"] in PARENTS and len(begun[c["id"]]) > 1 for c in self.calls),
             "approvals": len(self.approvals),
             "budget refusals": codes["budget_exceeded"],
+            "twins refused": codes["unresolved_outcome"],
+            "unknown outcomes settled by a resend": len(
+                succeeded & {call["resend_of"] for call in self.calls}
+            ),
             "unknown outcomes resolved": self.resolved,
             "unknown outcomes that had their effect": sum(bool(effects[call["id"]]) for call in unknown),
         }

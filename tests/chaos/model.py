@@ -66,14 +66,14 @@ class ModelCall:
 
     def stop(self, status):
         """From outside: cancelled, rejected by a person, or failed at its deadline."""
-        is_in_doubt = self.effects != "none" and (self.is_acting or self.was_cut_off)
+        is_in_doubt = self.effects != "none" and (self.is_acting or self.was_cut_off or self.resumes)
         self._end(
             "outcome_unknown" if is_in_doubt else status, "failed" if status == "failed" else "cancelled"
         )
 
     def resolve(self, happened):
         unknown_below = any(each.status == "outcome_unknown" for each in self.descendants())
-        if self.status != "outcome_unknown" or (not happened and (self.may_be_running or unknown_below)):
+        if self.status != "outcome_unknown" or unknown_below or (not happened and self.may_be_running):
             return False
         self.settle("succeeded" if happened else "failed")
         return True
@@ -84,16 +84,17 @@ class ModelCall:
             self.parent.settle("failed")
 
     def _verdict(self, ending):
+        is_in_doubt = self.effects != "none" and self._cuts_off(ending)
         if ending not in ("retry", "exception", "crash"):
-            return ending
+            return "outcome_unknown" if ending == "failed" and is_in_doubt else ending
         if self.effects == "once" and ending != "retry":
             return "outcome_unknown"
         if self.attempts < ATTEMPTS:
             return "queued"
-        return "outcome_unknown" if self._cuts_off(ending) and self.effects != "none" else "failed"
+        return "outcome_unknown" if is_in_doubt else "failed"
 
     def _cuts_off(self, ending):
-        return self.was_cut_off if ending == "retry" else ending == "crash"
+        return self.was_cut_off or ending in ("exception", "crash")
 
     def _conclude(self, ending):
         if (status := self._verdict(ending)) == "queued":

@@ -60,6 +60,9 @@ def take_turn(desk, turn):
         first, *_ = threads.map(lambda body: desk.send("POST", "/v1/calls", body), bodies)
     if first["status"] == "rejected":
         return
+    again = bodies[0] | {"idempotency_key": f"{bodies[0]['idempotency_key']} again"}
+    if turn.repeats == "at once":
+        desk.send("POST", "/v1/calls", again)
     if turn.cancel_after is not None:
         time.sleep(turn.cancel_after)
         victim = (
@@ -69,6 +72,13 @@ def take_turn(desk, turn):
     # Waiting for the end keeps the load to what the machine can bear.
     while not (first["finished_at"] or first["needs_approval"]):
         first = desk.send("GET", f"/v1/calls/{first['id']}?wait=2")
+    # After a lost worker, a late report may settle the call first, and the same call would then rightly act again.
+    if (
+        turn.repeats == "when told"
+        and first["status"] == "outcome_unknown"
+        and first["error"]["code"] == "exception"
+    ):
+        desk.send("POST", "/v1/calls", again)
 
 
 def decide_approvals(desk):
@@ -87,7 +97,8 @@ def resolve_unknowns(desk, cluster, read_ledger):
     """Looks in the ledger once the platform says that the attempt has stopped. Half are left unknown."""
     sql = """
         SELECT id::text, arguments::json ->> 'tag' AS tag FROM calls
-        WHERE status = 'outcome_unknown' AND skill = ANY(%s) AND coalesce(stops_by < now(), true)"""
+        WHERE status = 'outcome_unknown' AND skill = ANY(%s) AND coalesce(stops_by < now(), true)
+          AND arguments::json -> 'repeated' IS NULL"""
     if calls := [call for call in look(cluster, sql, [[*LEAVES]]) if zlib.crc32(call["tag"].encode()) % 2]:
         happened = {entry["call_id"] for entry in read_ledger() if entry["event"] == "effect"}
         for call in calls:

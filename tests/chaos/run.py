@@ -25,7 +25,8 @@ def run_chaos(folder, *, seed, calls, faults, worker_env=None):
     env = {"SKILLYARD_LEASE_SECONDS": str(LEASE_SECONDS)}
     with Servers(folder / "servers") as servers, Cluster(servers, folder / "parts", env=env) as cluster:
         orchestrators, workers = _start(cluster, worker_env)
-        cluster.publish(workload.write_pack(folder / "skills", ledger))
+        for pack in workload.write_packs(folder / "skills", ledger):
+            cluster.publish(pack)
         run = _Run(cluster, orchestrators, workers, ledger)
         run.storm(seed, calls, faults)
         return run.evidence()

@@ -16,7 +16,8 @@ LEDGER = Path(__file__).with_name("ledger_path").read_text()
 
 def leaf(ctx, tag, seconds, mishaps, amount=None, **_):
     note(ctx, tag, "begin")
-    mishap = dict(enumerate(mishaps, 1)).get(ctx.attempt)
+    is_resend = ctx.idempotency_key != ctx.call_id
+    mishap = None if is_resend else dict(enumerate(mishaps, 1)).get(ctx.attempt)
     time.sleep(seconds / 2)
     if mishap == "refuse":
         raise SkillError("It was told to refuse.")

@@ -61,6 +61,10 @@ FORGERIES = [
     (checker.every_accepted_call_ended, lambda run: a_call(run).update(finished_at=None)),
     (checker.every_accepted_call_ended, lambda run: run.calls.remove(a_call(run))),
     (checker.no_once_effect_happened_twice, lambda run: run.ledger.extend(run.ledger[:])),
+    (
+        checker.every_effect_had_one_key,
+        lambda run: run.ledger.extend([e | {"key": "new"} for e in run.ledger]),
+    ),
     (checker.every_success_has_its_effect, lambda run: a_call(run).update(id="another")),
     (checker.every_success_has_its_effect, lambda run: a_call(run)["result"].update(children=["none"])),
     (

@@ -44,7 +44,9 @@ class Calls(RuleBasedStateMachine):
         self.wait, self.seen = wait, seen
         self.engine, self.claims, self.key = platform.engine, platform.claims, platform.key
         self.sql("DELETE FROM requests")
-        self.request = wait(self.engine.requests.open(self.key, Scope(max_calls=BUDGET), None))
+        self.request = wait(
+            self.engine.requests.open(self.key, Scope(max_calls=BUDGET, max_depth=BUDGET), None)
+        )
         self.calls = {}  # the model's, by id
         self.roots = {}  # ids, by idempotency key
         self.holds = []  # claims that no worker has given back, whether or not they still stand
@@ -85,7 +87,8 @@ class Calls(RuleBasedStateMachine):
             events = {
                 "queued": [self.claim] * 3 if call.is_due else [self.fall_due] * 2,
                 "running": [self.lose_lease],
-                "awaiting_approval": [self.approve, self.deny, self.expire_approval],
+                "waiting": [self.cancel],
+                "awaiting_approval": [self.approve, self.deny, self.expire_approval, self.cancel],
                 "outcome_unknown": [self.resolve],
             }
             yield from ((event, call_id) for event in events.get(call.status, ()))

@@ -18,10 +18,13 @@ LEAVES = {
     "payout": {"effects": "once", "approval": {"expires_seconds": 5}},
     "metered": {"effects": "idempotent", "rate_limit": {"calls": RATE}},
     "narrow": {"effects": "none", "max_concurrency": PERMITS},
+    "one_by_one": {"effects": "once", "max_concurrency": 1},
 }
+# Parents reach the version of `payout` from before its approval, which must bind them all the same.
+_USES = [f"{name}@^1" for name in LEAVES]
 PARENTS = {
-    "errand": {"effects": "none", "uses": [*LEAVES]},
-    "branches": {"effects": "none", "uses": [*LEAVES], "execute": {"entry": "run.py:branching_parent"}},
+    "errand": {"effects": "none", "uses": _USES},
+    "branches": {"effects": "none", "uses": _USES, "execute": {"entry": "run.py:branching_parent"}},
     "checkout": {"effects": "once", "uses": [name for name in LEAVES if name != "payout"]},
     "project": {"effects": "idempotent", "uses": ["errand", "branches", "checkout", "charge", "store"]},
 }
@@ -31,9 +34,16 @@ _MISHAPS = {None: 78, "retry": 7, "raise": 5, "refuse": 3, "crash": 3, "litter":
 _DECISIONS = {"approve": 55, "edit": 20, "deny": 20, "ignore": 5}
 
 
-def write_pack(folder, ledger):
+def write_packs(folder, ledger):
+    """To be published in this order."""
+    before = LEAVES | PARENTS | {"payout": {"effects": "once"}}
+    after = {"payout": LEAVES["payout"] | {"version": "2.0.0"}}
+    return [_write_pack(folder / "before", before, ledger), _write_pack(folder / "after", after, ledger)]
+
+
+def _write_pack(folder, manifests, ledger):
     code = Path(__file__).with_name("skill_code.py").read_text(encoding="utf-8")
-    for name, manifest in (LEAVES | PARENTS).items():
+    for name, manifest in manifests.items():
         entry, timeout = ("run.py:leaf", 2) if name in LEAVES else ("run.py:parent", 8)
         execute = {"entry": entry, "timeout_seconds": timeout, "write_paths": [str(ledger.parent)]}
         defaults = {"breaker": False, "retry": {"backoff_seconds": 0.1}}
@@ -51,12 +61,16 @@ class Turn:
     copies: int  # of each submission, sent at once under one idempotency key
     cancel_after: float | None  # seconds
     cancels_child: bool
+    repeats: str | None = None  # whether the model sends its call again "at once", or "when told" of a fault
 
 
 def plan_turn(seed, number):
     """The same for a seed and a number, whichever client takes it."""
     chance = random.Random(f"{seed}/turn/{number}")
     limits = {"max_calls": chance.choice([2, 4, 6, 50, 50, 50, 50, 50])}
+    limits["user_id"] = chance.choice(["ann", "bob", "cai", "dee", None])
+    if number % 8 == 0:
+        return _plan_repeats(chance, limits, str(number))
     if chance.random() < 0.05:
         limits["max_depth"] = 2
     if chance.random() < 0.08:
@@ -68,6 +82,16 @@ def plan_turn(seed, number):
         copies=chance.choice([1, 1, 1, 3]),
         cancel_after=chance.uniform(0, 1) if chance.random() < 0.15 else None,
         cancels_child=chance.random() < 0.4,
+    )
+
+
+def _plan_repeats(chance, limits, tag):
+    """The service acts and then fails to answer, and the model does not leave it at that."""
+    skill = chance.choice(["store", "store", "charge", "one_by_one"])
+    arguments = {"tag": tag, "seconds": 0.05, "mishaps": ["raise"] * 3, "repeated": True}
+    repeats = "at once" if skill == "one_by_one" else "when told"
+    return Turn(
+        limits | {"max_calls": 50}, [{"skill": skill, "arguments": arguments}], 1, None, False, repeats
     )
 
 
@@ -83,7 +107,7 @@ def _plan_call(chance, skill, tag):
     else:
         batches = [
             [
-                _plan_call(chance, child, f"{tag}.{batch}{place}")
+                _plan_call(chance, child.partition("@")[0], f"{tag}.{batch}{place}")
                 for place, child in enumerate(chance.choices(PARENTS[skill]["uses"], k=chance.randint(1, 3)))
             ]
             for batch in "abc"[: chance.randint(1, 3)]

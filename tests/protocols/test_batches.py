@@ -56,10 +56,25 @@ def test_800_calls_under_a_budget_of_20_run_the_first_20(cluster, ledger):
 def test_identical_calls_are_distinct_and_run_side_by_side(client, ledger):
     tag = new_tag()
     with ThreadPoolExecutor() as threads:
-        running = threads.submit(client.run, [chat_call("tool_charge", {"tag": tag})] * 5)
+        running = threads.submit(
+            client.run, [chat_call("tool_charge", {"tag": tag}, id=f"c{n}") for n in range(5)]
+        )
         ledger.wait_for(tag, times=2)
         ledger.open(tag)
     assert len({said(result)["call"] for result in running.result()}) == 5
+
+
+@pytest.mark.parametrize("key", [None, "twice"])
+def test_an_entry_that_a_batch_holds_twice_runs_once(http, ledger, key):
+    tag, other = new_tag(), new_tag()
+    entry, respelled = (
+        chat_call("tool_note", text, id="c1") for text in ({"tag": tag}, f'{{ "tag" : "{tag}" }}')
+    )
+    without_id = chat_call("tool_note", {"tag": other}, None)
+    entries = [entry, chat_call("tool_note", {"tag": other}, id="c1"), respelled, without_id, without_id]
+    results = post_batch(http, entries, idempotency_key=key and new_tag())["results"]
+    assert [said(result)["tag"] for result in results] == [tag, other, tag, other, other]
+    assert (ledger.lines().count(tag), ledger.lines().count(other)) == (1, 3)
 
 
 def test_malformed_entries_each_get_their_result(http):
@@ -74,7 +89,7 @@ def test_a_resent_batch_runs_nothing_again(cluster, http, ledger):
     calls = [
         chat_call("tool_note", {"tag": tag}),
         chat_call("tool_nope", {}),
-        chat_call("tool_note", {"tag": tag}),
+        chat_call("tool_note", {"tag": tag}, id="call_1"),
     ]
     with ThreadPoolExecutor() as threads:
         first, *others = threads.map(lambda _: post_batch(http, calls, idempotency_key=key), range(3))
@@ -125,7 +140,8 @@ def test_a_model_reads_only_its_own_users_calls(cluster, client):
 def test_a_loop_on_built_in_tools_is_stopped(client):
     turn = client.request()
     page = chat_call("skillyard_read_result", {"call_id": ask(turn, "tool_rows", {"n": 999})["call_id"]})
-    assert [code_of(said(result)) for result in turn.run([page] * 4)] == [None] * 3 + ["repeated_call"]
+    pages = turn.run([page | {"id": n} for n in "abcd"])
+    assert [code_of(said(result)) for result in pages] == [None] * 3 + ["repeated_call"]
     guesses = turn.run([chat_call("skillyard_get_call", {"call_id": str(n)}) for n in range(101)])
     assert [code_of(said(result)) for result in guesses] == ["invalid_arguments"] * 100 + ["budget_exceeded"]
 

@@ -1,12 +1,16 @@
 import asyncio
 import random
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from skillyard.errors import Conflict, Invalid, NotFound, Rejection, Unavailable
+from skillyard.packs import load_builds
 from skillyard.registry import catalog as catalog_module
 from skillyard.registry.catalog import Catalog, Pin
+from skillyard.registry.manifest import Manifest
+from skillyard.settings import Settings
 from support.registry import Registry, build, until
 
 pytestmark = pytest.mark.anyio
@@ -98,7 +102,7 @@ async def test_naming_an_old_version_is_no_way_round_a_guard_added_since(registr
     opened = await registry.pin()
     await registry.publish(build("pay@1.1.0", approval=True), build("helper@1.1.0", exposure="internal"))
     for name, cause in [("pay", "needs no approval"), ("helper", "is not internal")]:
-        assert await registry.version(name, opened) == "1.0.0"
+        assert await registry.version(name, opened) == {"pay": "1.0.0", "helper": "unknown_skill"}[name]
         assert await registry.version(name, version="1.0.0") == "unknown_skill"
         with pytest.raises(Invalid, match=cause):
             await registry.catalog.check_pins(await registry.pin(**{name: "1.0.0"}))
@@ -202,3 +206,11 @@ async def test_whatever_is_changed_every_session_stays_sound_and_resolves_as_it_
     assert await restarted.revision() >= 20
     for pin, trees in seen:
         assert [await tree(restarted.catalog, name, pin) for name in restarted.catalog.names(pin)] == trees
+
+
+def test_every_example_manifest_is_read_back_as_it_was_published():
+    builds = load_builds(Path(__file__).parents[2] / "skills", Settings())
+    assert {one.manifest.execute.runtime for one in builds} >= {"python", "workflow"}
+    for one in builds:
+        stored = Manifest.from_stored(one.manifest.model_dump(mode="json"))
+        assert (dict(stored), repr(stored)) == (dict(one.manifest), repr(one.manifest))

@@ -43,6 +43,8 @@ def _attach(
     call.arguments = text if shown is final else dumps(shown)
     call.secrets = Sealed(text, scrubber.values).text() if call.arguments != text else None
     call.arguments_digest = engine.digests.of(final if call.read_only else _by_value(final, text))
+    if not call.read_only and call.sent_digest is None:
+        call.sent_digest = engine.digests.of(_by_value(submission.fields(), submission.text or ""))
     call.repairs = repairs or None
     return final
 

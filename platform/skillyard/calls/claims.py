@@ -1,5 +1,6 @@
 """A worker's hold on a call, from taking it to giving it back."""
 
+import json
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from uuid import UUID
 
 from skillyard.calls import lookups, transitions
 from skillyard.calls.edits import Edit, announce_end, editing
-from skillyard.calls.policies import breaker, limits
+from skillyard.calls.policies import approval, breaker, effects, limits, twins
 from skillyard.calls.policies.effects import TryAgain
 from skillyard.calls.records import AttemptEnd, Call, Error, Outcome
+from skillyard.calls.secrets import Sealed
 from skillyard.errors import Code, Rejection
 from skillyard.registry.catalog import SkillVersion
+from skillyard.registry.manifest import Approval
 from skillyard.statuses import Status
 from skillyard.store.database import Queries, until_available
 
@@ -50,7 +53,9 @@ class Claims:
     async def conclude(self, claim: Claim, verdict: Outcome | TryAgain, attempt: AttemptEnd) -> Call:
         """Record the attempt's end, and give the call as it then stands. Safe to repeat."""
         call = claim.call
-        is_plain = not (claim.has_policies or call.cache_key)
+        if isinstance(verdict, Outcome):
+            verdict = effects.with_earlier_doubt(call, verdict)
+        is_plain = not (claim.has_policies or call.cache_key or call.resend_of)
         if (
             is_plain
             and isinstance(verdict, Outcome)
@@ -88,6 +93,7 @@ class Claims:
 
     async def _take_under_policies(self, call: Call) -> Claim | None:
         skill = await self._skill_of(call)
+        guard = await self._later_guard(call, skill)  # before any lock, since a condition may be slow
         if skill.manifest.rate_limit and call.is_due:
             await self._warm_up(skill)  # or a slow load would push this start into the next window
         began = time.monotonic()
@@ -95,7 +101,7 @@ class Claims:
             if edit.call.status != Status.QUEUED:
                 return None
             try:
-                if not await self._may_start(edit, skill):
+                if not await self._may_start(edit, skill, guard):
                     return None
             except Rejection as rejection:
                 await edit.stop(Error.of(rejection))
@@ -105,14 +111,43 @@ class Claims:
             )
         return Claim(taken, skill, began + self._lease, has_policies=True) if taken else None
 
-    async def _may_start(self, edit: Edit, skill: SkillVersion) -> bool:
+    async def _later_guard(self, call: Call, skill: SkillVersion) -> Approval | Rejection | None:
+        """What the live version's `approval` or `exposure` now asks of a call of another version."""
+        engine, catalog = self._engine, self._engine.catalog
+        sql = f"SELECT arguments, secrets FROM calls c WHERE id = %(id)s AND {approval.GUARDED_BY_LIVE}"
+        if (row := await engine.database.fetch_one(sql, {"id": call.id})) is None:
+            return None
+        await catalog.refresh()
+        live = await catalog.guarding(skill)
+        if live and live.manifest.exposure == "internal" and not call.ancestors:
+            return Rejection(Code.UNKNOWN_SKILL, f"There is no longer a skill named {call.skill!r}.")
+        arguments = json.loads(Sealed.parse(row["secrets"]).arguments if row["secrets"] else row["arguments"])
+        seconds = engine.settings.condition_timeout_seconds
+        try:
+            return await approval.needed(catalog, engine.database, call, skill, arguments, seconds)
+        except Rejection as rejection:
+            return rejection
+
+    async def _may_start(self, edit: Edit, skill: SkillVersion, guard: Approval | Rejection | None) -> bool:
         call = edit.call
         await refuse_if_overtaken(edit.transaction, call)
+        if isinstance(guard, Rejection):
+            raise guard
+        if guard and not await approval.was_asked(edit.transaction, call):
+            await limits.give_up_turn(edit.transaction, call)
+            waiting = await transitions.await_approval(edit.transaction, call, guard.expires_seconds)
+            await approval.ask(edit.transaction, waiting)
+            return False
         if not call.is_due:
             return False
         if skill.manifest.breaker and call.attempts == 0:
             await breaker.pass_through(edit.transaction, call)
-        return not (call.limited and await limits.hold_back(edit.transaction, call, skill.manifest))
+        if call.limited and await limits.hold_back(edit.transaction, call, skill.manifest):
+            return False
+        # After the limits, so that the twin whose permit this call takes is seen as it ended.
+        if (first := await twins.check(edit.transaction, call)) and first != call.resend_of:
+            await transitions.mark_resend(edit.transaction, call, first)
+        return True
 
     async def _report_late(
         self, edit: Edit, mine: Call, verdict: Outcome | TryAgain, attempt: AttemptEnd

@@ -81,7 +81,8 @@ class Decisions:
                 )
             if edit.call.undoing == Undoing.UNDER_WAY:
                 raise Conflict("Its steps are being undone. It will settle by itself, or come back to you.")
-            outcome = Outcome(Status.SUCCEEDED, text) if happened else await _did_not_happen(edit)
+            await _require_children_resolved(edit)
+            outcome = Outcome(Status.SUCCEEDED, text) if happened else _did_not_happen(edit.call)
             if edit.call.undoing != Undoing.PAUSED:
                 await edit.settle(outcome)
             elif happened:
@@ -124,19 +125,23 @@ class Decisions:
         return await self._engine.catalog.version(call.version_id)
 
 
-async def _did_not_happen(edit: Edit) -> Outcome:
-    call = edit.call
-    assert call.error
-    if (seconds := call.seconds_until(call.stops_by)) > 0:
-        raise Conflict(
-            f"The attempt could still be running. Check again in {math.ceil(seconds)} s, and then say so."
-        )
+async def _require_children_resolved(edit: Edit) -> None:
+    """Otherwise a parent could be on record as succeeded above a child that never happened."""
     below = "request_id = %(request_id)s AND %(id)s = ANY(ancestors) AND status = 'outcome_unknown'"
+    call = edit.call
     if unknown := await lookups.where(
         edit.transaction, below, {"request_id": call.request_id, "id": call.id}
     ):
         deepest = max(unknown, key=lambda child: child.depth)
         raise Conflict(f"Resolve its child first: {deepest.skill}, call {deepest.id}.")
+
+
+def _did_not_happen(call: Call) -> Outcome:
+    assert call.error
+    if (seconds := call.seconds_until(call.stops_by)) > 0:
+        raise Conflict(
+            f"The attempt could still be running. Check again in {math.ceil(seconds)} s, and then say so."
+        )
     message = f"A person has checked that {call.skill} did not take effect. It may be sent again."
     return Outcome(Status.FAILED, error=Error(call.error.code, message, retryable=True))
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from skillyard.calls import transitions, undos
-from skillyard.calls.policies import approval, breaker, cache, effects, limits
+from skillyard.calls.policies import approval, breaker, cache, effects, limits, twins
 from skillyard.calls.policies.effects import TryAgain
 from skillyard.calls.records import AttemptEnd, Call, Error, Outcome, Undoing
 from skillyard.errors import Code
@@ -62,7 +62,22 @@ class Edit:
         return queued
 
     async def settle(self, outcome: Outcome) -> Call:
-        """Settle an unknown outcome, and those of the ancestors that were unknown only because of it."""
+        """Settle an unknown outcome, and the others that were unknown only because of it."""
+        await self._settle_resends(self.call, outcome)
+        return await self._settle_line(outcome)
+
+    async def _settle_resends(self, call: Call, outcome: Outcome) -> None:
+        """Calls that share an idempotency key share one effect, so the success of one is that of all."""
+        if outcome.status != Status.SUCCEEDED or call.effects != "idempotent":
+            return
+        for twin in await twins.unknown_under_same_key(self.transaction, call):
+            line = await transitions.lock(self.transaction, [*twin.ancestors, twin.id])
+            edit = Edit(self._engine, self.transaction, line)
+            if edit.call.status == Status.OUTCOME_UNKNOWN and not edit.call.held_outcome:
+                await edit._settle_line(outcome)
+                self.afterwards += edit.afterwards
+
+    async def _settle_line(self, outcome: Outcome) -> Call:
         settled = child = await self._settle(self.call, outcome)
         for parent in reversed(self._ancestors):
             if parent.undoing == Undoing.PAUSED:
@@ -114,6 +129,11 @@ class Edit:
                 must_wait |= not stopped.has_ended
             if not must_wait:
                 outcome = await self._with_effects(call, outcome)
+        if outcome.status == Status.OUTCOME_UNKNOWN and outcome.error and await self._has_undo(call):
+            # A resend from elsewhere would report as done what the parent is about to undo.
+            outcome = replace(outcome, error=effects.not_to_be_repeated(outcome.error))
+        if call.resend_of:
+            await self._settle_resends(call, outcome)
         if call.status == Status.AWAITING_APPROVAL:
             await approval.record(transaction, call, "withdrawn")
             await transitions.restart_clocks(transaction, call)
@@ -133,6 +153,10 @@ class Edit:
             await transitions.set_undoing(transaction, call, Undoing.OVER)
             await undos.release(transaction, call)
         return await self._record_end(call, outcome, attempt, is_top=is_top)
+
+    async def _has_undo(self, call: Call) -> bool:
+        sql = "SELECT 1 FROM undos WHERE call_id = ANY(%(line)s) OR parent_id = %(id)s LIMIT 1"
+        return bool(await self.transaction.fetch(sql, {"line": [*call.ancestors, call.id], "id": call.id}))
 
     async def _record_end(
         self, call: Call, outcome: Outcome, attempt: AttemptEnd | None, *, is_top: bool
@@ -161,12 +185,10 @@ class Edit:
         names = (
             row["skill"] + (" (outcome unknown)" if row["status"] != "succeeded" else "") for row in done
         )
-        message = (
-            f"{outcome.error.message} Already run, and not to be repeated: {', '.join(dict.fromkeys(names))}."
-        )
+        error = effects.not_to_be_repeated(outcome.error)
+        message = f"{error.message} Already run, and not to be repeated: {', '.join(dict.fromkeys(names))}."
         return replace(
-            outcome,
-            error=Error(outcome.error.code, message, False, {**outcome.error.details, "effects": done}),
+            outcome, error=replace(error, message=message, details={**error.details, "effects": done})
         )
 
 

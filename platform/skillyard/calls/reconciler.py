@@ -11,7 +11,7 @@ import structlog
 from skillyard.calls import leases, lookups, transitions, unwinding
 from skillyard.calls.claims import refuse_if_overtaken
 from skillyard.calls.edits import editing
-from skillyard.calls.policies import approval, cache, effects, limits
+from skillyard.calls.policies import approval, breaker, cache, effects, limits, windows
 from skillyard.calls.records import AttemptEnd, Call, Error
 from skillyard.errors import Code, Rejection
 from skillyard.statuses import Status
@@ -145,6 +145,8 @@ class Reconciler:
 
     async def tidy(self) -> None:
         await cache.drop_expired(self._database)
+        await breaker.drop_abandoned(self._database)
+        await windows.drop_old(self._database, self._engine.settings)
         await self._database.fetch("DELETE FROM workers WHERE alive_until < now() - interval '1 hour'")
 
     async def _expire_lease(self, call: Call) -> None:

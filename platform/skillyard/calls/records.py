@@ -94,9 +94,8 @@ class Call:
     occurrence: int = 1
     step: str | None = None  # where in its parent it was made, if the parent says
     undoes: UUID | None = None  # the step whose undo this call is, or is a part of
-    resend_of: UUID | None = (
-        None  # the call with an unknown outcome whose idempotency key this one runs under
-    )
+    resend_of: UUID | None = None  # the earlier call whose idempotency key this one runs under
+    sent_digest: bytes | None = None  # of the arguments before defaults and edits, if it has effects
     version_id: int | None = None
     version: str | None = None
     effects: str | None = None
@@ -122,7 +121,7 @@ class Call:
     worker: str | None = None
     resuming: bool = False
     code_started: bool = False
-    cut_off: bool = False
+    cut_off: bool = False  # an earlier attempt may have taken effect
     lease_until: datetime | None = None
     stops_by: datetime | None = None
 
@@ -176,7 +175,7 @@ class Call:
     @property
     def is_in_doubt(self) -> bool:
         """Whether ending it now would leave nobody knowing if its effect happened."""
-        return self.effects != "none" and (self.code_started or self.cut_off)
+        return self.effects != "none" and (self.code_started or self.cut_off or self.resuming)
 
     def seconds_until(self, moment: datetime | None) -> float:
         return (moment - self.read_at).total_seconds() if moment else 0.0

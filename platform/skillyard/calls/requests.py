@@ -42,6 +42,7 @@ class Request:
     calls_used: int = 0
     calls_reserved: int = 0  # for undos
     created_at: datetime | None = None
+    window: bytes | None = None  # whose sliding budget its root call counts in, if its host named no request
     is_full: bool = False  # it was seen to hold all the rejections that it may
 
     @property

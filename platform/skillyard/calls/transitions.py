@@ -1,5 +1,7 @@
 """Every change of a call's status. Each is guarded by the status it leaves and fenced by `claims`.
 
+                 ┌── await_approval ──┐
+                 │                    ▼
     admit ──▶ queued ◀── approve ── awaiting_approval ◀── admit
               │  ▲ ▲
         claim │  │ └── a child ends ── waiting
@@ -24,6 +26,7 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
+from skillyard.calls.policies import approval, breaker, twins
 from skillyard.calls.records import COLUMNS, AttemptEnd, Call, Outcome, Undoing
 from skillyard.calls.requests import Request
 from skillyard.calls.watchers import CHANGES, ROOTS_ENDED, SUCCESS_NOTICE, brief_result
@@ -54,12 +57,14 @@ _INSERT = """
         id, request_id, session_id, parent_id, ancestors, caller, key_id, user_id, skill, version_id, version,
         effects, read_only, traceparent, arguments, secrets, repairs, arguments_digest, fingerprint,
         occurrence, idempotency_key, cache_key, status, lane, limited, start_by, result, error_code, error,
-        cached, timeout_seconds, step, undoes, deadline, run_at, published_at, finished_at)
+        cached, timeout_seconds, step, undoes, resend_of, sent_digest, deadline, run_at, published_at,
+        finished_at)
     SELECT %(id)s, request.id, %(session_id)s, %(parent_id)s, %(ancestors)s, %(caller)s, %(key_id)s,
         %(user_id)s, %(skill)s, %(version_id)s, %(version)s, %(effects)s, %(read_only)s, %(traceparent)s,
         %(arguments)s, %(secrets)s, %(repairs)s, %(arguments_digest)s, %(fingerprint)s, %(occurrence)s,
         %(idempotency_key)s, %(cache_key)s, %(status)s::text, %(lane)s, %(limited)s, %(start_by)s, %(result)s,
         %(error_code)s, %(error)s, %(cached)s, %(timeout_seconds)s, %(step)s, %(undoes)s,
+        %(resend_of)s, %(sent_digest)s,
         coalesce(%(deadline)s, now() + make_interval(secs => %(deadline_seconds)s)),
         now() + make_interval(secs => %(approval_seconds)s),
         CASE WHEN %(status)s::text = 'queued' THEN now() END,
@@ -124,8 +129,8 @@ _CLAIM = f"""
       AND least(c.start_by, c.deadline) > clock_timestamp()
       AND NOT EXISTS (SELECT FROM skills WHERE name = c.skill AND disabled)
       AND EXISTS (SELECT FROM api_keys WHERE id = c.key_id AND revoked_at IS NULL)
-      AND (%(policies_agree)s
-           OR NOT c.limited AND NOT EXISTS (SELECT FROM breakers WHERE version_id = c.version_id))
+      AND (%(policies_agree)s OR NOT (
+          c.limited OR {breaker.APPLIES} OR {twins.APPLIES} OR {approval.GUARDED_BY_LIVE}))
     RETURNING {COLUMNS}, c.arguments, c.secrets"""
 
 
@@ -135,6 +140,12 @@ async def claim(
     """Take a queued call. Of any number of deliveries, one succeeds."""
     parameters = {"id": call_id, "worker": worker, "lease": lease, "policies_agree": policies_agree}
     return _call(await queries.fetch_one(_CLAIM, parameters))
+
+
+async def mark_resend(transaction: Transaction, call: Call, first: UUID) -> None:
+    await transaction.fetch(
+        "UPDATE calls SET resend_of = %(first)s WHERE id = %(id)s", {"id": call.id, "first": first}
+    )
 
 
 async def hold(transaction: Transaction, call: Call, reason: str, until: datetime | None) -> Call | None:
@@ -225,6 +236,18 @@ async def suspend(
         "needed": needed,
     }
     return _call(await transaction.fetch_one(_SUSPEND, parameters))
+
+
+async def await_approval(transaction: Transaction, call: Call, seconds: float) -> Call:
+    """For a queued call that this transaction has locked, and that a later version's approval now binds."""
+    sql = f"""
+        WITH changed AS (
+            UPDATE calls SET status = 'awaiting_approval', run_at = now() + make_interval(secs => %(seconds)s),
+                published_at = NULL, held_for = NULL, cache_key = NULL
+            WHERE id = %(id)s RETURNING *)
+        SELECT {COLUMNS} FROM changed c, pg_notify('{CHANGES}', c.id::text)"""
+    [row] = await transaction.fetch(sql, {"id": call.id, "seconds": seconds})
+    return Call.from_row(row)
 
 
 async def approve(transaction: Transaction, call: Call) -> Call | None:

@@ -57,7 +57,7 @@ class SkillVersion:
                 -(self.id * _PARTS_A_VERSION + position),
                 f"{self.name}.{name}",
                 self.version,
-                Manifest.model_validate({**shared, "exposure": "internal", **part}),
+                Manifest.from_stored({**shared, "exposure": "internal", **part}),
                 self.bundle_digest,
                 None,
             )
@@ -78,6 +78,7 @@ class Catalog:
         self.revision = 0
         self.index = Index()
         self.disabled: frozenset[str] = frozenset()
+        self.internal: set[str] = set()  # skills whose live version is
         self._database = database
         self._versions: LRUCache[int, SkillVersion] = LRUCache(CACHED_VERSIONS)
         self._resolved: LRUCache[object, Resolved] = LRUCache(
@@ -96,6 +97,9 @@ class Catalog:
         if latest > self.revision:
             self.index.add(*([row for row in rows if row["revision"] > self.revision] for rows in news))
             self.disabled = frozenset(row["name"] for row in disabled)
+            for name in {row["skill"] for row in news[1]}:
+                live = self.index.timeline(name).last_live(latest)
+                (self.internal.add if live and live.internal else self.internal.discard)(name)
             self.revision = latest
 
     async def follow(self) -> None:
@@ -116,6 +120,18 @@ class Catalog:
             whole, position = divmod(-id, _PARTS_A_VERSION)
             return list((await self.version(whole, queries)).parts.values())[position]
         return self._versions.get(id) or (await self._load([id], queries))[id]
+
+    async def guarding(self, skill: SkillVersion) -> SkillVersion | None:
+        """The live version, if it has a guard that binds `skill`. Drafts and parts are in no timeline."""
+        timeline = self.index.timeline(skill.name)
+        outline = timeline.versions.get(skill.version)
+        live = timeline.guarding(outline) if outline and outline.id == skill.id else None
+        return await self.version(live.id) if live and (live.needs_approval or live.internal) else None
+
+    def is_internal(self, outline: Outline) -> bool:
+        if outline.internal or outline.name not in self.internal:
+            return outline.internal
+        return self.index.timeline(outline.name).guarding(outline) is not None
 
     async def bundle(self, digest: str) -> bytes:
         sql = "SELECT content FROM bundles WHERE digest = %(digest)s"
@@ -179,7 +195,7 @@ class Catalog:
 
     def _offered(self, pin: Pin) -> list[Outline]:
         chosen = (self.index.choose(name, pin) for name in sorted(self.index.timelines))
-        return [one for one in chosen if one and not one.internal and one.name not in self.disabled]
+        return [one for one in chosen if one and not self.is_internal(one) and one.name not in self.disabled]
 
     def _find(self, name: str, pin: Pin, version: str | None, parent: SkillVersion | None) -> Outline:
         uses = parent.manifest.dependencies if parent else {}
@@ -189,7 +205,7 @@ class Catalog:
                 f"{parent.name} may not call {shorten(name, 64)!r}. Add it to `uses` in its manifest.",
             )
         outline = self.index.choose(name, pin, uses.get(name))
-        if outline is None or (outline.internal and not parent):
+        if outline is None or (self.is_internal(outline) and not parent):
             raise Rejection(Code.UNKNOWN_SKILL, f"There is no skill named {shorten(name, 64)!r}.")
         if version is None or version == outline.version:
             return outline
@@ -253,5 +269,5 @@ def _memo_key(outline: Outline, pin: Pin) -> object:
 
 def _parse(rows: list[Row]) -> list[SkillVersion]:
     for row in rows:
-        row["manifest"] = Manifest.model_validate(json.loads(row["manifest"]))
+        row["manifest"] = Manifest.from_stored(json.loads(row["manifest"]))
     return [SkillVersion(**row) for row in rows]

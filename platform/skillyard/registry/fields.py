@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any
+from types import UnionType
+from typing import Annotated, Any, Self, Union, cast, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictStr
 
@@ -53,3 +54,19 @@ Period = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=0, le=YEAR)
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        """Reads what was checked when it was published. Today's rules may be stricter, and must not strand it."""
+        values = {name: cls._stored_field(name, stored[name]) for name in cls.model_fields if name in stored}
+        return cast(Self, cls.model_construct(**values))
+
+    @classmethod
+    def _stored_field(cls, name: str, value: Any) -> Any:
+        declared = cls.model_fields[name].annotation
+        for kind in get_args(declared) if get_origin(declared) in (Union, UnionType) else [declared]:
+            if isinstance(value, list) and get_origin(kind) is tuple:
+                return tuple(value)
+            if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, Section):
+                return kind.from_stored(value)
+        return value

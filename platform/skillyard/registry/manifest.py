@@ -30,7 +30,7 @@ from skillyard.registry.fields import (
     check_text,
     rule,
 )
-from skillyard.registry.runtimes import read_execute
+from skillyard.registry.runtimes import RUNTIMES, read_execute
 from skillyard.registry.runtimes.execute import Execute
 from skillyard.registry.schemas.soundness import Misplaced, check_input_schema, check_schema
 
@@ -125,6 +125,12 @@ class Manifest(Section):
     @property
     def has_children(self) -> bool:
         return bool(self.uses or self.execute.parts)
+
+    @classmethod
+    def _stored_field(cls, name: str, value: Any) -> Any:
+        if name == "execute":
+            return RUNTIMES[value["runtime"]].from_stored(value)
+        return super()._stored_field(name, value)
 
     @field_validator("approval", "breaker", mode="before")
     @classmethod

@@ -101,6 +101,17 @@ class Timeline:
         past = self.releases[: bisect_right(self.revisions, revision)]
         return next((release.live for release in reversed(past) if release.live), None)
 
+    def guarding(self, outline: Outline) -> Outline | None:
+        """The live version, whose `approval` and `exposure: internal` also bind `outline`, in any session.
+
+        A newer candidate is exempt, or no rollout could ever lift a guard.
+        """
+        now = self.latest
+        live = now.live or next((release.live for release in reversed(self.releases) if release.live), None)
+        if live is None or live is outline or (outline is now.candidate and outline.id > live.id):
+            return None
+        return live
+
     def previous(self) -> Outline | None:
         """The version that was live before the present one, and has not been rolled back."""
         now = self.latest

@@ -98,7 +98,9 @@ class View:
             outline = index.choose(name, self.pin)
             if outline is None and retired and self._is_publisher:
                 outline = index.timeline(name).last_live(self.pin.revision)
-            if outline and (self._is_publisher or not (outline.internal or name in self.catalog.disabled)):
+            if outline and (
+                self._is_publisher or not (self.catalog.is_internal(outline) or name in self.catalog.disabled)
+            ):
                 chosen.append(outline)
         granted = None if self._is_publisher else self.key.actions
         return {

@@ -54,6 +54,10 @@ class Library:
         mask: Mask = granted[shelf.needs]
         for name in self._catalog.disabled & shelf.skills.keys():
             mask[self._slots[shelf.skills[name].skill.id]] = False
+        for name in self._catalog.internal & shelf.skills.keys():  # made internal since the shelf's revision
+            skill = shelf.skills[name].skill
+            if await self._catalog.guarding(skill):
+                mask[self._slots[skill.id]] = False
         if category is not None:
             mask &= _mask_of(self._categories.get(category, []), len(mask))
         return mask

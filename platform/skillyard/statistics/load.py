@@ -48,10 +48,17 @@ async def workers(queries: Queries) -> list[Row]:
 
 
 async def open_breakers(queries: Queries) -> list[Row]:
-    """A breaker stays open past `open_until`, until a probe succeeds."""
+    """Each version that is paused `for_everyone`, for the `callers` that name no user, or for some `users`.
+
+    A breaker stays open past `open_until`, until a probe succeeds. A user's is left out by then, since they
+    may never call again.
+    """
     return await queries.fetch("""
-        SELECT v.skill, v.version, b.open_until FROM breakers b JOIN skill_versions v ON v.id = b.version_id
-        WHERE b.open_until IS NOT NULL ORDER BY v.skill, v.version""")
+        SELECT v.skill, v.version, bool_or(caller = '') AS for_everyone, count(*) FILTER (WHERE user_id <> '') AS users,
+            coalesce(array_agg(caller ORDER BY caller) FILTER (WHERE caller <> '' AND user_id = ''), '{}') AS callers
+        FROM breakers b JOIN skill_versions v ON v.id = b.version_id
+        WHERE open_until > now() OR open_until IS NOT NULL AND user_id = ''
+        GROUP BY v.skill, v.version ORDER BY for_everyone DESC, v.skill, v.version""")
 
 
 async def unsettled(queries: Queries) -> list[Row]:

@@ -77,11 +77,18 @@ def _of_open_calls(unsettled: list[Row], breakers: list[Row], live: list[str]) -
         return {(name,): 0 for name in live} | found
 
     totals: Samples = {(status,): sum(by_skill(status).values()) for status in _OPEN}
-    tripped: Samples = {(name,): 0 for name in live} | Counter((row["skill"],) for row in breakers)
+    tripped: Counter[tuple[str, ...]] = Counter({(name,): 0 for name in live})
+    paused = tripped.copy()
+    for row in breakers:
+        tripped[row["skill"],] += bool(row["for_everyone"] or row["callers"])
+        paused[row["skill"],] += row["users"]
     yield _gauge("open_calls", "Calls that have not ended.", ["status"], totals)
     yield _gauge("pending_approvals", "Calls awaiting approval.", ["skill"], by_skill("awaiting_approval"))
     yield _gauge("unresolved_outcomes", "Calls of unknown outcome.", ["skill"], by_skill("outcome_unknown"))
-    yield _gauge("open_breakers", "Versions whose circuit breaker is open.", ["skill"], tripped)
+    yield _gauge(
+        "open_breakers", "Versions that are paused for everyone or for a caller.", ["skill"], tripped
+    )
+    yield _gauge("paused_users", "Users for whom their own failures have paused a skill.", ["skill"], paused)
 
 
 def _of_queues(queues: list[load.Queue]) -> Iterator[Metric]:

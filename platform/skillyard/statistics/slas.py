@@ -64,7 +64,7 @@ async def live_skills(queries: Queries, name: str | None = None) -> list[LiveSki
         JOIN skill_versions v ON v.id = r.live LEFT JOIN skill_versions c ON c.id = r.candidate
         {"" if name is None else "WHERE s.name = %(name)s"} ORDER BY s.name"""
     rows = await queries.fetch(sql, {"name": name})
-    return [LiveSkill(**{**row, "sla": row["sla"] and Sla.model_validate(row["sla"])}) for row in rows]
+    return [LiveSkill(**{**row, "sla": row["sla"] and Sla.from_stored(row["sla"])}) for row in rows]
 
 
 def needed_queues(skills: list[LiveSkill]) -> set[str]:

@@ -155,7 +155,7 @@ class OfflineSkill:
         return self.scrubber.value(result)
 
     def _invalid_output(self, message: str) -> CallFailed:
-        status = "outcome_unknown" if self.manifest.effects == "once" else "failed"
+        status = "failed" if self.manifest.effects == "none" else "outcome_unknown"
         return CallFailed(Code.INVALID_OUTPUT, message, status=status)
 
     def _as_json(self, value: Any, name: str, max_bytes: int) -> Any:

@@ -9,7 +9,7 @@ from skillyard.calls import arguments, lookups, permissions
 from skillyard.calls.admission import charging, checks
 from skillyard.calls.admission.case import Case, Parent, open_case
 from skillyard.calls.admission.rejections import Rejections
-from skillyard.calls.policies import approval, cache, repeats
+from skillyard.calls.policies import approval, cache, repeats, twins, windows
 from skillyard.calls.policies.backlog import Backlog, lane_of_child
 from skillyard.calls.records import Call
 from skillyard.calls.requests import Request
@@ -49,6 +49,8 @@ class Admission:
 
     async def _accept(self, case: Case) -> Call:
         call, express = case.call, self._engine.express
+        if case.request.window and not case.parent:  # first, so that a loop of bad calls counts too
+            await windows.spend(self._engine.database, self._engine.settings, case.request)
         resolved = await checks.resolve(case)
         manifest = resolved.skill.manifest
         permissions.require_actions(call.skill, resolved.actions, case.key, case.request)
@@ -57,10 +59,9 @@ class Admission:
 
         if case.request.is_spent:  # the rest of a long batch is refused without a query
             raise await charging.why_not_charged(case)
-        if not case.parent and case.request.is_stored and not manifest.polling:
-            await repeats.refuse_loop(express, call)
-        if not resolved.read_only:
-            await repeats.refuse_unresolved(express, call)
+        if not manifest.polling:
+            await repeats.refuse_loop(express, call, case.request)
+        call.resend_of = await twins.check(express, call)
         if manifest.cache and resolved.read_only:
             call.cache_key = cache.key_for(call, resolved)
         if case.submission.undo:
@@ -69,9 +70,11 @@ class Admission:
         call.lane = manifest.execute.queue
         if case.parent:
             call.lane = lane_of_child(call.lane, case.parent.call, case.parent.open_children)
-        seconds = self._engine.settings.condition_timeout_seconds
-        if manifest.approval and await approval.is_needed(manifest.approval, call, final, seconds):
-            return await charging.record_for_approval(case, manifest.approval.expires_seconds)
+        catalog, seconds = self._engine.catalog, self._engine.settings.condition_timeout_seconds
+        if rule := await approval.needed(catalog, express, call, resolved.skill, final, seconds):
+            if not call.undoes:  # refusing an undo would leave its step standing
+                await self._backlog.place_for_approval(call.caller)
+            return await charging.record_for_approval(case, rule.expires_seconds)
         if call.cache_key and manifest.cache and (result := await cache.fresh(express, call, manifest.cache)):
             case.call = replace(call, status=Status.SUCCEEDED, result=result, cached=True, secrets=None)
         elif not case.parent:

@@ -21,9 +21,9 @@ class Rejections:
     async def record(self, case: Case, rejection: Rejection) -> Call:
         """A rejected call holds no idempotency key: nothing ran, so sending it again is judged anew."""
         call, request, engine = case.call, case.request, case.engine
-        if rejection.code in _BEFORE_THE_LOOP_GUARD and request.is_stored and not case.parent:
+        if rejection.code in _BEFORE_THE_LOOP_GUARD:
             try:
-                await repeats.refuse_loop(engine.database, call)
+                await repeats.refuse_loop(engine.database, call, request)
             except Rejection as repeated:
                 rejection = repeated
         if call.arguments is None:

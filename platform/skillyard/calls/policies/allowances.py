@@ -1,21 +1,34 @@
 """Bounds a model's use of built-in tools in a request. They cost no calls: a spent budget must not hide results."""
 
+from skillyard.calls.policies import windows
 from skillyard.calls.requests import Request
 from skillyard.errors import Code, Rejection
-from skillyard.store.database import Queries
+from skillyard.settings import Settings
+from skillyard.store.database import Database, Queries
 
 _TOTAL = b""
 
 
 async def spend(
-    queries: Queries, request: Request, tool: str, digest: bytes, most: int, repeats: int
+    database: Database,
+    settings: Settings,
+    request: Request,
+    tool: str,
+    digest: bytes,
+    most: int,
+    repeats: int,
 ) -> None:
-    if not await _count(queries, request, tool, _TOTAL, most):
+    if request.window:
+        await windows.spend(database, settings, request, tool)
+        may_repeat = await windows.may_repeat(database, request, digest, repeats)
+    elif await _count(database, request, tool, _TOTAL, most):
+        may_repeat = await _count(database, request, tool, digest, repeats)
+    else:
         raise Rejection(
             Code.BUDGET_EXCEEDED,
             f"This request has used {tool} {most} times. Use it no more: answer with what you have.",
         )
-    if not await _count(queries, request, tool, digest, repeats):
+    if not may_repeat:
         raise Rejection(
             Code.REPEATED_CALL,
             f"{tool} has had these arguments {repeats} times. Do not send it again: tell the user how things stand.",

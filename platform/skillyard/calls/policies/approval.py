@@ -3,21 +3,69 @@
 from typing import Any
 
 from skillyard.calls.records import Call
+from skillyard.errors import Code, Rejection
 from skillyard.registry import conditions
+from skillyard.registry.catalog import Catalog, SkillVersion
 from skillyard.registry.manifest import Approval
-from skillyard.store.database import Transaction
+from skillyard.store.database import Queries, Transaction
+
+GUARDED_BY_LIVE = """
+    c.claims = 0 AND EXISTS (
+        SELECT FROM skill_versions v
+        WHERE v.id = (
+                SELECT live FROM releases WHERE skill = c.skill AND live IS NOT NULL ORDER BY revision DESC LIMIT 1)
+          AND v.id <> c.version_id
+          AND (v.internal AND c.parent_id IS NULL
+               OR v.needs_approval AND NOT EXISTS (SELECT FROM approvals WHERE call_id = c.id)))"""
+"""SQL: whether the call `c`, which has not started, may have come under a guard since it was admitted."""
 
 
-async def is_needed(approval: Approval, call: Call, arguments: dict[str, Any], seconds: float) -> bool:
-    """Only a condition that is plainly false within `seconds` lets a call through."""
-    return approval.when is None or not await conditions.is_false(
-        approval.when, arguments, caller=call.caller, seconds=seconds
-    )
+async def needed(
+    catalog: Catalog,
+    queries: Queries,
+    call: Call,
+    skill: SkillVersion,
+    arguments: dict[str, Any],
+    seconds: float,
+) -> Approval | None:
+    """The rule, of the call's own version or of the live one, under which a person must be asked.
+
+    Only a condition that is plainly false within `seconds` lets a call through.
+    """
+    live = await catalog.guarding(skill)
+    for rule in dict.fromkeys(
+        one.manifest.approval for one in (skill, live) if one and one.manifest.approval
+    ):
+        if rule.when and await conditions.is_false(rule.when, arguments, caller=call.caller, seconds=seconds):
+            continue
+        if call.resend_of and await _was_approved(queries, call):
+            return None
+        if call.start_by:
+            raise Rejection(
+                Code.FORBIDDEN,
+                f"{call.skill} now needs a person's approval, and a skill with `effects: once` above it cannot "
+                "wait for one. Do not try again: tell the user.",
+            )
+        return rule
+    return None
+
+
+async def _was_approved(queries: Queries, resend: Call) -> bool:
+    """A resend has the one effect that a person already agreed to, if its arguments are those that they saw."""
+    sql = """
+        SELECT 1 FROM calls c JOIN approvals a ON a.call_id = c.id
+        WHERE (c.id = %(first)s OR c.resend_of = %(first)s) AND c.arguments_digest = %(digest)s
+          AND a.decision = 'approved' LIMIT 1"""
+    return bool(await queries.fetch(sql, {"first": resend.resend_of, "digest": resend.arguments_digest}))
 
 
 async def ask(transaction: Transaction, call: Call) -> None:
     sql = "INSERT INTO approvals (call_id, expires_at) VALUES (%(id)s, %(expires_at)s)"
     await transaction.fetch(sql, {"id": call.id, "expires_at": call.run_at})
+
+
+async def was_asked(transaction: Transaction, call: Call) -> bool:
+    return bool(await transaction.fetch("SELECT 1 FROM approvals WHERE call_id = %(id)s", {"id": call.id}))
 
 
 async def record(

@@ -37,6 +37,7 @@ class Backlog:
         self._database = database
         self._limit = limit
         self._counts: defaultdict[str, _Count] = defaultdict(_Count)
+        self._awaiting: defaultdict[str, _Count] = defaultdict(_Count)
 
     async def place(self, caller: str, queue: str) -> str:
         """The lane for a new root call, or `overloaded`."""
@@ -58,6 +59,23 @@ class Backlog:
             return bulk
         count.front += 1
         return front
+
+    async def place_for_approval(self, caller: str) -> None:
+        """Counted apart from queued calls, so that slow approvers never stop the caller's other work."""
+        count = self._awaiting[caller]
+        async with count.counting:
+            if time.monotonic() >= count.trusted_until:
+                sql = """
+                    SELECT count(*) AS total FROM calls
+                    WHERE status = 'awaiting_approval' AND finished_at IS NULL AND caller = %(caller)s"""
+                [row] = await self._database.fetch(sql, {"caller": caller})
+                count.total, count.trusted_until = row["total"], time.monotonic() + RECOUNT_SECONDS
+        if count.total >= self._limit:
+            message = (
+                f"{self._limit:,} of your calls already await approval. Try again once some are decided."
+            )
+            raise Rejection(Code.OVERLOADED, message, retryable=True, retry_after_seconds=60)
+        count.total += 1
 
     def _is_doubtful(self, count: _Count) -> bool:
         is_full = count.front >= FRONT_PLACES or count.total >= self._limit

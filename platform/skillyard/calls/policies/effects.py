@@ -10,9 +10,12 @@ from skillyard.statuses import Status
 
 MAX_BACKOFF_SECONDS = 300
 
-_CUT_OFF = {Code.TIMEOUT, Code.CRASHED, Code.OUT_OF_MEMORY, Code.WORKER_LOST, Code.CANCELLED}
 _DO_NOT_REPEAT = (
     "It may or may not have taken effect. Do not try again: tell the user that a person must check it."
+)
+_SAFE_TO_RESEND = (
+    "It may or may not have taken effect. Sending the same call again, with exactly the same arguments, is safe: "
+    "it cannot take effect twice."
 )
 
 
@@ -31,7 +34,7 @@ class Fault:
 @dataclass(frozen=True, slots=True)
 class TryAgain:
     delay: float
-    cut_off: bool
+    cut_off: bool  # an attempt so far may have taken effect
 
 
 def worker_lost(call: Call, started: bool) -> Fault:
@@ -41,25 +44,44 @@ def worker_lost(call: Call, started: bool) -> Fault:
 def after_fault(call: Call, fault: Fault, policy: RetryPolicy) -> Outcome | TryAgain:
     error = Error(fault.code, fault.message)
     if call.effects == "once" and fault.may_have_acted:
-        return _unknown(error, fault.is_own)
-    # An attempt that did nothing leaves the doubt about the one before it as it was.
-    cut_off = fault.code in _CUT_OFF if fault.may_have_acted else call.cut_off
-    can_recover = not fault.is_permanent
-    delay = _backoff(call.attempts, policy, fault.retry_after)
-    if can_recover and call.attempts < policy.attempts and delay < call.seconds_until(call.last_start):
-        return TryAgain(delay, cut_off)
+        return _unknown(call, error, fault.is_own)
+    cut_off = call.cut_off or fault.may_have_acted
+    if not fault.is_permanent and call.attempts < policy.attempts:
+        delay = _backoff(call.attempts, policy, fault.retry_after)
+        if delay < call.seconds_until(call.last_start):
+            return TryAgain(delay, cut_off)
+        limit = "the request's deadline" if call.last_start == call.deadline else "its caller's timeout"
+        error = replace(error, message=f"{error.message} Its next attempt would come after {limit}.")
+    if fault.retry_after:
+        error = replace(error, details={"retry_after_seconds": fault.retry_after})
     if cut_off and call.effects != "none":
-        return _unknown(error, fault.is_own)
-    details = {"retry_after_seconds": fault.retry_after} if fault.retry_after else {}
+        return _unknown(call, error, fault.is_own)
     return Outcome(
-        Status.FAILED, error=replace(error, retryable=can_recover, details=details), is_fault=fault.is_own
+        Status.FAILED, error=replace(error, retryable=not fault.is_permanent), is_fault=fault.is_own
     )
+
+
+def with_earlier_doubt(call: Call, outcome: Outcome) -> Outcome:
+    """A `SkillError` says that this attempt did nothing. It says nothing of earlier ones under the same key."""
+    error = outcome.error
+    if error is None or outcome.status != Status.FAILED or "child" in error.details:
+        return outcome
+    if call.cut_off and call.effects != "none":
+        return _unknown(call, replace(error, message=f"{error.message} An earlier attempt broke off."))
+    if call.resend_of:
+        message = f"{error.message} The earlier call with these arguments may still have taken effect."
+        return replace(outcome, error=replace(error, message=message))
+    return outcome
+
+
+def not_to_be_repeated(error: Error) -> Error:
+    return replace(error, message=error.message.replace(_SAFE_TO_RESEND, _DO_NOT_REPEAT), retryable=False)
 
 
 def when_stopped(call: Call, error: Error) -> Outcome:
     """The outcome of a call that is ended from outside."""
     if call.is_in_doubt:
-        return _unknown(error)
+        return _unknown(call, error)
     if error.code == Code.CANCELLED:
         return Outcome(Status.CANCELLED, error=error)
     never_ran = call.attempts == 0 and error.code != Code.DEADLINE_EXCEEDED
@@ -72,23 +94,27 @@ def after_child_error(call: Call, child: Call) -> Outcome:
     error = Error(
         child.error.code,
         f"{call.skill} called {child.skill}: {child.error.message}",
-        retryable=child.error.retryable and call.effects != "once",
-        details={"child": {"id": str(child.id), "skill": child.skill}},
+        child.error.retryable,
+        {"child": {"id": str(child.id), "skill": child.skill}},
     )
-    return Outcome(
-        Status.OUTCOME_UNKNOWN if child.status == Status.OUTCOME_UNKNOWN else Status.FAILED, error=error
-    )
+    if child.status == Status.OUTCOME_UNKNOWN:
+        return Outcome(Status.OUTCOME_UNKNOWN, error=not_to_be_repeated(error))
+    # A new call would repeat the parent's own effects under a new key.
+    return Outcome(Status.FAILED, error=error if call.effects == "none" else not_to_be_repeated(error))
 
 
 def after_child_settled(call: Call, error: Error, child: Call) -> Outcome:
     """The outcome of a parent whose own was unknown only because this child's was."""
     message = f"{call.skill} stopped part-way, when the outcome of {child.skill} was still unknown."
     details = {"child": error.details["child"]}
-    return Outcome(Status.FAILED, error=Error(error.code, message, call.effects != "once", details))
+    return Outcome(Status.FAILED, error=Error(error.code, message, call.effects == "none", details))
 
 
-def _unknown(error: Error, is_fault: bool = False) -> Outcome:
-    error = Error(error.code, f"{error.message} {_DO_NOT_REPEAT}")
+def _unknown(call: Call, error: Error, is_fault: bool = False) -> Outcome:
+    """`retryable` is what lets a twin run as a resend of this call."""
+    is_safe = call.effects == "idempotent"
+    message = f"{error.message} {_SAFE_TO_RESEND if is_safe else _DO_NOT_REPEAT}"
+    error = replace(error, message=message, retryable=is_safe)
     return Outcome(Status.OUTCOME_UNKNOWN, error=error, is_fault=is_fault)
 
 

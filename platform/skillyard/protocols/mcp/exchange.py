@@ -67,6 +67,10 @@ class Exchange:
         request = await self.engine.requests.for_scope(
             self.key, Scope(context.request, context.session, context.user)
         )
+        if context.request is None:
+            # Without a user, a session is the best sign of who is asking.
+            asker = ["user", request.user_id] if request.user_id else ["session", request.session_id]
+            request.window = self.engine.digests.of([self.key.caller, asker])
         traceparent = meta.get("traceparent")
         if not isinstance(traceparent, str):
             traceparent = self.http.headers.get("traceparent")

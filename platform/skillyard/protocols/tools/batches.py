@@ -2,11 +2,13 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from skillyard.calls.batches import Batch
 from skillyard.calls.records import Call
+from skillyard.calls.submissions import Submission
 from skillyard.errors import Code, Unavailable
 from skillyard.protocols.tools.answers import failure
 from skillyard.protocols.tools.records import Answer, ToolCall, Turn
@@ -26,8 +28,12 @@ _NOT_STARTED = "The platform is unavailable, so this call did not run. Try again
 async def start_batch(turn: Turn, batch: Batch, asked: Sequence[ToolCall]) -> list[Call | Answer]:
     started: list[Call | Answer] = []
     refusals = dict(batch.refusals or {})
+    copies = _copies(turn, asked)
     try:
         for position, one in enumerate(asked):
+            if position in copies:
+                started.append(started[copies[position]])
+                continue
             if refusal := refusals.get(str(position)):
                 started.append(Answer.of(refusal, is_error=True))
                 continue
@@ -44,8 +50,27 @@ async def start_batch(turn: Turn, batch: Batch, asked: Sequence[ToolCall]) -> li
             raise  # sending it again with its key is safe, and gives true answers
         error = {"code": "unavailable", "message": _IN_DOUBT, "retryable": False}
         started.append(Answer.of({"status": Status.OUTCOME_UNKNOWN, "error": error}, is_error=True))
-        started += [Answer.refusal(Code.OVERLOADED, _NOT_STARTED)] * (len(asked) - len(started))
+        not_started = Answer.refusal(Code.OVERLOADED, _NOT_STARTED)
+        for position in range(len(started), len(asked)):
+            started.append(started[copies[position]] if position in copies else not_started)
     return started
+
+
+def _copies(turn: Turn, asked: Sequence[ToolCall]) -> dict[int, int]:
+    """For each entry that repeats an earlier one's id, name and arguments, that one's position.
+
+    A client that assembles a streamed reply can hold an entry twice. The model asked for it once.
+    """
+    times = Counter(one.id for one in asked)
+    firsts: dict[tuple[str, bytes], int] = {}
+    copies = {}
+    for position, one in enumerate(asked):
+        if one.id and times[one.id] > 1 and not one.problem:
+            submission = Submission(skill=one.name, arguments=one.arguments).read(turn.engine.settings)
+            first = firsts.setdefault((one.id, turn.engine.digests.of(submission.identity)), position)
+            if first != position:
+                copies[position] = first
+    return copies
 
 
 async def finish_batch(

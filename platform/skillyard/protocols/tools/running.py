@@ -47,10 +47,16 @@ async def finish_tool(
 async def _run_builtin(turn: Turn, builtin: Builtin, asked: ToolCall) -> Answer | Call | ToolCall:
     engine = turn.engine
     submission = Submission(skill=asked.name, arguments=asked.arguments).read(engine.settings)
-    if builtin.allowance and turn.request.is_stored and not turn.is_resend:
+    if builtin.allowance and (turn.request.is_stored or turn.request.window) and not turn.is_resend:
         digest = engine.digests.of(submission.identity)
         await allowances.spend(
-            engine.database, turn.request, asked.name, digest, builtin.allowance, builtin.repeats
+            engine.database,
+            engine.settings,
+            turn.request,
+            asked.name,
+            digest,
+            builtin.allowance,
+            builtin.repeats,
         )
     fields = submission.fields()
     unread = {

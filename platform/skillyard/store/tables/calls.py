@@ -104,6 +104,7 @@ calls = Table(
     Column("secrets", Text),
     Column("repairs", ARRAY(Text)),
     required("arguments_digest", LargeBinary),
+    Column("sent_digest", LargeBinary),
     required("fingerprint", LargeBinary),
     required("occurrence", Integer),
     Column("idempotency_key", Text),
@@ -180,6 +181,8 @@ calls = Table(
     ),
     _partial("calls_due", "run_at", where="run_at IS NOT NULL"),
     _partial("calls_unresolved", "arguments_digest", where="status = 'outcome_unknown'"),
+    _partial("calls_unresolved_as_sent", "sent_digest", where="status = 'outcome_unknown'"),
+    _partial("calls_resent", "resend_of", where="resend_of IS NOT NULL"),
     # For people looking back. Ids rise with time, so each of these gives the newest first.
     Index("calls_in_order", "created_at"),
     Index("calls_of_skill", "skill", "id"),
@@ -245,7 +248,11 @@ breakers = Table(
     "breakers",
     metadata,
     Column("version_id", BigInteger, primary_key=True, autoincrement=False),
+    Column("caller", Text, primary_key=True),  # empty for everyone's breaker
+    Column("user_id", Text, primary_key=True),  # empty for that, and for a caller's calls without a user
     required("failures", Integer),
+    stamped("first_failed_at"),
+    stamped("last_failed_at"),
     moment("open_until"),
     Column("probe_id", Uuid),
 )

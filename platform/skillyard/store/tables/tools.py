@@ -2,7 +2,7 @@
 
 from sqlalchemy import Column, ForeignKey, Index, Integer, LargeBinary, Table, Text, Uuid
 
-from skillyard.store.tables.columns import metadata, required, stamped
+from skillyard.store.tables.columns import metadata, moment, required, stamped
 
 batches = Table(
     "batches",
@@ -24,6 +24,15 @@ builtin_uses = Table(
     Column("tool", Text, primary_key=True),
     Column("digest", LargeBinary, primary_key=True),
     required("times", Integer),
+)
+
+recent_uses = Table(
+    "recent_uses",
+    metadata,
+    required("counter", LargeBinary),  # a digest of who is counted, and for what
+    moment("at", nullable=False),
+    required("request_id", Uuid),
+    Index("recent_uses_in_order", "counter", "at"),
 )
 
 tickets = Table(
