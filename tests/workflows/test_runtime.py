@@ -55,6 +55,12 @@ WORKFLOWS = {
             - ${size(args.name)} ${args.name.matches('^...$')}
             - ${args.rows.filter(n, n > 0).map(n, 1).sum()}
     """,
+    "w_before": """
+        - {id: first, call: w_echo, with: {n: "${args.n + 1}"}}
+        - {id: each, for_each: "${args.items}", as: i, steps: [{id: one, call: w_echo, with: {i: "${i}"}}]}
+        - {id: pause, call: w_guarded}
+        - {id: done, return: "${steps.first}"}
+    """,
     "w_denied": "- {id: first, call: w_guarded, fallback: {value: went round}}",
     "w_twins": """
         - id: both
@@ -163,6 +169,23 @@ def test_identical_calls_in_parallel_branches_keep_their_results_on_replay(http)
     tickets = [(one["step"], one["id"]) for one in tree(http, call)["calls"] if one["skill"] == "w_ticket"]
     assert [step for step, _ in tickets] == ["b", "a"]
     assert call["result"] == dict(tickets)
+
+
+@pytest.mark.parametrize(
+    ("replayed", "expected", "result"),
+    [
+        ({"n": 5, "items": ["a"]}, ("succeeded", None), {"n": 2}),
+        ({"n": 1, "items": ["b"]}, ("failed", "replay_mismatch"), None),
+    ],
+)
+def test_a_step_that_ran_is_not_run_again_if_its_values_change(cluster, http, replayed, expected, result):
+    """As they may when an upgrade corrects a function, or brings new rules for a time zone."""
+    call = start(http, "w_before", {"n": 1, "items": ["a"]})
+    wait_until(lambda: tree(http, call)["calls"][0]["status"] == "waiting")
+    cluster.sql("UPDATE calls SET arguments = %s WHERE id = %s", [json.dumps(replayed), call["id"]])
+    call = decide(http, call, "approve")
+    assert (outcome(call), call["result"]) == (expected, result)
+    assert [one["step"] for one in tree(http, call)["calls"]] == [None, "first", "one[0]", "pause"]
 
 
 def test_an_http_step_is_a_call_of_its_own_that_a_replay_does_not_send_again(http, web):

@@ -38,6 +38,7 @@ class Children:
         self._request: Request | None = None
         self._seen: Counter[bytes] = Counter()
         self._recorded: dict[Identity, Call] = {}
+        self._single_steps: dict[str, Identity] = {}
         self._effects_ahead: dict[Identity, Call] = {}  # recorded, and not yet reached again
         self._caught_up = asyncio.Event()
         self._admitting = asyncio.Lock()
@@ -60,6 +61,13 @@ class Children:
             lambda: lookups.where(self._engine.database, "parent_id = %(id)s", {"id": call.id})
         )
         self._recorded = {(child.fingerprint, child.occurrence): child for child in children}
+        if self._attempt.skill.manifest.execute.runtime == "workflow":
+            # A step outside loops runs once, so its record stands even if an upgrade has changed its arguments.
+            # In a loop, other arguments may mean another item.
+            steps = {child.step: identity for identity, child in self._recorded.items()}
+            self._single_steps = {
+                step: identity for step, identity in steps.items() if step and "[" not in step
+            }
         self._effects_ahead = {
             identity: child
             for identity, child in self._recorded.items()
@@ -105,7 +113,7 @@ class Children:
         fingerprint = self._engine.digests.of(submission.read(self._engine.settings).identity)
         self._seen[fingerprint] += 1
         submission.occurrence = self._seen[fingerprint]
-        identity = (fingerprint, submission.occurrence)
+        identity = self._single_steps.get(submission.step or "", (fingerprint, submission.occurrence))
         if self._effects_ahead.pop(identity, None) and not self._effects_ahead:
             self._caught_up.set()
         return self._recorded.get(identity)
