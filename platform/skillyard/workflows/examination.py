@@ -1,11 +1,13 @@
 """All that can be said of a draft without running it, for the key that asks."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from skillyard import offload
 from skillyard.errors import Forbidden, Invalid
+from skillyard.jsonvalues import dumps
 from skillyard.keys import Key, ungranted
 from skillyard.packs import manifests
 from skillyard.packs.problems import Problems
@@ -17,7 +19,9 @@ from skillyard.registry.runtimes.workflow import WorkflowExecute
 from skillyard.registry.schemas.soundness import check_input_schema, check_schema
 from skillyard.workflows import checker, form, published, sources, steps
 from skillyard.workflows.checker import Callees, Declared, Finding
-from skillyard.workflows.scopes import Scope
+
+CHECK_SECONDS = 5  # of processor time
+CHECK_MEMORY_MB = 384
 
 
 @dataclass
@@ -26,7 +30,8 @@ class Examination:
     document: Any = None
     manifest: Manifest | None = None
     problems: list[dict[str, Any]] = field(default_factory=list)
-    scopes: dict[str, Scope] = field(default_factory=dict)
+    # What each step may name, as JSON text, because those of a long workflow come to megabytes.
+    scopes: dict[str, str] = field(default_factory=dict)
     is_forbidden: bool = False  # it asks for more than the key has
 
     def sound_manifest(self) -> Manifest:
@@ -37,14 +42,10 @@ class Examination:
             )
         return self.manifest
 
-    def described(self) -> dict[str, Any]:
-        return {
-            "ok": not self.problems,
-            "source": self.source,
-            "document": self.document,
-            "problems": self.problems,
-            "scopes": {name: scope.listing() for name, scope in self.scopes.items()},
-        }
+    def as_json(self) -> str:
+        head = {"ok": not self.problems, "source": self.source, "document": self.document}
+        scopes = ",".join(f"{dumps(name)}:{listing}" for name, listing in self.scopes.items())
+        return f'{dumps(head | {"problems": self.problems})[:-1]},"scopes":{{{scopes}}}}}'
 
     def add(self, document: Document, findings: list[Finding]) -> None:
         for place, step, message in findings:
@@ -53,7 +54,10 @@ class Examination:
         self.problems.sort(key=lambda problem: problem["line"])
 
 
-async def examine(catalog: Catalog, key: Key, source: str) -> Examination:
+async def examine(
+    catalog: Catalog, key: Key, source: str, scopes: Collection[str] | None = ()
+) -> Examination:
+    """`scopes` names the steps whose scopes are wanted. None stands for all."""
     key.require("compose", "publish")
     try:
         document = await asyncio.to_thread(sources.read, source)
@@ -73,7 +77,22 @@ async def examine(catalog: Catalog, key: Key, source: str) -> Examination:
     callees = await published.callees_in(
         catalog, await asyncio.to_thread(_uses, written), lambda resolved: _may_use(key, resolved)
     )
-    await asyncio.to_thread(_check, found, document, written, callees)
+    try:
+        found = await offload.run(
+            _check,
+            found,
+            document,
+            written,
+            callees,
+            scopes,
+            owner=key.caller,
+            seconds=CHECK_SECONDS,
+            memory_mb=CHECK_MEMORY_MB,
+        )
+    except offload.Stopped as error:
+        found.add(
+            document, [Finding((), None, f"The workflow could not be checked: {error}. Split it in two.")]
+        )
     if found.manifest:
         overreach = [*_ungranted(found.manifest, key), *await _taken_name(catalog, found.manifest)]
         found.is_forbidden = bool(overreach)
@@ -102,7 +121,13 @@ def _uses(written: list[Any]) -> set[str]:
     return {use for step in sound for _, action in steps.actions_of(step) for use in steps.uses_of(action)}
 
 
-def _check(found: Examination, document: Document, written: list[Any], callees: Callees) -> None:
+def _check(
+    found: Examination,
+    document: Document,
+    written: list[Any],
+    callees: Callees,
+    scopes: Collection[str] | None,
+) -> Examination:
     """The steps are checked even while the rest is unfinished, since that is when an editor needs it."""
     value, execute = document.value, document.value["execute"]
     declared = Declared(
@@ -111,7 +136,11 @@ def _check(found: Examination, document: Document, written: list[Any], callees: 
         *(_texts(execute.get(key)) for key in ("allowed_actions", "hosts", "secrets")),
     )
     checked = checker.check(written, declared, callees)
-    found.scopes = checked.scopes
+    found.scopes = {
+        name: dumps(scope.listing())
+        for name, scope in checked.scopes.items()
+        if scopes is None or name in scopes
+    }
     try:
         found.manifest = manifests.validate(document)
     except Problems as error:
@@ -122,6 +151,7 @@ def _check(found: Examination, document: Document, written: list[Any], callees: 
             if not (checked.findings and one["message"].startswith("execute.steps["))
         ]
     found.add(document, checked.findings + published.reserved_keys(execute.get("test_run")))
+    return found
 
 
 def _ungranted(manifest: Manifest, key: Key) -> Iterator[Finding]:

@@ -64,7 +64,7 @@ def whole_path(value: Any) -> Path | None:
 
 
 def references(expression: str) -> list[Path]:
-    """The paths that it names, apart from its macros' own variables. None, if it does not parse."""
+    """The paths that it names, apart from its macros' own variables. Empty if it does not parse."""
     return [path for path, _ in _references(expression)]
 
 

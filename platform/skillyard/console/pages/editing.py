@@ -69,10 +69,10 @@ async def submit_draft(draft_id: UUID, visit: Visiting) -> Response:
 @router.post("/scope")
 async def list_scope(visit: Visiting) -> Response:
     """One step's, when it is wanted: those of all steps grow as the square of their number."""
-    scopes = (await examine(visit.engine.catalog, visit.key, await _source(visit))).scopes
     name = visit.form.get("name", "")
-    scope = scopes.get(name) or scopes.get(name.partition(".")[0])
-    return _reply({"values": await asyncio.to_thread(scope.listing) if scope else []})
+    names = (name, name.partition(".")[0])
+    scopes = (await examine(visit.engine.catalog, visit.key, await _source(visit), names)).scopes
+    return _reply({"values": json.loads(scopes.get(names[0]) or scopes.get(names[1], "[]"))})
 
 
 @router.post("/test-runs")

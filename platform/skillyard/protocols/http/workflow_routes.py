@@ -66,10 +66,8 @@ KeysTrials = Annotated[Trials, Depends(_trials)]
 async def check_workflow(http: Request, key: Caller, engine: Services) -> Response:
     """Gives it as both YAML and JSON, with its problems and what is in scope at each step."""
     key.require("compose", "publish")
-    found = await examine(
-        engine.catalog, key, await (await read_body(http, Workflow, max_bytes=_ROOM)).yaml()
-    )
-    return _exactly(await asyncio.to_thread(found.described))
+    source = await (await read_body(http, Workflow, max_bytes=_ROOM)).yaml()
+    return _json((await examine(engine.catalog, key, source, scopes=None)).as_json())
 
 
 @router.post("/workflows/test-runs", openapi_extra=documents(NewTestRun))
@@ -144,5 +142,9 @@ async def _test_run(trials: Trials, call: Call) -> Response:
 
 
 def _exactly(document: dict[str, Any]) -> Response:
+    return _json(dumps(document))
+
+
+def _json(text: str) -> Response:
     # YAML can spell a lone surrogate, which JSON spells the same way.
-    return Response(dumps(document).encode(errors="backslashreplace"), media_type="application/json")
+    return Response(text.encode(errors="backslashreplace"), media_type="application/json")
