@@ -11,7 +11,7 @@ const FAKES = { "": "As usual", result: "Gives this JSON", error: "Fails with" }
 const [form, verdict] = [h("form", { novalidate: true, onsubmit: run }), h("div")];
 const typed = new Map(); // by an input's name
 const fakes = new Map(); // by a step's name: { kind, text }
-const state = { raw: null, hasRealEffects: false, isStarting: false, failure: null, isPretending: false };
+const state = { raw: null, hasRealEffects: false, isStarting: false, failure: null };
 
 const drawForm = () => redraw(form, () => [inputs(), pretences(), controls()]);
 const change = (changes) => (Object.assign(state, changes), drawForm());
@@ -51,9 +51,10 @@ function pretences() {
     );
   };
   const names = fakeable();
-  const ontoggle = ({ target }) => (state.isPretending = target.open);
+  // Read from the page, because a redraw can come before the toggle event does.
+  const open = form.querySelector("details")?.open ?? false;
   const summary = h("summary", { "data-key": "pretend" }, "Pretend a step's result or failure");
-  return names.length > 0 && h("details.group", { open: state.isPretending, ontoggle }, summary, h("div.stack.tight", null, names.map(row)));
+  return names.length > 0 && h("details.group", { open }, summary, h("div.stack.tight", null, names.map(row)));
 }
 
 function controls() {
