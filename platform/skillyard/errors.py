@@ -85,6 +85,9 @@ class Rejection(SkillyardError):
         self.retryable = retryable
         self.details = details
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.code, str(self)), vars(self)
+
 
 class Invalid(SkillyardError):
     """The input is malformed."""

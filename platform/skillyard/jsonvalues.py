@@ -2,6 +2,9 @@
 
 import json
 import math
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from skillyard.errors import Invalid, TooLarge
@@ -9,6 +12,14 @@ from skillyard.errors import Invalid, TooLarge
 _encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 # Python reads no integer of more than 4,300 digits back.
 _LARGEST_INTEGER = 10**4300 - 1
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+@dataclass(frozen=True, slots=True)
+class Unparsed:
+    """Stands for a value that has been checked, and is kept as compact JSON because it may be large."""
+
+    text: str
 
 
 def dumps(value: Any) -> str:
@@ -18,17 +29,38 @@ def dumps(value: Any) -> str:
 
 def encode(value: Any, name: str, *, max_bytes: int, max_nesting: int) -> str:
     """Compact text for any value, or `Invalid`. `name` starts the path in the message."""
+    if _is_plain([value], max_nesting):
+        with suppress(ValueError):  # The slower walk below says what is wrong, and where.
+            require_size(text := dumps(value), name, max_bytes)
+            return text
     try:
         _check(value, max_nesting)
     except _NotJson as problem:
         raise Invalid(f"{name}{''.join(reversed(problem.path))} {problem}") from None
     except _TooDeep:
         raise TooLarge(f"{name} is nested more than {max_nesting} levels deep") from None
-    text = dumps(value)
-    size = len(text.encode())
-    if size > max_bytes:
-        raise TooLarge(f"{name} is {size:,} bytes as JSON; the limit is {max_bytes:,}")
+    require_size(text := dumps(value), name, max_bytes)
     return text
+
+
+def require_size(text: str, name: str, max_bytes: int) -> None:
+    if (size := len(text) if text.isascii() else len(text.encode())) > max_bytes:
+        raise TooLarge(f"{name} is {size:,} bytes as JSON; the limit is {max_bytes:,}")
+
+
+def decode(data: bytes, name: str, max_bytes: int, max_nesting: int) -> tuple[Any, str]:
+    """The value and its compact text, or `Invalid`."""
+    try:
+        value = json.loads(data.decode())
+    except (ValueError, RecursionError):
+        raise Invalid(f"{name} is not JSON") from None
+    return value, encode(value, name, max_bytes=max_bytes, max_nesting=max_nesting)
+
+
+def compact(data: bytes, name: str, max_bytes: int, max_nesting: int) -> bytes | None:
+    """The compact form of JSON, or None if `data` is that already. Raises `Invalid`."""
+    exact = decode(data, name, max_bytes, max_nesting)[1].encode()
+    return None if exact == data else exact
 
 
 def storable(text: str) -> str:
@@ -53,6 +85,22 @@ class _NotJson(Exception):
     def __init__(self, cause: str) -> None:
         super().__init__(cause)
         self.path: list[str] = []
+
+
+def _is_plain(items: Iterable[Any], levels: int) -> bool:
+    """Whether they are made of JSON's own types alone, within `levels` of nesting."""
+    for item in items:
+        if (kind := type(item)) in _SCALARS:
+            continue
+        if kind is dict:
+            for key in item:
+                if type(key) is not str:
+                    return False
+        elif kind is not list:
+            return False
+        if levels == 0 or not _is_plain(item.values() if kind is dict else item, levels - 1):
+            return False
+    return True
 
 
 def _check(value: Any, levels: int) -> None:

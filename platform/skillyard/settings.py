@@ -38,7 +38,6 @@ class Settings(BaseSettings):
     max_bundle_bytes: PositiveInt = 32 * MIB
     max_publish_bytes: PositiveInt = 128 * MIB
     max_log_bytes: PositiveInt = 64 * 1024
-    max_gather_bytes: PositiveInt = 256 * MIB
     condition_timeout_seconds: PositiveFloat = 2
 
     max_backlog: PositiveInt = 10_000

@@ -6,7 +6,8 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from skillyard.calls import lookups, transitions
+from skillyard import large
+from skillyard.calls import lookups, transitions, values
 from skillyard.calls.claims import Claim
 from skillyard.calls.records import Call
 from skillyard.calls.secrets import Scrubber, Sealed
@@ -33,6 +34,8 @@ class Attempt:
         self.slot = slot
         self.runner: Runner | None = None
         self.secrets = Scrubber()
+        self.owner = values.owner_of(self.call)
+        self.turn = large.Turn(self.owner, "recording")  # taken by a large result
         self.children = Children(self)
         self.operations = Operations(self)
         self._claimed_at = time.monotonic()
@@ -118,8 +121,8 @@ class Attempt:
             runner.release()
             return Report("stopped", started=False)
         self.runner = runner
-        report = await runner.run(self._job(sealed.arguments, secrets), self.operations.answer)
-        return await results.checked(report, self.skill, self.secrets)
+        report = await runner.run(self._job(sealed.arguments, secrets), self.operations.answer, self.turn)
+        return await results.checked(report, self.skill, self.secrets, self.owner)
 
     async def _mark_started(self, started: bool) -> bool:
         lease = self.engine.settings.lease_seconds

@@ -2,12 +2,15 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 from uuid import UUID
 
-from skillyard.calls import lookups
+from skillyard import large
+from skillyard.calls import lookups, values
 from skillyard.calls.admission import Parent
 from skillyard.calls.records import Call
 from skillyard.calls.requests import Request
@@ -31,6 +34,17 @@ LAST_WORD_SECONDS = 0.25
 Identity = tuple[bytes, int]
 
 
+@dataclass(slots=True)
+class Asked:
+    """A call that the parent asks for. Large arguments stay text except while they are being looked at."""
+
+    read: Callable[[], Submission]
+    size: int = 0  # of that text
+    skill: str = ""
+    step: str | None = None
+    occurrence: int = 0
+
+
 class Children:
     def __init__(self, attempt: "Attempt") -> None:
         self._attempt = attempt
@@ -41,6 +55,7 @@ class Children:
         self._single_steps: dict[str, Identity] = {}
         self._effects_ahead: dict[Identity, Call] = {}  # recorded, and not yet reached again
         self._caught_up = asyncio.Event()
+        self._identifying = asyncio.Lock()  # keeps calls in the order in which they were made
         self._admitting = asyncio.Lock()
         self._is_closed = False
         self._waiting = Waiting(attempt)
@@ -74,16 +89,18 @@ class Children:
             if not child.read_only and child.status != Status.REJECTED
         }
 
-    async def call(self, submissions: list[Submission]) -> list[Call]:
-        """The children, once all have ended."""
-        recorded = [self._identify(submission) for submission in submissions]
+    async def call(self, asked: list[Asked]) -> list[Call]:
+        """The children, once all have ended. `asked` is emptied, so that no arguments are held meanwhile."""
+        async with self._identifying:
+            recorded = [await self._identify(one) for one in asked]
         try:
-            with self._waiting.for_batch(len(submissions)):
+            with self._waiting.for_batch(len(asked)):
                 await self._refuse_stray(
-                    [s for s, child in zip(submissions, recorded, strict=True) if not child]
+                    [one for one, child in zip(asked, recorded, strict=True) if not child]
                 )
                 # All are admitted before any runs, so the budget goes to them in order.
-                children = await self._attempt.slot.run_to_the_end(self._admit_missing(submissions, recorded))
+                children = await self._attempt.slot.run_to_the_end(self._admit_missing(asked, recorded))
+                asked.clear()
                 ended = await self._waiting.until_ended(children)
         except asyncio.CancelledError:
             self.were_awaited = True
@@ -108,34 +125,38 @@ class Children:
             return key, self._request
         raise Forbidden("The API key that made this call has been revoked.")
 
-    def _identify(self, submission: Submission) -> Call | None:
+    async def _identify(self, asked: Asked) -> Call | None:
         """By what is called and how often so far, never by timing."""
-        fingerprint = self._engine.digests.of(submission.read(self._engine.settings).identity)
+        async with large.turn(self._attempt.owner, asked.size):
+            submission = asked.read().read(self._engine.settings)
+            fingerprint = self._engine.digests.of(submission.identity)
+            if asked.size:
+                await asyncio.sleep(0)  # A large gather is read a call at a time, between others' work.
         self._seen[fingerprint] += 1
-        submission.occurrence = self._seen[fingerprint]
-        identity = self._single_steps.get(submission.step or "", (fingerprint, submission.occurrence))
+        asked.skill, asked.step, asked.occurrence = submission.skill, submission.step, self._seen[fingerprint]
+        identity = self._single_steps.get(asked.step or "", (fingerprint, asked.occurrence))
         if self._effects_ahead.pop(identity, None) and not self._effects_ahead:
             self._caught_up.set()
         return self._recorded.get(identity)
 
-    async def _refuse_stray(self, new: list[Submission]) -> None:
+    async def _refuse_stray(self, new: list[Asked]) -> None:
         """A new effect, while a recorded one has not been asked for again, is taken to stand in its place."""
-        for submission in new:
-            if self._skipped_for(submission) and await self._has_effects(submission):
-                await self._let_branches_catch_up(submission)
-                if skipped := self._skipped_for(submission):
+        for asked in new:
+            if self._skipped_for(asked) and await self._has_effects(asked):
+                await self._let_branches_catch_up(asked)
+                if skipped := self._skipped_for(asked):
                     self.mismatch = (
-                        f"On replay, {self._attempt.call.skill} made a new call of {submission.skill} where it had "
+                        f"On replay, {self._attempt.call.skill} made a new call of {asked.skill} where it had "
                         f"called {skipped.skill} before. Its author must put clocks, randomness and reads in ctx.step."
                     )
                     self._attempt.interrupt()
                     await asyncio.Future()  # the skill gets no answer, and this is cancelled with it
 
-    async def _let_branches_catch_up(self, submission: Submission) -> None:
+    async def _let_branches_catch_up(self, asked: Asked) -> None:
         """A branch does its own work again, so it gets twice the time that its recorded call took to reach."""
         call, waited = self._attempt.call, 0.0
         assert call.started_at and call.timeout_seconds
-        while skipped := self._skipped_for(submission):
+        while skipped := self._skipped_for(asked):
             took = (skipped.created_at - call.started_at).total_seconds()
             if waited >= min(CATCH_UP_SECONDS + 2 * took, CATCH_UP_SHARE * call.timeout_seconds):
                 return
@@ -145,25 +166,25 @@ class Children:
             await until_available(lambda: self._engine.database.fetch("SELECT"))
             waited += CATCH_UP_TICK_SECONDS
 
-    def _skipped_for(self, submission: Submission) -> Call | None:
+    def _skipped_for(self, asked: Asked) -> Call | None:
         """A call that names its step can stand only in that step's place, however far other branches lag."""
-        return next((child for child in self._effects_ahead.values() if child.step == submission.step), None)
+        return next((child for child in self._effects_ahead.values() if child.step == asked.step), None)
 
-    async def _has_effects(self, submission: Submission) -> bool:
+    async def _has_effects(self, asked: Asked) -> bool:
         _, request = await self.standing()
         catalog, parent = self._engine.catalog, self._attempt.skill
         try:
             return not (
-                await until_available(lambda: catalog.resolve(submission.skill, request.pin, parent=parent))
+                await until_available(lambda: catalog.resolve(asked.skill, request.pin, parent=parent))
             ).read_only
         except Rejection:
             return False
 
-    async def _admit_missing(self, submissions: list[Submission], recorded: list[Call | None]) -> list[Call]:
+    async def _admit_missing(self, asked: list[Asked], recorded: list[Call | None]) -> list[Call]:
         async with self._admitting:
-            return [child or await self._admit(s) for s, child in zip(submissions, recorded, strict=True)]
+            return [child or await self._admit(one) for one, child in zip(asked, recorded, strict=True)]
 
-    async def _admit(self, submission: Submission) -> Call:
+    async def _admit(self, asked: Asked) -> Call:
         attempt = self._attempt
         key, request = await self.standing()
         parent = Parent(
@@ -176,9 +197,12 @@ class Children:
         )
 
         async def admit() -> Call:
-            if self._is_closed:
-                raise asyncio.CancelledError
-            return await self._engine.admission.admit(key, request, submission, parent)
+            async with large.turn(attempt.owner, asked.size):
+                if self._is_closed:
+                    raise asyncio.CancelledError
+                submission = asked.read()
+                submission.occurrence = asked.occurrence
+                return await self._engine.admission.admit(key, request, submission, parent)
 
         child = await until_available(admit)
         if (
@@ -187,7 +211,7 @@ class Children:
             and child.queue not in attempt.supervisor.queues
         ):
             self._engine.broker.publish(child)
-        return child
+        return values.without_large(child)
 
     def _start_by(self) -> datetime | None:
         call, ends_in = self._attempt.call, self._attempt.ends_in

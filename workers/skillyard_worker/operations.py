@@ -2,22 +2,27 @@
 
 import json
 from collections import Counter
+from collections.abc import AsyncIterator
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, InstanceOf, TypeAdapter, ValidationError
 
-from skillyard.calls import journal, memory, permissions, transitions
+from skillyard import large, offload
+from skillyard.calls import journal, memory, permissions, transitions, values
 from skillyard.calls.records import Call
 from skillyard.calls.submissions import Submission
 from skillyard.errors import Forbidden, SkillyardError, TooLarge, Unavailable
-from skillyard.jsonvalues import dumps, encode, shorten, storable
-from skillyard.store.database import until_available
+from skillyard.jsonvalues import Unparsed, dumps, encode, require_size, shorten, storable
+from skillyard.store.database import Queries, until_available
 from skillyard.undo import Plan
+from skillyard_worker.children import Asked
+from skillyard_worker.isolation.outlines import MAX_GATHERED
+from skillyard_worker.isolation.wire import ENVELOPE_BYTES
 
 if TYPE_CHECKING:
     from skillyard_worker.attempt import Attempt
 
-MAX_GATHERED = 10_000
 MAX_STEPS = 10_000
 
 Name = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00]*$")]
@@ -52,6 +57,12 @@ class CallOthers(BaseModel):
     calls: list[Child] = Field(max_length=MAX_GATHERED)
 
 
+class CallUnparsed(BaseModel):
+    """`CallOthers`, as a large request comes."""
+
+    calls: list[InstanceOf[Unparsed]] = Field(max_length=MAX_GATHERED)
+
+
 class RecallStep(BaseModel):
     op: Literal["step"]
     name: Name
@@ -82,12 +93,13 @@ class UseMemory(BaseModel):
     scope: memory.Scope = "user"
     key: Name = "-"
     value: Any = None
-    text: str = ""
+    text: str = Field("", max_length=memory.MAX_VALUE_BYTES)
     limit: int = Field(10, ge=1, le=1000)
 
 
 Operation = CallOthers | RecallStep | RecordStep | Require | Progress | UseMemory
 _OPERATION: TypeAdapter[Operation] = TypeAdapter(Annotated[Operation, Field(discriminator="op")])
+Reply = dict[str, Any]
 
 
 class Operations:
@@ -97,39 +109,62 @@ class Operations:
         self._occurrences: Counter[str] = Counter()
         self._steps = 0
 
-    async def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+    async def answer(self, request: dict[str, Any]) -> Reply:
         try:
-            return {"value": await self._perform(_OPERATION.validate_python(request))}
+            if request.get("op") == "call":
+                return _as_reply(
+                    await self._attempt.children.call(self._asked(request)), self._engine.database
+                )
+            return await self._perform(_OPERATION.validate_python(request))
         except ValidationError as error:
             first = error.errors()[0]
             return {"refused": f"ctx cannot use this {(first['loc'] or ['request'])[-1]}: {first['msg']}."}
         except SkillyardError as error:
             return {"refused": str(error)}
+        except offload.Stopped as stop:
+            return {"refused": f"This value could not be checked: {stop}."}
 
-    async def _perform(self, operation: Operation) -> Any:
+    def _asked(self, request: dict[str, Any]) -> list[Asked]:
+        """Takes the calls out of the request, which is kept for as long as they run."""
+        taken = {"op": "call", "calls": request.pop("calls", None)}
+        if not (isinstance(calls := taken["calls"], list) and calls and isinstance(calls[0], Unparsed)):
+            submissions = [child.submission() for child in CallOthers.model_validate(taken).calls]
+            return [Asked(partial(_same, submission)) for submission in submissions]
+        texts = [call.text for call in CallUnparsed.model_validate(taken).calls]
+        # Its arguments and its undo may each be of the full size.
+        if max(map(len, texts)) > 2 * self._engine.settings.max_arguments_bytes + ENVELOPE_BYTES:
+            raise TooLarge("One of these calls is far over the limit on arguments.")
+        return [Asked(partial(_submission, text), len(text)) for text in texts]
+
+    async def _perform(self, operation: Operation) -> Reply:
         match operation:
-            case CallOthers():
-                submissions = [child.submission() for child in operation.calls]
-                return [_as_answer(child) for child in await self._attempt.children.call(submissions)]
             case RecallStep():
                 name = f"step:{self._attempt.secrets.text(operation.name)}"
                 occurrence = self._count(name)
-                found, value = await until_available(lambda: self._recall(name, occurrence))
-                return (
-                    {"recorded": True, "value": value}
-                    if found
-                    else {"recorded": False, "occurrence": occurrence}
-                )
+                found, text = await until_available(lambda: self._recall(name, occurrence))
+                if not found:
+                    return {"value": {"recorded": False, "occurrence": occurrence}}
+                if text is not None:
+                    return {"value": {"recorded": True, "value": json.loads(text)}}
+                attached = [(["value", "value"], self._recorded(name, occurrence))]
+                return {"value": {"recorded": True}, "attached": attached}
             case RecordStep():
-                return await until_available(lambda: self._record_step(operation))
+                await until_available(lambda: self._record_step(operation))
             case Require():
-                return await self._require(operation.action)
+                await self._require(operation.action)
             case Progress():
-                return await self._report_progress(operation)
+                await self._report_progress(operation)
             case UseMemory():
-                name = f"memory:{self._engine.digests.of(self._checked(operation)).hex()}"
+                name = f"memory:{self._engine.digests.of(await self._checked(operation)).hex()}"
                 occurrence = self._count(name)
-                return await until_available(lambda: self._use_memory(operation, name, occurrence))
+                text = await until_available(lambda: self._use_memory(operation, name, occurrence))
+                if text is None:
+                    return {"attached": [(["value"], self._recorded(name, occurrence))]}
+                return {"value": json.loads(text)}
+        return {"value": None}
+
+    def _recorded(self, name: str, occurrence: int) -> AsyncIterator[bytes]:
+        return journal.pieces(self._engine.database, self._attempt.call, name, occurrence)
 
     def _count(self, name: str) -> int:
         self._steps += 1
@@ -138,7 +173,7 @@ class Operations:
         self._occurrences[name] += 1
         return self._occurrences[name]
 
-    async def _recall(self, name: str, occurrence: int) -> tuple[bool, Any]:
+    async def _recall(self, name: str, occurrence: int) -> tuple[bool, str | None]:
         call = self._attempt.call
         return (
             await journal.recall(self._engine.database, call, name, occurrence)
@@ -150,48 +185,57 @@ class Operations:
         name, settings = f"step:{self._attempt.secrets.text(step.name)}", self._engine.settings
         if step.occurrence > self._occurrences[name]:
             raise SkillyardError("A step must be begun before it is recorded.")
-        text = encode(
-            step.value,
-            f"step {step.name!r}",
-            max_bytes=settings.max_result_bytes,
-            max_nesting=settings.max_nesting,
-        )
-        self._refuse_declared_secrets(text)
-        async with journal.while_held(self._engine.database, self._attempt.call) as transaction:
-            await journal.record(transaction, self._attempt.call, name, step.occurrence, text)
+        text = self._text_of(step.value, f"step {step.name!r}", settings.max_result_bytes)
+        async with large.turn(self._attempt.owner, len(text)):
+            await self._refuse_declared_secrets(text)
+            async with journal.while_held(self._engine.database, self._attempt.call) as transaction:
+                await journal.record(transaction, self._attempt.call, name, step.occurrence, text)
 
-    def _refuse_declared_secrets(self, text: str) -> None:
+    def _text_of(self, value: Any, name: str, max_bytes: int) -> str:
+        if not isinstance(value, Unparsed):
+            return encode(value, name, max_bytes=max_bytes, max_nesting=self._engine.settings.max_nesting)
+        require_size(value.text, name, max_bytes)
+        return value.text
+
+    async def _refuse_declared_secrets(self, text: str) -> None:
         """Masking would hand a replay, or a later call, another value than was stored."""
-        if self._attempt.secrets.text(text) != text:
+        secrets, owner = self._attempt.secrets, self._attempt.owner
+        if not secrets.values:
+            return
+        if await large.run(secrets.occurs_in, text, owner=owner, size=len(text)):
             raise SkillyardError("This value holds a secret, and secrets are never stored. Leave it out.")
 
-    def _checked(self, use: UseMemory) -> dict[str, Any]:
-        described = use.model_dump(exclude={"value"}) | {"value": use.value}
-        nesting = self._engine.settings.max_nesting
-        encode(use.value, "the value to remember", max_bytes=memory.MAX_VALUE_BYTES, max_nesting=nesting)
+    async def _checked(self, use: UseMemory) -> dict[str, Any]:
+        text = self._text_of(use.value, "the value to remember", memory.MAX_VALUE_BYTES)
         if use.action == "set":
-            self._refuse_declared_secrets(dumps([use.key, use.value]))
-        return described
+            await self._refuse_declared_secrets(f"[{dumps(use.key)},{text}]")
+        if isinstance(use.value, Unparsed):
+            use.value = json.loads(text)
+        return use.model_dump(exclude={"value"}) | {"value": use.value}
 
-    async def _use_memory(self, use: UseMemory, name: str, occurrence: int) -> Any:
-        """A replay reads what was read before, and does not write again over what others have written since."""
+    async def _use_memory(self, use: UseMemory, name: str, occurrence: int) -> str | None:
+        """The JSON that it gives, or None if that is large and must be read from the journal.
+
+        A replay reads what was read before, and does not write again over what others have written since.
+        """
         call = self._attempt.call
         async with journal.while_held(self._engine.database, call) as transaction:
-            found, value = await journal.recall(transaction, call, name, occurrence)
+            found, recorded = await journal.recall(transaction, call, name, occurrence)
             if found:
-                return value
+                return recorded
             store = memory.Memory(transaction, call, use.scope)
             match use.action:
                 case "get":
-                    value = await store.get(use.key)
+                    text = await store.get(use.key)
                 case "set":
+                    text = "null"
                     await store.set(use.key, dumps(use.value))
                 case "delete":
-                    value = await store.delete(use.key)
+                    text = dumps(await store.delete(use.key))
                 case "search":
-                    value = await store.search(use.text, use.limit)
-            await journal.record(transaction, call, name, occurrence, dumps(value))
-            return value
+                    text = await store.search(use.text, use.limit)
+            await journal.record(transaction, call, name, occurrence, text)
+            return text if len(text) <= large.INLINE_BYTES else None
 
     async def _require(self, action: str) -> None:
         skill = self._attempt.skill
@@ -203,7 +247,9 @@ class Operations:
             raise Forbidden(f"{skill.name} requires {action}, which is not granted here.")
 
     async def _report_progress(self, progress: Progress) -> None:
-        message = progress.message and shorten(storable(self._attempt.secrets.text(progress.message)), 1000)
+        # Cut well past what is kept, so that a secret at the end of that is still recognised.
+        start = progress.message and shorten(progress.message, large.INLINE_BYTES)
+        message = start and shorten(storable(self._attempt.secrets.text(start)), 1000)
         text = dumps({"done": progress.done, "total": progress.total, "message": message})
         try:
             await transitions.report_progress(self._engine.database, self._attempt.call, text)
@@ -211,8 +257,23 @@ class Operations:
             return  # the next report replaces it anyway
 
 
-def _as_answer(child: Call) -> dict[str, Any]:
-    head = {"id": str(child.id), "status": child.status.value}
-    if child.error:
-        return {**head, "error": json.loads(child.error.text())}
-    return {**head, "result": json.loads(child.result or "null")}
+def _same(submission: Submission) -> Submission:
+    return submission
+
+
+def _submission(text: str) -> Submission:
+    return Child.model_validate(json.loads(text)).submission()
+
+
+def _as_reply(children: list[Call], database: Queries) -> Reply:
+    ended: list[dict[str, Any]] = []
+    attached = []
+    for position, child in enumerate(children):
+        ended.append({"id": str(child.id), "status": child.status.value})
+        if child.error:
+            ended[-1]["error"] = json.loads(child.error.text())
+        elif values.is_result_unread(child):
+            attached.append((["value", position, "result"], values.result(database, child, patient=True)))
+        else:
+            ended[-1]["result"] = json.loads(child.result or "null")
+    return {"value": ended, "attached": attached}

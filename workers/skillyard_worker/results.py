@@ -2,17 +2,40 @@
 
 import json
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from skillyard import large, offload
 from skillyard.calls.secrets import Scrubber
 from skillyard.content import described_part
-from skillyard.registry.catalog import SkillVersion
+from skillyard.errors import Invalid
+from skillyard.jsonvalues import dumps
+from skillyard.registry.schemas import OutputSchema
 from skillyard_worker.isolation.jobs import Report
 
+if TYPE_CHECKING:  # Helper processes import this module, and need no database driver.
+    from skillyard.registry.catalog import SkillVersion
 
-async def checked(report: Report, skill: SkillVersion, secrets: Scrubber) -> Report:
-    if report.result is None:
+
+async def checked(report: Report, skill: "SkillVersion", secrets: Scrubber, owner: str) -> Report:
+    if report.result is None or not (skill.output or secrets.values):
         return report
-    if skill.output and (problem := skill.output.problem(described_part(json.loads(report.result)))):
+    data = report.result.encode()
+    size = len(data) + sum(map(len, secrets.values))
+    try:
+        masked = await large.run(_masked, data, skill.output, secrets, owner=owner, size=size)
+    except Invalid as problem:
         message = f"its result does not fit its output_schema: {problem}"
-        return replace(report, kind="invalid_output", result=None, message=message)
-    return replace(report, result=secrets.json(report.result))
+    except offload.Stopped as stop:
+        message = f"its result could not be checked: {stop}"
+    else:
+        return report if masked is None else replace(report, result=masked.decode())
+    return replace(report, kind="invalid_output", result=None, message=message)
+
+
+def _masked(data: bytes, schema: OutputSchema | None, secrets: Scrubber) -> bytes | None:
+    """None if there is nothing to mask."""
+    value = json.loads(data)
+    if schema and (problem := schema.problem(described_part(value))):
+        raise Invalid(problem)
+    masked = dumps(secrets.value(value)).encode() if secrets.values else data
+    return None if masked == data else masked

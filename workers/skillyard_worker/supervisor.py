@@ -8,7 +8,7 @@ from uuid import UUID
 
 import structlog
 
-from skillyard.calls import leases, transitions, unwinding
+from skillyard.calls import leases, transitions, unwinding, values
 from skillyard.calls.claims import Claim, Claims
 from skillyard.calls.engine import Engine, in_background, open_engine
 from skillyard.calls.records import Call, Undoing
@@ -59,9 +59,11 @@ class Supervisor:
         attempt = Attempt(self, claim, slot)
         self._attempts.add(attempt)
         try:
-            call = await attempt.run()
+            with attempt.turn:
+                call = await attempt.run()
         finally:
             self._attempts.remove(attempt)
+        call = call and values.without_large(call)
         return call and await self.unwind(call, slot)
 
     def gather_width(self) -> Callable[[], AbstractAsyncContextManager[object]]:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 from uuid import UUID
@@ -23,6 +24,8 @@ ELSEWHERE_SECONDS = 0.25
 # An async parent that has just been answered may be about to make its next call.
 SETTLE_SECONDS = 0.05
 LOOK_AGAIN_SECONDS = 0.2
+# A batch keeps this much of its results at hand. The rest go from Postgres straight to the runner.
+KEPT_CHARACTERS = 1024 * 1024
 
 
 class Waiting:
@@ -58,12 +61,14 @@ class Waiting:
 
     async def until_ended(self, children: list[Call]) -> list[Call]:
         if len(children) == 1:
-            return [await self._follow(children[0])]
+            return [await self._follow(children[0], KEPT_CHARACTERS)]
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._follow(child)) for child in children]
+            tasks = [
+                group.create_task(self._follow(child, KEPT_CHARACTERS // len(children))) for child in children
+            ]
         return [task.result() for task in tasks]
 
-    async def _follow(self, child: Call) -> Call:
+    async def _follow(self, child: Call, room: int) -> Call:
         with self._engine.watchers.watch(child.id) as watch:
             since = time.monotonic()
             while not child.has_ended:
@@ -80,8 +85,8 @@ class Waiting:
                     self._consider_suspending()
                 await watch.changed(_pause(child))
                 child = await self._reload(child)
-        if child.status == Status.SUCCEEDED and child.result is None:
-            child = await self._reload(child)
+        if len(child.result or "") > room:
+            child = replace(child, result=None)
         self._out_of_reach.discard(child.id)
         self.unfinished -= 1
         self._consider_suspending()
@@ -106,7 +111,7 @@ class Waiting:
         return await attempt.slot.run_to_the_end(attempt.supervisor.unwind(child, attempt.slot))
 
     async def _reload(self, child: Call) -> Call:
-        return await until_available(lambda: lookups.get(self._engine.database, child.id))
+        return await until_available(lambda: lookups.brief(self._engine.database, child.id))
 
     def _is_long_wait(self, child: Call, waited: float) -> bool:
         if child.status in (Status.AWAITING_APPROVAL, Status.WAITING):

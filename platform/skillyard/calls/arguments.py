@@ -1,50 +1,81 @@
 """Turns the arguments that were sent into those that run, and those that go on record."""
 
-import asyncio
 import json
 from typing import TYPE_CHECKING, Any
 
+from skillyard import large, offload
 from skillyard.calls.records import Call
 from skillyard.calls.secrets import MASK, Scrubber, Sealed
-from skillyard.calls.submissions import Submission, encode_arguments
+from skillyard.calls.submissions import Digests, Submission
+from skillyard.calls.values import owner_of
 from skillyard.errors import Code, Invalid, Rejection
-from skillyard.jsonvalues import dumps
+from skillyard.jsonvalues import dumps, encode
 from skillyard.registry.catalog import SkillVersion
+from skillyard.registry.schemas import InputSchema
 
 if TYPE_CHECKING:
     from skillyard.calls.engine import Engine
 
 MAX_REJECTED_BYTES = 16 * 1024
-SLOW_TO_CHECK_BYTES = 32 * 1024
 
 
 async def attach(
     engine: "Engine", call: Call, submission: Submission, skill: SkillVersion, inherited: Scrubber
 ) -> dict[str, Any]:
     """Check the arguments, put them on the call and return them. `inherited` holds the parent's secrets."""
-    if len(submission.text or "") > SLOW_TO_CHECK_BYTES:
-        return await asyncio.to_thread(_attach, engine, call, submission, skill, inherited)
-    return _attach(engine, call, submission, skill, inherited)
+    given, settings = submission.fields(), engine.settings
+    rules = skill.input, inherited, engine.digests, (settings.max_arguments_bytes, settings.max_nesting)
+    if (size := len(submission.text or "")) <= large.INLINE_BYTES:
+        return _attach(call, submission, *rules)
+    as_text = Submission(
+        skill=submission.skill, arguments=None, text=submission.text, repairs=submission.repairs
+    )
+    try:
+        attached = await large.run(_attached, call, as_text, *rules, owner=owner_of(call), size=size)
+    except offload.Stopped as stop:
+        raise Rejection(
+            Code.INVALID_ARGUMENTS, f"The arguments could not be checked: {stop}. Send less."
+        ) from None
+    for name in Call.__slots__:
+        setattr(call, name, getattr(attached, name))
+    text = Sealed.parse(call.secrets).arguments if call.secrets else call.arguments
+    return given if text == submission.text else json.loads(text or "{}")
+
+
+def _attached(call: Call, submission: Submission, *rules: Any) -> Call:
+    """`_attach` in a helper process, which is given the arguments as text and gives back only text."""
+    submission.arguments = json.loads(submission.text or "{}")
+    _attach(call, submission, *rules)
+    return call
 
 
 def _attach(
-    engine: "Engine", call: Call, submission: Submission, skill: SkillVersion, inherited: Scrubber
+    call: Call,
+    submission: Submission,
+    schema: InputSchema,
+    inherited: Scrubber,
+    digests: Digests,
+    limits: tuple[int, int],
 ) -> dict[str, Any]:
     repairs = list(submission.repairs)
-    final = skill.input.check(submission.fields(), repairs)
+    final = schema.check(submission.fields(), repairs)
     try:
         # A string that became an object has not been held to the limits yet.
-        text = encode_arguments(final, engine.settings) if repairs else dumps(final)
+        text = (
+            encode(final, "arguments", max_bytes=limits[0], max_nesting=limits[1])
+            if repairs
+            else dumps(final)
+        )
     except Invalid as error:
         raise Rejection(Code.INVALID_ARGUMENTS, f"{error}.") from None
-    masked, values = skill.input.mask(final) if skill.input.has_secrets else (final, [])
+    masked, values = schema.mask(final) if schema.has_secrets else (final, [])
     scrubber = Scrubber([*values, *inherited.values]) if values else inherited
     shown = scrubber.value(masked)
     call.arguments = text if shown is final else dumps(shown)
     call.secrets = Sealed(text, scrubber.values).text() if call.arguments != text else None
-    call.arguments_digest = engine.digests.of(final if call.read_only else _by_value(final, text))
+    call.arguments_digest = digests.of(final if call.read_only else _by_value(final, text))
     if not call.read_only and call.sent_digest is None:
-        call.sent_digest = engine.digests.of(_by_value(submission.fields(), submission.text or ""))
+        call.sent_digest = digests.of(_by_value(submission.fields(), submission.text or ""))
     call.repairs = repairs or None
     return final
 

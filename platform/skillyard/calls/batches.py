@@ -7,6 +7,7 @@ from uuid import UUID
 
 from skillyard.calls.records import new_id
 from skillyard.calls.requests import Request, Scope
+from skillyard.calls.submissions import Digests
 from skillyard.errors import Conflict, TooLarge
 from skillyard.jsonvalues import dumps
 from skillyard.keys import Key
@@ -29,17 +30,13 @@ class Batch:
         engine: "Engine",
         key: Key,
         scope: Scope,
-        content: Any,
+        fingerprint: bytes,
         idempotency_key: str | None,
         traceparent: str | None,
     ) -> Self:
         """Sent again with its key, it is the same batch in the same request."""
         if idempotency_key is None:
             return cls(await _stored_request(engine, key, scope, traceparent))
-        try:
-            fingerprint = engine.digests.of([content, scope.request_id, scope.session_id, scope.user_id])
-        except RecursionError:
-            raise TooLarge("The tool calls are nested too deeply.") from None
         known = {"caller": key.caller, "key": idempotency_key, "fingerprint": fingerprint}
         sql = "SELECT * FROM batches WHERE caller = %(caller)s AND idempotency_key = %(key)s"
         request = None
@@ -60,6 +57,13 @@ class Batch:
         if self.id and self.refusals is None:
             sql = "UPDATE batches SET refusals = %(refusals)s WHERE id = %(id)s AND refusals IS NULL"
             await engine.database.fetch(sql, {"id": self.id, "refusals": dumps(refusals)})
+
+
+def fingerprint_of(digests: Digests, content: Any, scope: Scope) -> bytes:
+    try:
+        return digests.of([content, scope.request_id, scope.session_id, scope.user_id])
+    except RecursionError:
+        raise TooLarge("The tool calls are nested too deeply.") from None
 
 
 async def _stored_request(engine: "Engine", key: Key, scope: Scope, traceparent: str | None) -> Request:

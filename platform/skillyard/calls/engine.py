@@ -56,7 +56,10 @@ class Engine:
         return Search(self.settings, self.database, self.catalog)
 
     async def wait(self, call: Call, seconds: float, on_progress: OnProgress | None = None) -> Call:
-        """The call once it has ended or needs a person, or as it stands after `seconds`."""
+        """The call once it has ended or needs a person, or as it stands after `seconds`.
+
+        Large arguments and results may be missing from it: `values` reads them.
+        """
         reported = None
         async for call in self.follow(call, seconds):  # noqa: B020
             if on_progress and call.progress not in (None, reported):
@@ -75,7 +78,7 @@ class Engine:
                     return
                 await watch.changed(left)
                 try:
-                    call = self.watchers.succeeded(call) or await lookups.get(self.database, call.id)
+                    call = self.watchers.succeeded(call) or await lookups.brief(self.database, call.id)
                 except Unavailable:
                     continue  # it was accepted, and a 503 now would suggest otherwise
                 yield call

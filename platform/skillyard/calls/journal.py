@@ -1,26 +1,32 @@
 """What a skill reads and remembers while it runs, kept so that a replay sees the same."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 from uuid import UUID
 from weakref import WeakValueDictionary
 
-from skillyard.calls import transitions
+from skillyard.calls import transitions, values
 from skillyard.calls.records import Call
 from skillyard.errors import Conflict
 from skillyard.statuses import Status
 from skillyard.store.database import Database, Queries, Transaction
 
+_ENTRY = "FROM steps WHERE call_id = %(id)s AND name = %(name)s AND occurrence = %(occurrence)s"
+
 _turns: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
 
 
-async def recall(queries: Queries, call: Call, name: str, occurrence: int) -> tuple[bool, Any]:
-    sql = "SELECT value FROM steps WHERE call_id = %(id)s AND name = %(name)s AND occurrence = %(occurrence)s"
+async def recall(queries: Queries, call: Call, name: str, occurrence: int) -> tuple[bool, str | None]:
+    """Whether it is on record and, unless it is large, its JSON."""
+    sql = f"SELECT {values.if_small('value')} AS value {_ENTRY}"
     row = await queries.fetch_one(sql, {"id": call.id, "name": name, "occurrence": occurrence})
-    return (True, json.loads(row["value"])) if row else (False, None)
+    return (True, row["value"]) if row else (False, None)
+
+
+def pieces(queries: Queries, call: Call, name: str, occurrence: int) -> AsyncIterator[bytes]:
+    parameters = {"id": call.id, "name": name, "occurrence": occurrence}
+    return values.pieces(queries, call, f"SELECT value {_ENTRY}", parameters, patient=True)
 
 
 async def record(transaction: Transaction, call: Call, name: str, occurrence: int, value: str) -> None:

@@ -7,7 +7,7 @@ from uuid import UUID
 
 from skillyard.calls.records import Call
 from skillyard.errors import Invalid, TooLarge
-from skillyard.jsonvalues import storable
+from skillyard.jsonvalues import dumps, storable
 from skillyard.store.database import Transaction
 
 MAX_KEYS = 10_000
@@ -26,15 +26,17 @@ _TERM = re.compile(
 
 
 class Memory:
+    """Values go in and come out as JSON text."""
+
     def __init__(self, transaction: Transaction, call: Call, scope: Scope) -> None:
         self._transaction = transaction
         owner = owner_of(call.skill, call.user_id, call.session_id, scope)
         self._mine = {"caller": call.caller, "skill": call.skill, "owner": owner}
 
-    async def get(self, key: str) -> dict[str, Any]:
+    async def get(self, key: str) -> str:
         sql = f"SELECT value FROM memories WHERE {_MINE} AND key = %(key)s"
         row = await self._transaction.fetch_one(sql, {**self._mine, "key": key})
-        return {"found": row is not None, "value": json.loads(row["value"]) if row else None}
+        return f'{{"found":true,"value":{row["value"]}}}' if row else '{"found":false,"value":null}'
 
     async def set(self, key: str, value: str) -> None:
         text = searchable(key, json.loads(value))
@@ -51,7 +53,7 @@ class Memory:
         sql = f"DELETE FROM memories WHERE {_MINE} AND key = %(key)s RETURNING 1"
         return bool(await self._transaction.fetch(sql, {**self._mine, "key": key}))
 
-    async def search(self, text: str, limit: int) -> list[dict[str, Any]]:
+    async def search(self, text: str, limit: int) -> str:
         """Entries that hold the most of the text's terms, newest first. With no text, simply the newest."""
         sql = f"""
             SELECT key, CASE WHEN sum(octet_length(value)) OVER ranking <= {MAX_FOUND_BYTES} THEN value END AS value
@@ -65,7 +67,8 @@ class Memory:
         rows = await self._transaction.fetch(sql, parameters)
         if rows and rows[-1]["value"] is None:
             raise TooLarge(f"What this search found is over {MAX_FOUND_BYTES:,} bytes. Lower its limit.")
-        return [{"key": row["key"], "value": json.loads(row["value"])} for row in rows]
+        entries = (f'{{"key":{dumps(row["key"])},"value":{row["value"]}}}' for row in rows)
+        return f"[{','.join(entries)}]"
 
 
 def searchable(key: str, value: Any) -> str:

@@ -28,21 +28,13 @@ class Scrubber:
 
     def __init__(self, values: Iterable[str] = ()) -> None:
         self.values = sorted({value for value in values if value.strip()})
-        spellings = {spelling for value in self.values for spelling in _spellings(value)}
         self._whole = set(self.values)
-        self._short = {text for text in spellings if len(text) <= _SHORT}
-        self._huge = sorted((text for text in spellings if len(text) >= _HUGE), key=len, reverse=True)
-        others = [_as_bytes(text) for text in spellings if _SHORT < len(text) < _HUGE]
-        self._finder = (
-            BytesAhoCorasick(others, MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
-            if others
-            else None
-        )
-        initials = re.escape("".join({text[0] for text in self._short}))
-        self._short_starts = re.compile(rf"(?<![A-Za-z0-9])[{initials}]") if initials else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.values,)
 
     def text(self, text: str) -> str:
-        if not self.values:
+        if not (self.values and text):
             return text
         for spelling in self._huge if len(text) >= _HUGE else ():
             text = text.replace(spelling, MASK)
@@ -61,6 +53,9 @@ class Scrubber:
 
     def json(self, text: str) -> str:
         return dumps(self.value(json.loads(text))) if self.values else text
+
+    def occurs_in(self, text: str) -> bool:
+        return self.text(text) != text
 
     def _without_long(self, text: str) -> str:
         data = _as_bytes(text)
@@ -88,6 +83,30 @@ class Scrubber:
             pieces[index] = _without_head(pieces[index], self.values)
             pieces[index + 1] = _without_head(pieces[index + 1][::-1], self._backwards)[::-1]
         return "…".join(pieces)
+
+    # These are built on first use, which for large values happens only in a helper process.
+    @cached_property
+    def _spelled(self) -> set[str]:
+        return {spelling for value in self.values for spelling in _spellings(value)}
+
+    @cached_property
+    def _short(self) -> set[str]:
+        return {text for text in self._spelled if len(text) <= _SHORT}
+
+    @cached_property
+    def _huge(self) -> list[str]:
+        return sorted((text for text in self._spelled if len(text) >= _HUGE), key=len, reverse=True)
+
+    @cached_property
+    def _finder(self) -> BytesAhoCorasick | None:
+        if not (others := [_as_bytes(text) for text in self._spelled if _SHORT < len(text) < _HUGE]):
+            return None
+        return BytesAhoCorasick(others, MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
+
+    @cached_property
+    def _short_starts(self) -> re.Pattern[str] | None:
+        initials = re.escape("".join({text[0] for text in self._short}))
+        return re.compile(rf"(?<![A-Za-z0-9])[{initials}]") if initials else None
 
     @cached_property
     def _backwards(self) -> list[str]:

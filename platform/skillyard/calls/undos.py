@@ -2,17 +2,20 @@
 
 import json
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from uuid import UUID
 
+from skillyard import offload
+from skillyard.calls import values
 from skillyard.calls.records import Call, Error, Outcome
 from skillyard.calls.secrets import MASK, Scrubber, Sealed
 from skillyard.calls.submissions import Submission
-from skillyard.jsonvalues import dumps
+from skillyard.errors import Invalid
+from skillyard.jsonvalues import dumps, require_size
 from skillyard.registry.catalog import Resolved, SkillVersion
 from skillyard.registry.schemas.nodes import spell
-from skillyard.store.database import Queries, Transaction
+from skillyard.store.database import Queries, Row, Transaction
 from skillyard.undo import Plan
 
 MAX_STEPS_LISTED = 100
@@ -111,31 +114,49 @@ async def mark_undone_by(transaction: Transaction, step: Step, person: str) -> N
     await transaction.fetch(sql, {"id": step.id, "person": person})
 
 
-async def submission_for(queries: Queries, step: Step) -> tuple[Submission, Scrubber]:
-    """The call that undoes a step, with the step's result put into its arguments."""
+async def plan_of(queries: Queries, step: Step) -> Row:
+    """What `submission_for` needs. It is read under the parent's lock, while the plan is sure to be there."""
     sql = """
-        SELECT plan, result, arguments, original_arguments
+        SELECT plan, original_arguments, CASE WHEN original_arguments IS NOT NULL THEN arguments END AS arguments
         FROM undos JOIN calls ON id = call_id LEFT JOIN approvals USING (call_id) WHERE call_id = %(id)s"""
     [row] = await queries.fetch(sql, {"id": step.id})
+    return row
+
+
+async def submission_for(
+    queries: Queries, step: Call, row: Row, max_bytes: int
+) -> tuple[Submission, Scrubber]:
+    """The call that undoes a step, with the step's result put into its arguments."""
     sealed = Sealed.parse(row["plan"])
     plan: Plan = json.loads(sealed.arguments)
-    submission = Submission(skill=plan["skill"], arguments=plan["arguments"], undoes=step.id)
+    submission = Submission(skill=plan["skill"], arguments=None, undoes=step.id)
     if row["original_arguments"] and (name := _outdated(plan, row["original_arguments"], row["arguments"])):
-        submission.arguments = None
         submission.problem = (
             f"An approver edited the arguments of {step.skill} after this undo's {name} was fixed, "
             "so it may not reverse what was done."
         )
-        return submission, Scrubber(sealed.values)
-    result = json.loads(row["result"])
+    elif not plan["from_result"]:
+        submission.arguments = plan["arguments"]
+    else:
+        try:
+            filled = await values.from_result(queries, step, partial(_filled, plan, step.skill, max_bytes))
+            submission.arguments = json.loads(filled)
+        except Invalid as problem:
+            submission.problem = f"{problem}."
+        except offload.Stopped as stop:
+            submission.problem = f"The result of {step.skill} could not be read: {stop}."
+    return submission, Scrubber(sealed.values)
+
+
+def _filled(plan: Plan, skill: str, max_bytes: int, stored: bytes) -> str:
+    result = json.loads(stored)
     for place, path in plan["from_result"]:
         try:
-            _follow(submission.arguments, place[:-1])[place[-1]] = _follow(result, path)
+            _follow(plan["arguments"], place[:-1])[place[-1]] = _follow(result, path)
         except (LookupError, TypeError):
-            submission.arguments = None
-            submission.problem = f"The result of {step.skill} has no {spell(tuple(path))} to undo it by."
-            break
-    return submission, Scrubber(sealed.values)
+            raise Invalid(f"The result of {skill} has no {spell(tuple(path))} to undo it by") from None
+    require_size(text := dumps(plan["arguments"]), "arguments", max_bytes)
+    return text
 
 
 def seal(plan: Plan, secrets: Scrubber) -> Sealed:

@@ -36,7 +36,10 @@ async def advance(engine: "Engine", call: Call) -> tuple[Call, list[Call]]:
             move = await _next_move(edit, children)
             if isinstance(move, Call):
                 return move, []
-            submission, secrets = await undos.submission_for(edit.transaction, move)
+            plan = await undos.plan_of(edit.transaction, move)
+        # The step's result may be large, so it is read with no lock held.
+        step, limit = await lookups.brief(engine.database, move.id), engine.settings.max_arguments_bytes
+        submission, secrets = await undos.submission_for(engine.database, step, plan, limit)
         if not (undo := await _admit(engine, edit.call, submission, secrets)).has_ended:
             return edit.call, [undo]
 

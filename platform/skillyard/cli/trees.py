@@ -57,6 +57,7 @@ def draw_call(call: Json, attempts: Sequence[Json]) -> RenderableType:
         "call": call["id"],
         "request": call["request_id"],
         "parent": call["parent_id"],
+        "resends": call.get("resend_of"),
         "session": call.get("session_id"),
         "user": call.get("user_id"),
         "trace": call["trace_id"],

@@ -43,6 +43,7 @@ class Call:
     id: str
     request_id: str
     parent_id: str | None
+    resend_of: str | None
     session_id: str | None
     user_id: str | None
     depth: int

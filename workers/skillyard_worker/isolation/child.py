@@ -4,9 +4,10 @@ import asyncio
 import json
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self
 
+from skillyard import large
 from skillyard.errors import Code
 from skillyard.jsonvalues import storable
 from skillyard_worker.isolation import interpreter
@@ -14,6 +15,9 @@ from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.output import Output
 from skillyard_worker.isolation.watchdog.connection import Death, Watchdog
 from skillyard_worker.isolation.wire import HEADER, LOADING, MAX_MESSAGE_BYTES, Frame
+
+# A large payload is read while others wait for their turn, so its sender may not dawdle.
+_PAYLOAD_SECONDS = 10
 
 
 class Garbled(Exception):
@@ -83,21 +87,31 @@ class Child:
         if not self.writer.is_closing():
             self.writer.write(frame.pack())
 
-    async def receive(self, token: bytes, max_payload_bytes: int) -> Frame:
-        """Raises `EOFError` or `Garbled`. Sizes are checked before anything is read."""
+    async def receive(
+        self,
+        token: bytes,
+        max_payload_bytes: int,
+        make_room: Callable[[dict[str, Any], int], Awaitable[None]] | None = None,
+    ) -> Frame:
+        """Raises `EOFError` or `Garbled`. Sizes are checked before anything is read.
+
+        A large payload stays with its sender until `make_room(message, size)` has returned.
+        """
         try:
             their_token, size, payload_size = HEADER.unpack(await self._reader.readexactly(HEADER.size))
             if their_token != token or size > MAX_MESSAGE_BYTES or payload_size > max_payload_bytes:
                 raise Garbled
-            data = await self._reader.readexactly(size + payload_size)
-            message = json.loads(data[:size])
+            if not isinstance(message := json.loads(await self._reader.readexactly(size)), dict):
+                raise Garbled
+            if payload_size <= large.INLINE_BYTES or make_room is None:
+                return Frame(token, message, await self._reader.readexactly(payload_size))
+            await make_room(message, payload_size)
+            async with asyncio.timeout(_PAYLOAD_SECONDS):
+                return Frame(token, message, await self._reader.readexactly(payload_size))
+        except (ValueError, RecursionError, TimeoutError):
+            raise Garbled from None
         except OSError:
             raise EOFError from None
-        except (ValueError, RecursionError):
-            raise Garbled from None
-        if not isinstance(message, dict):
-            raise Garbled
-        return Frame(token, message, data[size:])
 
     async def loaded(self) -> dict[str, Any]:
         """Its next word while it starts up, or `LoadFailed`."""

@@ -21,7 +21,8 @@ Kind = Literal[
     "lease_lost",
 ]
 
-# Answers one `ctx` request with {"value": ...} or {"refused": message}.
+# Answers one `ctx` request with {"value": ...} or {"refused": message}. Under "attached", a reply may list
+# large parts of itself as (path, pieces of JSON), which go to the runner without being parsed.
 Answer = Callable[[dict[str, Any]], Coroutine[Any, Any, dict[str, Any]]]
 
 

@@ -1,16 +1,11 @@
 """Checks what a runner sends. Skill code shares the runner's process, so none of it is believed unchecked."""
 
-import asyncio
-import json
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from skillyard import jsonvalues
-from skillyard.errors import Invalid
 from skillyard_worker.isolation.child import Garbled
-
-_INLINE_BYTES = 64 * 1024
 
 
 class Ending(BaseModel):
@@ -53,16 +48,3 @@ def read_ending(message: dict[str, Any]) -> Ending:
         return Ending.model_validate(message | fields)
     except ValidationError:
         raise Garbled from None
-
-
-async def read_json(data: bytes, name: str, max_bytes: int, max_nesting: int) -> tuple[Any, str]:
-    """The value and its compact text, or `Invalid`."""
-
-    def read() -> tuple[Any, str]:
-        try:
-            value = json.loads(data.decode())
-        except (ValueError, RecursionError):
-            raise Invalid(f"{name} is not JSON") from None
-        return value, jsonvalues.encode(value, name, max_bytes=max_bytes, max_nesting=max_nesting)
-
-    return read() if len(data) <= _INLINE_BYTES else await asyncio.to_thread(read)

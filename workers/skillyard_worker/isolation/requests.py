@@ -2,16 +2,18 @@
 
 import asyncio
 import json
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
 import structlog
 
+from skillyard import jsonvalues, large, offload
 from skillyard.errors import Invalid
 from skillyard.settings import Settings
 from skillyard_worker.isolation.child import Child, Garbled
 from skillyard_worker.isolation.jobs import Answer
-from skillyard_worker.isolation.reports import read_json
+from skillyard_worker.isolation.outlines import outline
 from skillyard_worker.isolation.templates import max_payload_bytes
 from skillyard_worker.isolation.wire import ENVELOPE_LEVELS, MAX_REQUESTS_IN_FLIGHT, Frame
 
@@ -19,9 +21,13 @@ _PROGRESS_SECONDS = 0.2
 
 
 class Requests:
-    def __init__(self, child: Child, answer: Answer, settings: Settings) -> None:
+    def __init__(self, child: Child, answer: Answer, settings: Settings, owner: str) -> None:
         self._child, self._answer, self._settings = child, answer, settings
         self._tasks: set[asyncio.Task[None]] = set()
+        self._owner = owner
+        self._streaming = (
+            asyncio.Lock()
+        )  # so that a runner that does not read has one piece waiting, not many
         self.muted = False
 
     async def take(self, frame: Frame) -> None:
@@ -51,8 +57,11 @@ class Requests:
     async def _read(self, payload: bytes) -> dict[str, Any]:
         limits = max_payload_bytes(self._settings), self._settings.max_nesting + ENVELOPE_LEVELS
         try:
-            request, _ = await read_json(payload, "request", *limits)
-        except Invalid:
+            if len(payload) <= large.INLINE_BYTES:
+                request = jsonvalues.decode(payload, "request", *limits)[0]
+            else:
+                request = await large.run(outline, payload, *limits, owner=self._owner, size=len(payload))
+        except (Invalid, offload.Stopped):
             raise Garbled from None
         if not isinstance(request, dict):
             raise Garbled
@@ -60,7 +69,10 @@ class Requests:
 
     async def _serve(self, token: bytes, number: int, request: dict[str, Any]) -> None:
         try:
-            reply = json.dumps(await self._answer(request)).encode()
+            answer = await self._answer(request)
+            for path, pieces in answer.pop("attached", ()):
+                await self._stream(token, {"reply": number, "at": path}, pieces)
+            reply = json.dumps(answer).encode()
         except Exception:
             # Not a refusal: the skill might catch that and go on, though a child may have been started.
             structlog.get_logger().exception("ctx_request_failed")
@@ -68,7 +80,16 @@ class Requests:
             return
         if request.get("op") == "progress":
             await asyncio.sleep(_PROGRESS_SECONDS)
+        await self._send(Frame(token, {"reply": number}, reply))
+
+    async def _stream(self, token: bytes, message: dict[str, Any], pieces: AsyncIterator[bytes]) -> None:
+        async with self._streaming:
+            async for piece in pieces:
+                await self._send(Frame(token, message, piece))
+            await self._send(Frame(token, {**message, "last": True}))
+
+    async def _send(self, frame: Frame) -> None:
         if not self.muted:
-            self._child.send(Frame(token, {"reply": number}, reply))
+            self._child.send(frame)
             with suppress(OSError, RuntimeError):  # it has died, which the reader reports
                 await self._child.writer.drain()

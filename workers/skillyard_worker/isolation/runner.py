@@ -6,13 +6,17 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
+from skillyard import jsonvalues, large, offload
 from skillyard.errors import Invalid
 from skillyard.registry.catalog import SkillVersion
+from skillyard.registry.schemas import InputSchema
 from skillyard.settings import MIB, Settings
 from skillyard_worker.isolation.child import Child, Garbled
 from skillyard_worker.isolation.jobs import Answer, Job, Report
-from skillyard_worker.isolation.reports import Ending, read_ending, read_json
+from skillyard_worker.isolation.reports import Ending, read_ending
 from skillyard_worker.isolation.requests import Requests
 from skillyard_worker.isolation.templates import max_payload_bytes
 from skillyard_worker.isolation.watchdog.connection import Death
@@ -34,7 +38,11 @@ class Runner:
         self._deadline = self._lease = math.inf
         self._used = self._over = self._stopped = self._doomed = False
 
-    async def run(self, job: Job, answer: Answer) -> Report:
+    async def run(self, job: Job, answer: Answer, turn: large.Turn | None = None) -> Report:
+        """A large result takes `turn`, which the caller ends once it has recorded the result."""
+        if turn is None:
+            with large.Turn(job.call_id, "recording") as own:
+                return await self.run(job, answer, own)
         if self._used:
             raise RuntimeError("A runner is good for one job; acquire another.")
         if self._stopped or time.monotonic() >= job.lease_until:
@@ -43,10 +51,15 @@ class Runner:
                 return Report("stopped", started=False)
             return Report("lease_lost", started=False, message=_LEASE_LOST)
         self._used, fit = True, False
-        self._requests = Requests(self._child, answer, self._settings)
+        self._requests = Requests(self._child, answer, self._settings, turn.owner)
         try:
-            secret_arguments = self._secret_arguments(job)
-            report, fit = await self._attempt(job, secret_arguments, self._requests)
+            try:
+                secret_arguments = await self._secret_arguments(job, turn.owner)
+            except offload.Stopped as stop:
+                return Report("crashed", started=False, message=f"its arguments could not be masked: {stop}")
+            if self._stopped:
+                return Report("stopped", started=False)
+            report, fit = await self._attempt(job, secret_arguments, self._requests, turn)
             if not fit:
                 await self._child.end()
             return replace(report, log=self._child.output.take([*job.secrets.values(), *secret_arguments]))
@@ -77,14 +90,19 @@ class Runner:
             self._lease = until
 
     async def _attempt(
-        self, job: Job, secret_arguments: list[str], requests: Requests
+        self, job: Job, secret_arguments: list[str], requests: Requests, turn: large.Turn
     ) -> tuple[Report, bool]:
         token = self._start(job, secret_arguments)
         started = not self._child.writer.is_closing()  # else the job could not even be written
         try:
             limit = max_payload_bytes(self._settings)
-            while "report" not in (frame := await self._child.receive(token, limit)).message:
-                await requests.take(frame)
+            while True:
+                with large.Turn(turn.owner) as for_request:
+                    make_room = partial(self._make_room, turn, for_request)
+                    if "report" in (frame := await self._child.receive(token, limit, make_room)).message:
+                        break
+                    await requests.take(frame)
+                    del frame  # or its payload would be kept until the next one came
             ending = read_ending(frame.message)
         except (EOFError, Garbled) as error:
             requests.muted = True
@@ -96,7 +114,19 @@ class Runner:
         await requests.close()
         if ending.progress:
             await requests.last_progress(ending.progress)
-        return await self._report(ending, frame.payload), fit
+        return await self._report(ending, frame.payload, turn.owner), fit
+
+    async def _make_room(
+        self, for_result: large.Turn, for_request: large.Turn, message: dict[str, Any], size: int
+    ) -> None:
+        if "report" not in message:
+            await for_request.take(size)
+            return
+        # The skill has ended, so the wait for a turn must not count against its timeout.
+        self._doomed |= time.monotonic() >= self._deadline
+        self._deadline = math.inf
+        self._child.limit(None, None if self._lease == math.inf else self._lease, self._memory)
+        await for_result.take(size)
 
     def _start(self, job: Job, secret_arguments: list[str]) -> bytes:
         self._deadline = time.monotonic() + job.timeout
@@ -119,20 +149,23 @@ class Runner:
         # If a limit fell due before it was lifted, the watchdog may be killing the runner right now.
         return not self._doomed and time.monotonic() < min(self._deadline, self._lease)
 
-    async def _report(self, ending: Ending, result: bytes) -> Report:
+    async def _report(self, ending: Ending, result: bytes, owner: str) -> Report:
         if ending.kind == "lease_lost":
             return Report("lease_lost", started=False, message=_LEASE_LOST)
         if ending.peak > self._memory:  # between two of the watchdog's rounds
             return self._out_of_memory()
         if ending.kind != "result":
             return Report(**ending.model_dump(exclude={"fit", "threads", "peak", "progress"}))
+        limits = self._settings.max_result_bytes, self._settings.max_nesting
         try:
-            _, text = await read_json(
-                result, "result", self._settings.max_result_bytes, self._settings.max_nesting
+            changed = await large.run(
+                jsonvalues.compact, result, "result", *limits, owner=owner, size=len(result)
             )
         except Invalid as problem:
             return Report("invalid_output", message=str(problem))
-        return Report("result", result=text)
+        except offload.Stopped as stop:
+            return Report("invalid_output", message=f"its result could not be checked: {stop}")
+        return Report("result", result=(changed or result).decode())
 
     def _explain(self, death: Death, job: Job) -> Report:
         match "stopped" if self._stopped else death.reason:
@@ -156,6 +189,11 @@ class Runner:
         )
         return Report("out_of_memory", message=message)
 
-    def _secret_arguments(self, job: Job) -> list[str]:
-        schema = self._skill.input
-        return list(schema.mask(json.loads(job.arguments))[1]) if schema.has_secrets else []
+    async def _secret_arguments(self, job: Job, owner: str) -> list[str]:
+        if not (schema := self._skill.input).has_secrets:
+            return []
+        return await large.run(_secrets_in, job.arguments, schema, owner=owner, size=len(job.arguments))
+
+
+def _secrets_in(arguments: str, schema: InputSchema) -> list[str]:
+    return schema.mask(json.loads(arguments))[1]

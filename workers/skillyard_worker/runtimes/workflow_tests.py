@@ -8,6 +8,8 @@ from skillyard.jsonvalues import dumps
 
 MAX_NOTES = 1000
 MAX_NOTE_LENGTH = 64 * 1024
+# The orchestrator reads all of a run's notes at once.
+MAX_TOTAL_LENGTH = 2 * 1024 * 1024
 
 
 class TestRun:
@@ -15,7 +17,7 @@ class TestRun:
         self._ctx = ctx
         self._fakes: dict[str, dict[str, Any]] = plan["fakes"]
         self._has_real_effects: bool = plan["real_effects"]
-        self._notes = 0
+        self._notes = self._length = 0
 
     async def call(self, child: Child, name: str, rounds: str) -> Any:
         seen = {"arguments": child.arguments, "faked": name in self._fakes}
@@ -36,7 +38,8 @@ class TestRun:
             return
         head = {"number": self._notes, "step": name, "rounds": rounds}
         without_values = {key: value for key, value in outcome.items() if key not in ("arguments", "result")}
-        if len(dumps(outcome)) <= MAX_NOTE_LENGTH:
+        if (length := len(dumps(outcome))) <= min(MAX_NOTE_LENGTH, MAX_TOTAL_LENGTH - self._length):
+            self._length += length
             try:
                 await self._ctx.step(name + rounds, lambda: head | outcome)
                 return

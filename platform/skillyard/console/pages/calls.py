@@ -10,12 +10,13 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 from pydantic import ValidationError
 
-from skillyard.calls import lookups
+from skillyard.calls import lookups, values
 from skillyard.console import call_search, outside
 from skillyard.console.call_search import Filters, Found
 from skillyard.console.formats import call_url, url
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Code, Invalid, NotFound
+from skillyard.protocols.http import replies
 from skillyard.protocols.http.access import describe
 from skillyard.statuses import Status
 
@@ -53,29 +54,34 @@ async def list_calls(http: Request, visit: Visiting, before: UUID | None = None)
 
 @router.get("/calls/{call_id}", dependencies=_READS_CALLS)
 async def go_to_call(call_id: UUID, visit: Visiting) -> Response:
-    return RedirectResponse(call_url(await lookups.get(visit.engine.database, call_id, visit.key)), 303)
+    return RedirectResponse(call_url(await lookups.brief(visit.engine.database, call_id, visit.key)), 303)
 
 
 @router.get("/calls/{call_id}/attempts.json", dependencies=[needs("publish")])
 async def download_attempts(call_id: UUID, visit: Visiting) -> Response:
-    call = await lookups.get(visit.engine.database, call_id)
+    call = await lookups.brief(visit.engine.database, call_id)
     attempts = await lookups.attempts(visit.engine.database, call.id)
     text = await asyncio.to_thread(json.dumps, attempts, ensure_ascii=False, indent=2, default=str)
-    return _download(text, f"{call.id}-attempts.json")
+    return _download(Response(text, media_type="application/json"), f"{call.id}-attempts.json")
 
 
 @router.get("/calls/{call_id}/{part}.json", dependencies=_READS_CALLS)
 async def download_value(call_id: UUID, part: Literal["arguments", "result"], visit: Visiting) -> Response:
-    call = await lookups.get(visit.engine.database, call_id, visit.key)
-    if (text := getattr(call, part)) is None:
+    call = await lookups.brief(visit.engine.database, call_id, visit.key)
+    name = f"{call.id}-{part}.json"
+    if part == "result" and call.status == Status.SUCCEEDED:
+        response = await replies.reply(values.result(visit.engine.database, call))
+    elif part == "arguments" and (data := await values.arguments(visit.engine.database, call)):
+        response = Response(data, media_type="application/json")
+    else:
         raise NotFound(f"This call has no {part} on record.")
-    return _download(text, f"{call.id}-{part}.json")
+    return _download(response, name)
 
 
 @router.post("/calls/{call_id}/cancel")
 async def cancel(call_id: UUID, visit: Visiting) -> Response:
     await visit.engine.decisions.cancel(visit.key, call_id)
-    call = await lookups.get(visit.engine.database, call_id, visit.key)
+    call = await lookups.brief(visit.engine.database, call_id, visit.key)
     stopped = call.error and call.error.code == Code.CANCELLED
     return await visit.done(
         f"{call.skill} {'is cancelled' if stopped else 'had already ended'}.", call_url(call)
@@ -105,13 +111,13 @@ async def _locate(visit: Visit, given: dict[str, str]) -> str:
         raise Invalid("That is not the ID of a call, a request or a session. Copy all of it.") from None
     engine, key = visit.engine, visit.key
     with suppress(NotFound):
-        return call_url(await lookups.get(engine.database, id, key))
+        return call_url(await lookups.brief(engine.database, id, key))
     with suppress(NotFound):
         await engine.requests.get(id, None if lookups.sees_all(key) else key.caller)
         return f"/console/requests/{id}"
     return url("/console/calls", **{**given, "id": None, "session_id": id})
 
 
-def _download(text: str, name: str) -> Response:
-    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
-    return Response(text, media_type="application/json", headers=headers)
+def _download(response: Response, name: str) -> Response:
+    response.headers["Content-Disposition"] = f'attachment; filename="{name}"'
+    return response

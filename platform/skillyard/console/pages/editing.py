@@ -11,6 +11,7 @@ from uuid import UUID
 
 from fastapi import APIRouter, Response
 
+from skillyard.calls import values
 from skillyard.calls.records import Call
 from skillyard.console import formats, json_display, schema_forms
 from skillyard.console.editor import comments, palette
@@ -128,13 +129,16 @@ async def _checked(visit: Visit, source: str) -> dict[str, Any]:
 async def _test_run(visit: Visit, call: Call) -> Response:
     call = await visit.engine.wait(call, WAIT_SECONDS)
     by_step = await Trials(visit.engine, visit.key).steps_of(call)
+    result = call.result
+    if values.is_result_unread(call):
+        result = b"".join([piece async for piece in values.result(visit.engine.database, call)]).decode()
     return _reply(
         {
             "id": str(call.id),
             "status": call.status,
             "has_ended": call.has_ended,
             "needs_approval": call.needs_approval,
-            "result": call.result,
+            "result": result,
             "error": call.error and call.error.message,
             "url": formats.call_url(call) if reads_calls(visit.key) else None,
             "steps": {name: [_as_text(note) for note in notes] for name, notes in by_step.items()},

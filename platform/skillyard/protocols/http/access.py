@@ -1,6 +1,8 @@
 """What every route starts from: the engine, the caller's key and a checked body."""
 
 import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from difflib import get_close_matches
 from typing import Annotated, Any, TypeVar
 
@@ -8,6 +10,7 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, ValidationError
 
+from skillyard import large
 from skillyard.calls.engine import Engine
 from skillyard.errors import Invalid, TooLarge, Unauthenticated
 from skillyard.jsonvalues import shorten, storable
@@ -54,7 +57,20 @@ async def read_bytes(request: Request, max_bytes: int) -> bytes:
 
 
 async def read_body(request: Request, model: type[Body], *, max_bytes: int = 256 * 1024) -> Body:
-    body = await read_bytes(request, max_bytes)
+    return parse_body(await read_bytes(request, max_bytes), model)
+
+
+@asynccontextmanager
+async def body_in_turn(request: Request, key: Key, max_bytes: int) -> AsyncIterator[bytes]:
+    """A body that may be large, with a turn to work on it until the block ends."""
+    is_small = int(request.headers.get("content-length", max_bytes)) <= large.INLINE_BYTES
+    async with nullcontext() if is_small else large.uploads(key.caller):
+        body = await read_bytes(request, max_bytes)
+        async with large.turn(key.caller, len(body)):
+            yield body
+
+
+def parse_body(body: bytes, model: type[Body]) -> Body:
     try:
         return model.model_validate(json.loads(body or "{}"))
     except RecursionError:

@@ -11,13 +11,14 @@ from fastapi.responses import StreamingResponse
 from skillyard.calls.engine import Engine
 from skillyard.calls.records import Call
 from skillyard.jsonvalues import dumps
-from skillyard.protocols.http.replies import call_json
+from skillyard.protocols.http.replies import call_json, in_chunks
 
 EVENT_STREAM = "text/event-stream"
 HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 KEEP_ALIVE_SECONDS = 15
 
 Report = Callable[[dict[str, Any]], Awaitable[None]]
+Work = Callable[[Report], Coroutine[Any, Any, AsyncIterator[bytes]]]
 
 
 def are_wanted(http: Request) -> bool:
@@ -29,18 +30,18 @@ def progress_of(call: Call) -> dict[str, Any]:
 
 
 def of_call(engine: Engine, call: Call, wait: float) -> Response:
-    async def follow(report: Report) -> str:
-        return call_json(await engine.wait(call, wait, lambda now: report(progress_of(now))))
+    async def follow(report: Report) -> AsyncIterator[bytes]:
+        return call_json(engine, await engine.wait(call, wait, lambda now: report(progress_of(now))))
 
     return stream(follow)
 
 
-def stream(work: Callable[[Report], Coroutine[Any, Any, str]]) -> Response:
+def stream(work: Work) -> Response:
     """`work` reports progress as it waits, and gives the JSON that a plain reply would hold."""
     return StreamingResponse(_events(work), media_type=EVENT_STREAM, headers=HEADERS)
 
 
-async def _events(work: Callable[[Report], Coroutine[Any, Any, str]]) -> AsyncIterator[str]:
+async def _events(work: Work) -> AsyncIterator[str | bytes]:
     reports: asyncio.Queue[dict[str, Any]] = asyncio.Queue(100)
     working, reading = asyncio.create_task(work(reports.put)), asyncio.create_task(reports.get())
     try:
@@ -54,8 +55,16 @@ async def _events(work: Callable[[Report], Coroutine[Any, Any, str]]) -> AsyncIt
             elif not working.done():
                 yield ": waiting\n\n"
             elif reports.empty():
-                yield f"event: result\ndata: {working.result()}\n\n"
+                async for chunk in in_chunks(_as_result(working.result())):
+                    yield chunk
                 return
     finally:
         working.cancel()
         reading.cancel()
+
+
+async def _as_result(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    yield b"event: result\ndata: "
+    async for piece in pieces:
+        yield piece
+    yield b"\n\n"

@@ -1,13 +1,17 @@
-"""Calls, requests and sessions as JSON. Arguments and results are passed on as stored, never parsed."""
+"""Calls, requests and sessions as JSON. Arguments and results are passed on as stored, and large ones streamed."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator
 from datetime import datetime
 from typing import Any
 from uuid import UUID
 
 from fastapi import Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
+from skillyard.calls import values
+from skillyard.calls.engine import Engine
 from skillyard.calls.records import Call
 from skillyard.calls.requests import Request
 from skillyard.errors import Code
@@ -15,6 +19,7 @@ from skillyard.jsonvalues import dumps
 from skillyard.statuses import Status
 from skillyard.telemetry.traces import trace_id_of
 
+_CHUNK_BYTES = 256 * 1024
 _STATUS_OF_REJECTION = {
     Code.UNKNOWN_SKILL: 404,
     Code.INVALID_ARGUMENTS: 422,
@@ -49,6 +54,7 @@ class CallReply(BaseModel):
     version: str | None
     step: str | None = Field(description="The step of a workflow that made it.")
     undoes: UUID | None = Field(description="The call whose undo this is, or is a part of.")
+    resend_of: UUID | None = Field(description="The earlier call whose idempotency key it runs under.")
     status: Status
     needs_approval: bool = Field(description="It, or a call below it, waits for a person.")
     attempts: int
@@ -65,7 +71,7 @@ class CallReply(BaseModel):
     result: Any
 
 
-def call_json(call: Call) -> str:
+async def call_json(engine: Engine, call: Call, *, with_result: bool = True) -> AsyncIterator[bytes]:
     head = {
         "id": str(call.id),
         "request_id": str(call.request_id),
@@ -77,6 +83,7 @@ def call_json(call: Call) -> str:
         "version": call.version,
         "step": call.step,
         "undoes": _text(call.undoes),
+        "resend_of": _text(call.resend_of),
         "status": call.status,
         "needs_approval": call.needs_approval,
         "attempts": call.attempts,
@@ -88,28 +95,36 @@ def call_json(call: Call) -> str:
         "started_at": _moment(call.started_at),
         "finished_at": _moment(call.finished_at),
     }
-    error = call.error.text() if call.error else None
-    return _with_json(head, progress=call.progress, error=error, arguments=call.arguments, result=call.result)
+    error = call.error.text() if call.error else "null"
+    yield f'{dumps(head)[:-1]},"progress":{call.progress or "null"},"error":{error},"arguments":'.encode()
+    yield await values.arguments(engine.database, call) or b"null"
+    yield b',"result":'
+    if with_result:
+        async for piece in values.result(engine.database, call):
+            yield piece
+    yield b"}" if with_result else b"null}"
 
 
-def call_reply(call: Call) -> Response:
-    return _reply(call_json(call))
+async def call_reply(engine: Engine, call: Call) -> Response:
+    return await reply(call_json(engine, call))
 
 
-def submitted_reply(call: Call) -> Response:
+async def submitted_reply(engine: Engine, call: Call) -> Response:
     if call.status != Status.REJECTED or call.error is None:
-        return _reply(call_json(call), 200 if call.has_ended else 202)
-    response = _reply(call_json(call), _STATUS_OF_REJECTION.get(call.error.code, 409))
+        return await reply(call_json(engine, call), 200 if call.has_ended else 202)
+    response = await reply(call_json(engine, call), _STATUS_OF_REJECTION.get(call.error.code, 409))
     if seconds := call.error.details.get("retry_after_seconds"):
         response.headers["Retry-After"] = str(seconds)
     return response
 
 
-def calls_reply(calls: Iterable[Call]) -> Response:
-    return _reply(_with_json({}, calls=_list_json(calls)))
+async def calls_reply(engine: Engine, calls: AsyncIterable[Call]) -> Response:
+    return await reply(_with_calls(engine, "{", calls, with_results=False))
 
 
-def request_reply(request: Request, calls: Iterable[Call]) -> Response:
+async def request_reply(
+    engine: Engine, request: Request, calls: AsyncIterable[Call] | None = None
+) -> Response:
     head = {
         "id": str(request.id),
         "session_id": _text(request.session_id),
@@ -122,21 +137,51 @@ def request_reply(request: Request, calls: Iterable[Call]) -> Response:
         "trace_id": request.traceparent and trace_id_of(request.traceparent),
         "created_at": _moment(request.created_at),
     }
-    return _reply(_with_json(head, calls=_list_json(calls)))
+    return await reply(_with_calls(engine, f"{dumps(head)[:-1]},", calls, with_results=True))
 
 
-def _list_json(calls: Iterable[Call]) -> str:
-    return f"[{','.join(map(call_json, calls))}]"
+async def reply(pieces: AsyncIterator[bytes], status: int = 200) -> Response:
+    """A short reply is sent whole. A long one is read from `pieces` only as fast as its client takes it."""
+    chunks = in_chunks(pieces)
+    if len(first := await anext(chunks, b"")) < _CHUNK_BYTES:
+        await anext(chunks, None)  # lets it finish
+        return Response(first, status, media_type="application/json")
+    return StreamingResponse(_after(first, chunks), status, media_type="application/json")
 
 
-def _with_json(head: dict[str, Any], **texts: str | None) -> str:
-    members = [dumps(head)[1:-1]] if head else []
-    members += (f'"{name}":{text or "null"}' for name, text in texts.items())
-    return "{" + ",".join(members) + "}"
+async def in_chunks(pieces: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """Joins small pieces. Only the last chunk is short."""
+    held: list[bytes] = []
+    size = 0
+    async for piece in pieces:
+        held.append(piece)
+        if (size := size + len(piece)) >= _CHUNK_BYTES:
+            chunk, held, size = b"".join(held), [], 0
+            yield chunk
+            await asyncio.sleep(0)  # Pieces may all be at hand, and other callers are waiting.
+    if held:
+        yield b"".join(held)
 
 
-def _reply(text: str, status: int = 200) -> Response:
-    return Response(text, status, media_type="application/json")
+async def _after(first: bytes, rest: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    yield first
+    del first
+    async for chunk in rest:
+        yield chunk
+
+
+async def _with_calls(
+    engine: Engine, opening: str, calls: AsyncIterable[Call] | None, *, with_results: bool
+) -> AsyncIterator[bytes]:
+    yield f'{opening}"calls":['.encode()
+    if calls is not None:
+        separator = b""
+        async for call in calls:
+            yield separator
+            async for piece in call_json(engine, call, with_result=with_results):
+                yield piece
+            separator = b","
+    yield b"]}"
 
 
 def _text(value: UUID | None) -> str | None:

@@ -33,7 +33,7 @@ async def open_request(http: Request, key: Caller, engine: Services) -> Response
     body = await read_body(http, bodies.NewRequest)
     traceparent = http.headers.get("traceparent")
     place = engine.traces.begin(traceparent) if traceparent else None
-    return replies.request_reply(await engine.requests.open(key, body.scope(body.id), place), [])
+    return await replies.request_reply(engine, await engine.requests.open(key, body.scope(body.id), place))
 
 
 @router.get("/requests/{request_id}")
@@ -41,7 +41,7 @@ async def get_request(request_id: UUID, key: Caller, engine: Services) -> Respon
     """The limits, `calls_used`, and the tree of calls as a flat list, oldest first."""
     key.require("call", "approve")
     request = await engine.requests.get(request_id, None if lookups.sees_all(key) else key.caller)
-    return replies.request_reply(request, await lookups.of_request(engine.database, request_id))
+    return await replies.request_reply(engine, request, lookups.of_request(engine.database, request_id))
 
 
 def _shown(session: Session) -> dict[str, Any]:

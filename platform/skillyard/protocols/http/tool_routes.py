@@ -1,19 +1,27 @@
 """A model's tool calls and their results, in its provider's own shapes."""
 
+import json
+from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from skillyard.calls.batches import Batch
+from skillyard import large, offload
+from skillyard.calls.batches import Batch, fingerprint_of
+from skillyard.calls.engine import Engine
 from skillyard.calls.records import Call
+from skillyard.calls.submissions import Digests
 from skillyard.errors import TooLarge
 from skillyard.jsonvalues import dumps
-from skillyard.protocols.http import bodies, events
-from skillyard.protocols.http.access import Caller, Services, documents, read_body
+from skillyard.keys import Key
+from skillyard.protocols.http import bodies, events, replies
+from skillyard.protocols.http.access import Caller, Services, body_in_turn, documents, parse_body
 from skillyard.protocols.providers import FORMATS, format_named
+from skillyard.protocols.tools.answers import answer_for
 from skillyard.protocols.tools.batches import finish_batch, start_batch
-from skillyard.protocols.tools.records import Turn
+from skillyard.protocols.tools.records import Answer, ToolCall, Turn
 
 router = APIRouter(prefix="/v1", tags=["tools"])
 
@@ -30,32 +38,83 @@ class ToolCalls(bodies.CallContext):
 async def run_tool_calls(http: Request, key: Caller, engine: Services) -> Response:
     """One result for each call, in order, whatever became of it."""
     key.require("call")
-    room = bodies.room_for(_FULL_CALLS_IN_A_BATCH * engine.settings.max_arguments_bytes)
-    body = await read_body(http, ToolCalls, max_bytes=room)
-    shape, entries = format_named(body.format), body.tool_calls or []
-    if len(entries) > (most := engine.settings.max_batch_calls):
-        raise TooLarge(f"This batch has {len(entries):,} tool calls; the limit is {most:,}. Nothing ran.")
-    asked = [shape.read(entry if isinstance(entry, dict) else {}) for entry in entries]
-    traceparent, scope = http.headers.get("traceparent"), body.scope(body.request_id)
-    content = [[one.name, one.arguments] for one in asked]
-    batch = await Batch.open(engine, key, scope, content, body.idempotency_key, traceparent)
-    turn = Turn(
-        engine, key, batch.request, traceparent, is_resend=batch.refusals is not None, route_id=body.route_id
-    )
-    started = await start_batch(turn, batch, asked)
+    body, turn, asked, started = await _start(http, key, engine)
+    shape = format_named(body.format)
 
-    async def finish(report: events.Report | None = None) -> str:
+    async def finish(report: events.Report | None = None) -> AsyncIterator[bytes]:
         async def on_progress(position: int, call: Call) -> None:
             if report:
                 await report(
                     {"index": position, "tool_call_id": asked[position].id, **events.progress_of(call)}
                 )
 
-        answers = await finish_batch(turn, started, body.wait, on_progress)
-        results = [shape.result(one, answer) for one, answer in zip(asked, answers, strict=True)]
-        calls = [str(answer.call.id) if answer.call else None for answer in answers]
-        return dumps({"request_id": str(batch.request.id), "results": results, "call_ids": calls})
+        return results(await finish_batch(turn, started, body.wait, on_progress))
+
+    async def results(outcomes: list[Call | Answer]) -> AsyncIterator[bytes]:
+        """Each answer is made as it is sent, since all of them together may be very large."""
+        yield f'{{"request_id":"{turn.request.id}","results":['.encode()
+        calls: list[str | None] = []
+        for one, outcome in zip(asked, outcomes, strict=True):
+            answer = await answer_for(engine, outcome) if isinstance(outcome, Call) else outcome
+            yield f"{',' if calls else ''}{dumps(shape.result(one, answer))}".encode()
+            calls.append(str(answer.call.id) if answer.call else None)
+        yield f'],"call_ids":{dumps(calls)}}}'.encode()
 
     if events.are_wanted(http):
         return events.stream(finish)
-    return Response(await finish(), media_type="application/json")
+    return await replies.reply(await finish())
+
+
+async def _start(
+    http: Request, key: Key, engine: Engine
+) -> tuple[ToolCalls, Turn, list[ToolCall], list[Call | Answer]]:
+    """Admits the batch, and keeps none of its arguments for the wait."""
+    settings, traceparent = engine.settings, http.headers.get("traceparent")
+    room = bodies.room_for(_FULL_CALLS_IN_A_BATCH * settings.max_arguments_bytes)
+    async with body_in_turn(http, key, room) as sent:
+        given = sent, settings.max_batch_calls, engine.digests
+        if len(sent) <= settings.max_arguments_bytes:
+            body, asked, fingerprint = _read(*given)
+        else:
+            try:
+                body, asked, fingerprint = await large.run(
+                    _read_as_text, *given, owner=key.caller, size=len(sent)
+                )
+            except offload.Stopped as stop:
+                raise TooLarge(f"This batch could not be read: {stop}. Nothing ran.") from None
+        scope = body.scope(body.request_id)
+        batch = await Batch.open(engine, key, scope, fingerprint, body.idempotency_key, traceparent)
+        turn = Turn(
+            engine,
+            key,
+            batch.request,
+            traceparent,
+            is_resend=batch.refusals is not None,
+            route_id=body.route_id,
+        )
+        started = await start_batch(turn, batch, asked)
+    return body, turn, [replace(one, arguments=None) for one in asked], started
+
+
+def _read(sent: bytes, most: int, digests: Digests) -> tuple[ToolCalls, list[ToolCall], bytes]:
+    """The body without its calls, the calls, and what tells a resend of them from another batch."""
+    body = parse_body(sent, ToolCalls)
+    shape, entries = format_named(body.format), body.tool_calls or []
+    if len(entries) > most:
+        raise TooLarge(f"This batch has {len(entries):,} tool calls; the limit is {most:,}. Nothing ran.")
+    asked = [shape.read(entry if isinstance(entry, dict) else {}) for entry in entries]
+    body.tool_calls = None
+    if body.idempotency_key is None:
+        return body, asked, b""
+    content = [[one.name, one.arguments] for one in asked]
+    return body, asked, fingerprint_of(digests, content, body.scope(body.request_id))
+
+
+def _read_as_text(sent: bytes, most: int, digests: Digests) -> tuple[ToolCalls, list[ToolCall], bytes]:
+    """As `_read`, in a helper process. Each call's arguments come back as text, to be parsed one at a time."""
+    body, asked, fingerprint = _read(sent, most, digests)
+    for position, one in enumerate(asked):
+        if isinstance(one.arguments, dict | list):
+            text = json.dumps(one.arguments, ensure_ascii=False, separators=(",", ":"))
+            asked[position] = replace(one, arguments=text, expects_text=True)
+    return body, asked, fingerprint

@@ -1,12 +1,14 @@
 """Checking and testing workflows, and taking drafts through review."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import Field
 
+from skillyard.calls.engine import Engine
 from skillyard.calls.records import Call
 from skillyard.jsonvalues import dumps
 from skillyard.protocols.http import bodies, replies
@@ -77,12 +79,12 @@ async def start_test_run(http: Request, trials: KeysTrials, engine: Services) ->
     trial = Trial(
         await body.yaml(), body.arguments, body.results, body.errors, body.real_effects, body.scope(None)
     )
-    return await _test_run(trials, await engine.wait(await trials.start(trial), body.wait))
+    return await _test_run(engine, trials, await engine.wait(await trials.start(trial), body.wait))
 
 
 @router.get("/workflows/test-runs/{call_id}")
 async def get_test_run(call_id: UUID, trials: KeysTrials, engine: Services, wait: Wait = 0) -> Response:
-    return await _test_run(trials, await engine.wait(await trials.find(call_id), wait))
+    return await _test_run(engine, trials, await engine.wait(await trials.find(call_id), wait))
 
 
 @router.get("/drafts")
@@ -136,9 +138,16 @@ async def send_draft_back(draft_id: UUID, http: Request, drafts: KeysDrafts) -> 
     return _exactly(await drafts.send_back(draft_id, (await read_body(http, Objection)).comment))
 
 
-async def _test_run(trials: Trials, call: Call) -> Response:
-    text = f'{{"call":{replies.call_json(call)},"steps":{dumps(await trials.steps_of(call))}}}'
-    return Response(text, media_type="application/json")
+async def _test_run(engine: Engine, trials: Trials, call: Call) -> Response:
+    steps = dumps(await trials.steps_of(call))
+
+    async def pieces() -> AsyncIterator[bytes]:
+        yield b'{"call":'
+        async for piece in replies.call_json(engine, call):
+            yield piece
+        yield f',"steps":{steps}}}'.encode()
+
+    return await replies.reply(pieces())
 
 
 def _exactly(document: dict[str, Any]) -> Response:

@@ -3,8 +3,11 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from skillyard import offload
+from skillyard.calls import values
 from skillyard.calls.engine import Engine
 from skillyard.calls.records import Call
 from skillyard.content import Block, described_part, is_block, is_content, text_block
@@ -13,7 +16,7 @@ from skillyard.jsonvalues import dumps
 from skillyard.protocols.tools.media import media_of, mention
 from skillyard.protocols.tools.previews import preview
 from skillyard.protocols.tools.records import Answer
-from skillyard.settings import Settings
+from skillyard.registry.schemas import OutputSchema
 from skillyard.statuses import Status
 
 GET_CALL = "skillyard_get_call"
@@ -45,17 +48,29 @@ async def answer_for(engine: Engine, call: Call) -> Answer:
     if call.status != Status.SUCCEEDED:
         return failure(call)
     assert call.version_id
-    skill, answer = await engine.catalog.version(call.version_id), _result(call, engine.settings)
-    # A masked secret, or a call that a person resolved, may leave a result that no longer fits.
-    if answer.is_result and skill.output and skill.output.problem(answer.value):
-        answer = replace(answer, value=None, is_result=False)
-    return replace(answer, notes=(_STALE,) if call.stale else (), output_schema=skill.manifest.output_schema)
+    skill, settings = await engine.catalog.version(call.version_id), engine.settings
+    limits = settings.max_answer_characters, settings.max_answer_media_bytes
+    try:
+        answer = await values.from_result(
+            engine.database, call, partial(_result, str(call.id), call.skill, skill.output, *limits)
+        )
+    except offload.Stopped as stop:
+        said = {
+            "status": call.status,
+            "call_id": str(call.id),
+            "truncated": True,
+            "message": f"The result is on record, but could not be shown: {stop}. "
+            f"Do not call {call.skill} again for it.",
+        }
+        answer = Answer.of(said)
+    notes = (_STALE,) if call.stale else ()
+    return replace(answer, call=call, notes=notes, output_schema=skill.manifest.output_schema)
 
 
-def whole_text(stored: str) -> str:
+def whole_text(stored: bytes) -> str:
     """All that a model can read of a result, which is what its pages add up to."""
-    value = json.loads(stored)
-    return _text_of(_blocks_of(value, stored))
+    text = stored.decode()
+    return _text_of(_blocks_of(json.loads(text), text))
 
 
 def _open(call: Call) -> Answer:
@@ -96,28 +111,31 @@ def _advice(call: Call) -> str:
     if "Do not " in call.error.message or "Make no more" in call.error.message:
         return ""
     if call.status == Status.OUTCOME_UNKNOWN:
-        return _UNKNOWN
+        return "" if call.error.retryable else _UNKNOWN  # a retryable one says that sending it again is safe
     return _ADVICE.get(call.error.code, _AGAIN if call.error.retryable else _NOT_AGAIN)
 
 
-def _result(call: Call, settings: Settings) -> Answer:
-    assert call.result is not None
-    value, most = json.loads(call.result), settings.max_answer_characters
-    blocks = _within(_blocks_of(value, call.result), settings.max_answer_media_bytes)
+def _result(
+    call_id: str, skill: str, schema: OutputSchema | None, most: int, media_bytes: int, stored: bytes
+) -> Answer:
+    value = json.loads(whole := stored.decode())
+    blocks = _within(_blocks_of(value, whole), media_bytes)
     text, data = _text_of(blocks), described_part(value)
     if len(text) <= most:
         fits = not is_content(value) or (data is not None and len(dumps(data)) <= most)
-        return Answer(blocks, data if fits else None, is_result=fits, call=call)
+        # A masked secret, or a call that a person resolved, may leave a result that no longer fits its schema.
+        fits = fits and not (schema and schema.problem(data))
+        return Answer(blocks, data if fits else None, is_result=fits)
     said = {
-        "status": call.status,
-        "call_id": str(call.id),
+        "status": Status.SUCCEEDED,
+        "call_id": call_id,
         "truncated": True,
         "total_characters": len(text),
         "message": f"The result is too long to show, and this is a preview. If you need more, read it with "
-        f"{READ_RESULT} and this call_id. Do not call {call.skill} again for it.",
+        f"{READ_RESULT} and this call_id. Do not call {skill} again for it.",
         "preview": preview(text if is_content(value) else value, min(PREVIEW_CHARACTERS, most // 2)),
     }
-    return Answer([text_block(dumps(said)), *filter(media_of, blocks)], said, call=call)
+    return Answer([text_block(dumps(said)), *filter(media_of, blocks)], said)
 
 
 def _blocks_of(value: Any, stored: str) -> list[Block]:

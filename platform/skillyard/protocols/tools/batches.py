@@ -12,7 +12,7 @@ from skillyard.calls.submissions import Submission
 from skillyard.errors import Code, Unavailable
 from skillyard.protocols.tools.answers import failure
 from skillyard.protocols.tools.records import Answer, ToolCall, Turn
-from skillyard.protocols.tools.running import finish_tool, start_tool
+from skillyard.protocols.tools.running import start_tool
 from skillyard.statuses import Status
 
 # Each waiter reads its call once a second. Workers take calls in order, so the rest lose little.
@@ -78,14 +78,15 @@ async def finish_batch(
     started: Sequence[Call | Answer],
     wait: float,
     on_progress: Callable[[int, Call], Awaitable[None]] | None = None,
-) -> list[Answer]:
+) -> list[Call | Answer]:
+    """Each call once it has ended, or as it stands when `wait` is up."""
     until, watching = time.monotonic() + wait, asyncio.Semaphore(WATCHED_AT_ONCE)
 
-    async def finish(position: int, one: Call | Answer) -> Answer:
+    async def finish(position: int, one: Call | Answer) -> Call | Answer:
         if isinstance(one, Answer):
             return one
         async with watching:
             left = wait and max(until - time.monotonic(), _ONE_LOOK_SECONDS)
-            return await finish_tool(turn, one, left, partial(on_progress, position) if on_progress else None)
+            return await turn.engine.wait(one, left, partial(on_progress, position) if on_progress else None)
 
     return await asyncio.gather(*(finish(position, one) for position, one in enumerate(started)))

@@ -12,14 +12,10 @@ from skillyard.protocols.tools.records import Turn
 CALL_ID: dict[str, Any] = {"type": "string", "description": "The call_id from an earlier tool result."}
 
 
-async def own_call(turn: Turn, call_id: str, *, with_result: bool = True) -> Call:
+async def own_call(turn: Turn, call_id: str) -> Call:
     database, call = turn.engine.database, None
     with suppress(ValueError, NotFound):
-        wanted = UUID(call_id.strip())
-        if with_result:
-            call = await lookups.get(database, wanted)
-        else:
-            [call] = await lookups.where(database, "c.id = %(id)s", {"id": wanted})
+        call = await lookups.brief(database, UUID(call_id.strip()))
     if call is None or not _belongs(call, turn):
         message = (
             "There is no such call in this conversation. Copy call_id exactly from an earlier tool result."

@@ -1,5 +1,6 @@
 """Runs a named tool for a model. A skill goes through admission; a built-in tool is answered here."""
 
+from skillyard.calls import values
 from skillyard.calls.engine import OnProgress
 from skillyard.calls.policies import allowances
 from skillyard.calls.records import Call
@@ -32,7 +33,7 @@ async def start_tool(turn: Turn, asked: ToolCall, idempotency_key: str | None = 
     )
     call = await turn.engine.admission.admit(turn.key, turn.request, submission)
     await note_route(turn.engine, turn.key, asked.route_id or turn.route_id, call.id)
-    return call
+    return values.without_large(call)
 
 
 async def finish_tool(

@@ -32,6 +32,9 @@ class InputSchema:
         self._masks = Masks()
         self.has_secrets = self._masks.holds_secret(self._root)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._root.schema,)
+
     def check(self, arguments: dict[str, Any], repairs: list[str] | None = None) -> dict[str, Any]:
         """The final arguments, or a `Rejection`. Each conversion adds a note, with no value, to `repairs`."""
         undeclared = self._undeclared(arguments)
@@ -93,6 +96,9 @@ class InputSchema:
 class OutputSchema:
     def __init__(self, schema: dict[str, Any]) -> None:
         self._root = Node(schema)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._root.schema,)
 
     def problem(self, value: Any) -> str | None:
         """Why the result does not match, without repeating any of it."""

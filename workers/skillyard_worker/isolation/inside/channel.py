@@ -8,6 +8,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from queue import SimpleQueue
 from typing import Any
 
@@ -55,7 +57,10 @@ class Channel:
                 if "reply" not in frame.message:
                     self._jobs.put(frame)
                 elif (line := self.line) and line.token == frame.token:
-                    line.deliver(frame.message["reply"], json.loads(frame.payload))
+                    if "at" in frame.message:
+                        line.attach(frame)
+                    else:
+                        line.deliver(frame.message["reply"], json.loads(frame.payload))
         finally:
             os._exit(1)
 
@@ -78,6 +83,8 @@ class Line:
         self._numbers = itertools.count()
         self._asked: dict[int, OnReply] = {}
         self._waiting: deque[tuple[bytes, OnReply]] = deque()
+        self._pieces = bytearray()
+        self._attached: dict[int, list[tuple[list[Any], Any]]] = {}
         self._closed = self._progress_in_flight = False
         self._unsent_progress: Message | None = None
 
@@ -105,7 +112,18 @@ class Line:
                 if not self._progress_in_flight:
                     self._send_progress()
 
+    def attach(self, frame: Frame) -> None:
+        """Takes a piece of a large value, which comes ahead of the reply that it belongs in."""
+        self._pieces += frame.payload
+        if frame.message.get("last"):
+            text, self._pieces = self._pieces.decode(), bytearray()
+            self._attached.setdefault(frame.message["reply"], []).append(
+                (frame.message["at"], json.loads(text))
+            )
+
     def deliver(self, number: int, reply: Message) -> None:
+        for path, value in self._attached.pop(number, ()):
+            reduce(getitem, path[:-1], reply)[path[-1]] = value
         with self._lock:
             if on_reply := self._asked.pop(number, None):
                 on_reply(reply)
@@ -119,6 +137,7 @@ class Line:
                 on_reply({"refused": _ENDED})
             self._asked.clear()
             self._waiting.clear()
+            self._attached.clear()
             last = self._unsent_progress
             return last if last and len(jsonvalues.dumps(last)) < ENVELOPE_BYTES // 8 else None
 

@@ -1,11 +1,14 @@
 """Pages through a result that was too long to show."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 from uuid import UUID
 
 from cachetools import TTLCache
 
+from skillyard import offload
+from skillyard.calls import values
 from skillyard.errors import Code, Rejection
 from skillyard.jsonvalues import dumps
 from skillyard.protocols.tools.answers import GET_CALL, READ_RESULT, whole_text
@@ -13,23 +16,26 @@ from skillyard.protocols.tools.handles import CALL_ID, own_call
 from skillyard.protocols.tools.records import Answer, Builtin, Tool, Turn
 from skillyard.statuses import Status
 
-CACHED_CHARACTERS = 32 * 1024 * 1024
+CACHED_BYTES = 64 * 1024 * 1024
 _AROUND_A_PAGE = 200
 
 # Without it, each page would read the whole result again.
 _texts: TTLCache[UUID, str] = TTLCache(
-    CACHED_CHARACTERS, ttl=300, getsizeof=lambda text: min(len(text) + 1000, CACHED_CHARACTERS)
+    CACHED_BYTES, ttl=300, getsizeof=lambda text: min(sys.getsizeof(text) + 1000, CACHED_BYTES)
 )
 
 
 async def _run(turn: Turn, arguments: Mapping[str, Any]) -> Answer:
-    call = await own_call(turn, arguments["call_id"], with_result=False)
+    call = await own_call(turn, arguments["call_id"])
     if call.status != Status.SUCCEEDED:
         raise Rejection(
             Code.INVALID_ARGUMENTS, f"That call has no result: it is {call.status}. See {GET_CALL}."
         )
     if (text := _texts.get(call.id)) is None:
-        text = _texts[call.id] = whole_text((await own_call(turn, arguments["call_id"])).result or "null")
+        try:
+            text = _texts[call.id] = await values.from_result(turn.engine.database, call, whole_text)
+        except offload.Stopped as stop:
+            raise Rejection(Code.OVERLOADED, f"That result could not be read: {stop}.") from None
     offset = int(arguments["offset"])
     if offset > len(text):
         raise Rejection(

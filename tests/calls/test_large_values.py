@@ -1,0 +1,179 @@
+"""Values too large to handle on an event loop arrive whole, and are checked and masked like any other."""
+
+import asyncio
+import json
+
+import pytest
+
+from skillyard import large
+from skillyard.calls.values import PIECE_BYTES
+from support.calls import Skills, outcome, submit, tree
+from support.console import Visitor
+
+# Pieces end inside its characters. As JSON, EXACT fills its last piece to the byte.
+LONG = '"\\\n\0é' + "下🎉" * (PIECE_BYTES // 6)
+EXACT = "x" * (PIECE_BYTES - 2)
+ROWS = [{"z": n, "a": [10**30, 1.5, None]} for n in range(2000)]
+SPELLED = {"long": rf"'\"\\\n\0é' + '下🎉' * {PIECE_BYTES // 6}", "exact": f"'x' * {PIECE_BYTES - 2}"}
+TOKEN = "hunter2-hunter2"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def published(cluster, tmp_path_factory):
+    run = "def run(ctx, code, **given):\n    from skillyard import Undo\n    return eval(code, locals())"
+    secret = {"type": "object", "properties": {"token": {"type": "string", "writeOnly": True}}}
+    with Skills(cluster, tmp_path_factory.mktemp("large")) as skills:
+        skills.add("big", run, breaker=False)
+        skills.add("big_cached", run, cache={"fresh_seconds": 600})
+        skills.add(
+            "big_typed",
+            run,
+            breaker=False,
+            input_schema={
+                **secret,
+                "properties": {**secret["properties"], "n": {"type": "integer"}, "unit": {"default": "kg"}},
+                "additionalProperties": True,
+            },
+            output_schema={"type": "array", "items": {"type": "string"}},
+        )
+        skills.add(
+            "big_parent",
+            """
+            from skillyard import Undo
+
+            def run(ctx, code, fail=False, **given):
+                value = eval(code, {"Undo": Undo, **locals()})
+                if ctx.attempt == 1 or fail:
+                    raise ConnectionError
+                return value
+            """,
+            uses=["big"],
+            retry={"attempts": 2},
+            breaker=False,
+        )
+
+
+def test_a_large_result_is_whole_wherever_it_is_read(cluster, http):
+    first = submit(http, "big", {"code": SPELLED["long"], "rows": ROWS}, idempotency_key="big-1")
+    assert (first["result"], first["arguments"]["rows"]) == (LONG, ROWS)
+    second = submit(http, "big", {"code": SPELLED["exact"]}, request_id=first["request_id"])
+    assert second["result"] == EXACT
+    assert submit(http, "big", first["arguments"], idempotency_key="big-1") == first
+    assert tree(http, first)["calls"] == [first, second]
+    listed = http.get("/v1/calls", params={"request_id": first["request_id"]}).json()["calls"]
+    assert listed == [second | {"result": None}, first | {"result": None}]
+    body = {"skill": "big", "arguments": {"code": SPELLED["long"]}}
+    events = http.post("/v1/calls", json=body, headers={"Accept": "text/event-stream"}).text
+    assert json.loads(events.partition("event: result\ndata: ")[2])["result"] == LONG
+    with Visitor(cluster.url).sign_in(cluster.api_key) as browser:
+        assert browser.get(f"/console/calls/{first['id']}/result.json").json() == LONG
+        assert browser.get(f"/console/calls/{first['id']}/arguments.json").json() == first["arguments"]
+
+
+def test_a_large_result_comes_from_the_cache(http):
+    calls = [submit(http, "big_cached", {"code": SPELLED["long"]}) for _ in range(2)]
+    assert [(call["cached"], call["result"]) for call in calls] == [(False, LONG), (True, LONG)]
+
+
+def test_lists_longer_than_a_page_lose_and_repeat_nothing(http):
+    code = "ctx.gather([('big', {'code': str(n)}) for n in range(110)])"
+    parent = submit(http, "big_parent", {"code": code}, max_calls=111)
+    calls = tree(http, parent)["calls"]
+    assert [call["result"] for call in calls] == [list(range(110)), *range(110)]
+    newest = sorted((call["id"] for call in calls), reverse=True)
+    for limit in (50, 105, 500):
+        listed = http.get("/v1/calls", params={"request_id": parent["request_id"], "limit": limit})
+        assert [call["id"] for call in listed.json()["calls"]] == newest[:limit]
+
+
+def test_a_replay_gets_large_children_steps_and_memories_back_without_running_them_again(http):
+    code = f"""[
+        ctx.gather([('big', {{'code': code, 'rows': given['rows']}}) for code in given['codes']], True),
+        ctx.step('once', lambda: [ctx.attempt, {SPELLED["long"]}]),
+        ctx.memory.set('rows', [ctx.attempt, given['rows']], scope='caller'),
+        ctx.memory.get('rows', scope='caller'),
+        ctx.memory.search('', scope='caller'),
+    ]"""
+    codes = [SPELLED["long"], "7", "given['rows']", SPELLED["exact"]]
+    parent = submit(http, "big_parent", {"code": code, "codes": codes, "rows": ROWS})
+    assert (outcome(parent), parent["attempts"]) == (("succeeded", None), 2)
+    assert parent["result"][:2] == [[LONG, 7, ROWS, EXACT], [1, LONG]]
+    assert parent["result"][2:] == [None, [1, ROWS], [{"key": "rows", "value": [1, ROWS]}]]
+    assert [call["attempts"] for call in tree(http, parent)["calls"][1:]] == [1] * 4
+
+
+def test_large_values_are_converted_checked_and_masked(http):
+    given = {"token": TOKEN, "n": "3", "rows": [*ROWS, TOKEN]}
+    call = submit(http, "big_typed", {"code": "[f\"{given['token']} {given['n']!r}\"] * 9000", **given})
+    assert call["result"] == ["*** 3"] * 9000
+    assert call["repairs"] and call["arguments"]["unit"] == "kg" and TOKEN not in json.dumps(call)
+
+    refused = submit(http, "big_typed", {"code": "[]", **given, "n": "three"})
+    assert outcome(refused) == ("rejected", "invalid_arguments")
+    assert [problem["field"] for problem in refused["error"]["details"]["fields"]] == ["n"]
+
+    wrong = submit(http, "big_typed", {"code": "['text'] * 9000 + [1]"})
+    assert outcome(wrong) == ("failed", "invalid_output") and "result[9000]" in wrong["error"]["message"]
+
+    code = "ctx.step('leak', lambda: [given['rows'], given['token']])"
+    leak = submit(http, "big_typed", {"code": code, **given})
+    assert "holds a secret" in leak["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "part, undone", [("id", ("succeeded", None)), ("text", ("rejected", "invalid_arguments"))]
+)
+def test_an_undo_takes_its_arguments_from_a_large_result(http, part, undone):
+    step = f"{{'id': 17, 'text': {SPELLED['long']}}}"
+    code = f"ctx.call('big', Undo('big', code=\"given['of']\", of=Undo.result['{part}']), code=given['step'])"
+    parent = submit(http, "big_parent", {"code": code, "step": step, "fail": True})
+    undo = tree(http, parent)["calls"][-1]
+    assert undo["undoes"] and outcome(undo) == undone
+    assert undo["result"] == 17 if part == "id" else "the limit is 1,048,576" in undo["error"]["message"]
+
+
+def test_a_large_batch_is_answered_in_order_and_its_resend_runs_nothing(http):
+    filler = "é" * 300_000
+    inputs = [
+        {"code": "len(given['filler'])", "filler": filler},
+        {"code": "given['rows'] * 40", "rows": ROWS, "filler": filler},
+        {"code": "0", "filler": filler * 2},
+    ]
+    calls = [{"id": f"t{n}", "name": "big", "input": given} for n, given in enumerate(inputs)]
+    body = {"format": "anthropic", "tool_calls": calls, "idempotency_key": "big-batch", "wait": 60}
+    reply = http.post("/v1/tool-calls", json=body).json()
+    assert [result["tool_use_id"] for result in reply["results"]] == ["t0", "t1", "t2"]
+    length, preview, refusal = (json.loads(result["content"]) for result in reply["results"])
+    assert length == 300_000 and refusal["error"]["code"] == "invalid_arguments"
+    whole = json.dumps(ROWS * 40, separators=(",", ":"))
+    assert preview["truncated"] and preview["total_characters"] == len(whole)
+    assert http.get(f"/v1/calls/{reply['call_ids'][0]}").json()["repairs"] == []
+    assert http.post("/v1/tool-calls", json=body).json() == reply
+
+    page = {
+        "name": "skillyard_read_result",
+        "input": {"call_id": preview["call_id"], "offset": len(whole) - 99},
+    }
+    [last] = http.post("/v1/tool-calls", json={"format": "anthropic", "tool_calls": [page]}).json()["results"]
+    assert json.loads(last["content"])["text"] == whole[-99:]
+
+
+def test_turns_bound_what_is_held_and_one_owners_backlog_does_not_come_first():
+    async def scene():
+        holding, go_on = [], asyncio.Event()
+
+        async def hold(owner, size):
+            async with large.turn(owner, size), large.turn(owner, size):  # a holder needs no second turn
+                holding.append((owner, size))
+                await go_on.wait()
+
+        huge = 16 << 20
+        asked = [*[("ann", huge)] * 20, ("bob", huge), ("ann", 100_000), ("ann", 10)]
+        tasks = [asyncio.create_task(hold(*one)) for one in asked]
+        await asyncio.sleep(0)
+        assert holding == [("ann", huge), ("ann", huge), ("ann", 100_000), ("ann", 10)]
+        go_on.set()
+        await asyncio.gather(*tasks)
+        assert holding[4] == ("bob", huge) and len(holding) == len(asked)
+
+    asyncio.run(scene())
