@@ -1,5 +1,6 @@
 import pytest
 
+from skillyard_worker.preflight import can_confine
 from support.existing_tools import write_files
 
 TEXT, NUMBER, TEXTS = {"type": "string"}, {"type": "integer"}, {"type": "array", "items": {"type": "string"}}
@@ -84,12 +85,17 @@ def test_only_listed_exit_codes_say_that_nothing_happened(tools, effects, unlist
     assert "signal 9" in reports[9].message
 
 
-def test_a_program_that_cannot_start_is_known_not_to_have_run(tools, tmp_path):
+def test_a_program_that_cannot_start_is_known_not_to_have_run(tools):
+    report = tools.run(tools.tool(command("no-such-program"), effects="once"))
+    assert report.kind == "retry" and "Install it" in report.message
+
+
+@pytest.mark.skipif(not can_confine(), reason="needs Landlock")
+def test_a_program_that_the_sandbox_shuts_out_is_known_not_to_have_run(tools, tmp_path):
     shut_out = write_files(tmp_path, WORDS) / "words.sh"
     shut_out.chmod(0o755)
-    for program, remedy in (("no-such-program", "Install it"), (str(shut_out), "execute.read_paths")):
-        report = tools.run(tools.tool(command(program), effects="once"))
-        assert report.kind == "retry" and remedy in report.message
+    report = tools.run(tools.tool(command(str(shut_out)), effects="once"))
+    assert report.kind == "retry" and "execute.read_paths" in report.message
 
 
 def test_output_is_bounded_and_must_be_json_if_it_says_so(tools):
