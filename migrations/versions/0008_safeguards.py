@@ -48,6 +48,18 @@ SELECT id, request_id, session_id, user_id, caller, parent_id, cardinality(ances
 FROM skillyard.calls;
 COMMENT ON COLUMN history.calls.resend_of IS
     'The earlier call whose outcome was unknown, and under whose idempotency key this one ran. The two are one effect.';
+
+CREATE VIEW history.workers AS
+SELECT name, queues, slots, busy, paused_for, memory_used, memory_budget
+FROM skillyard.workers WHERE alive_until > now();
+COMMENT ON VIEW history.workers IS 'Every live worker, as it last reported.';
+COMMENT ON COLUMN history.workers.name IS 'As in history.attempts.worker.';
+COMMENT ON COLUMN history.workers.queues IS 'The queues that it serves.';
+COMMENT ON COLUMN history.workers.slots IS 'Its concurrency.';
+COMMENT ON COLUMN history.workers.busy IS 'How many of its slots are in use.';
+COMMENT ON COLUMN history.workers.paused_for IS 'Why it takes no calls just now. NULL if it does take them.';
+COMMENT ON COLUMN history.workers.memory_used IS 'Bytes that it and all its processes hold.';
+COMMENT ON COLUMN history.workers.memory_budget IS 'Bytes that it keeps within.';
 """
 
 

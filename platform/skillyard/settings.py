@@ -78,7 +78,6 @@ class Settings(BaseSettings):
     cache_dir: Path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "skillyard")
     cache_mb: PositiveInt = 4096
     worker_memory_mb: PositiveInt | None = None
-    warm_versions: PositiveInt = 32
     idle_seconds: PositiveFloat = 300
 
     def address(self, name: Address) -> str:

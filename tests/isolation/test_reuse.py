@@ -1,4 +1,4 @@
-"""Runners are reused when that is safe, and their number stays bounded."""
+"""Runners are reused when that is safe, and give way when they are idle."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from skillyard.testing.cluster import wait_until
-from support.runners import Pool, is_dead
+from support.runners import Pool, is_dead, job, refuse
 
 
 def test_a_warm_call_reuses_its_runner_and_finds_nothing_of_the_last(pool):
@@ -102,23 +102,28 @@ def test_an_idle_process_that_is_killed_is_replaced(pool, victim):
     assert pool.result(skill) != runner.pid
 
 
-def test_idle_processes_are_bounded_and_the_least_recently_used_go(tmp_path):
-    with Pool(tmp_path, warm_versions=3) as pool:
-        favourite, *others = (pool.skill("def run(ctx): return os.getpid()") for _ in range(7))
-        pid = pool.result(favourite)
-        for skill in others:
-            pool.result(skill)
-            assert pool.result(favourite) == pid
-        wait_until(lambda: len(pool.processes()) == 2 * 3)
+def test_eviction_frees_what_is_asked_for_from_the_least_recently_used(tmp_path):
+    with Pool(tmp_path) as pool:
+        code = "def run(ctx): global kept; kept = b'x' * 40 * 2**20; return os.getpid()"
+        busy, favourite, oldest, newer = (pool.skill(code) for _ in range(4))
+        held = pool.wait(pool.runners.acquire(busy))
+        pids = [pool.result(skill) for skill in (favourite, oldest, newer, favourite)]
+        pool.wait(pool.runners.measure())
+        assert 40 < pool.runners.expected_bytes(oldest.id) / 2**20 < 70
+
+        pool.call(lambda: pool.runners.evict(30 * 2**20))
+        wait_until(lambda: is_dead(pids[1]))
+        assert [pool.result(skill) for skill in (newer, favourite)] == pids[2:]
+        pool.call(pool.runners.evict)
+        wait_until(lambda: len(pool.processes()) == 2)
+        wait_until(lambda: len(list(tmp_path.glob("cache/runners/w-*/*/"))) == 1)
+        assert pool.wait(held.run(job(), refuse)).kind == "result"
         assert pool.fetches == 1
-        wait_until(lambda: len(list(tmp_path.glob("cache/runners/w-*/*"))) == 3)
 
 
-def test_a_burst_and_a_cancelled_acquire_leave_few_idle_runners_and_no_zombies(tmp_path):
-    with Pool(tmp_path, warm_versions=1, concurrency=1) as pool:
+def test_a_cancelled_acquire_leaves_no_runner_and_no_zombie(tmp_path):
+    with Pool(tmp_path) as pool:
         skill = pool.skill("def run(ctx): pass")
-        for runner in [pool.wait(pool.runners.acquire(skill)) for _ in range(10)]:
-            pool.call(runner.release)
         busy = [pool.wait(pool.runners.acquire(skill)) for _ in range(3)]
 
         async def give_up():
@@ -126,7 +131,7 @@ def test_a_burst_and_a_cancelled_acquire_leave_few_idle_runners_and_no_zombies(t
             while len(template_process.children()) < 4:
                 await asyncio.sleep(0)
             if not acquiring.cancel():
-                acquiring.result().release()
+                await acquiring.result()._child.end()
 
         wait_until(lambda: len(pool.watchdog.children(recursive=True)) == 5)
         (template_process,) = pool.watchdog.children()[0].children()
@@ -135,14 +140,6 @@ def test_a_burst_and_a_cancelled_acquire_leave_few_idle_runners_and_no_zombies(t
             pool.call(runner.release)
         watchdog, template, idle = 1, 1, 3
         wait_until(lambda: len(pool.watchdog.children(recursive=True)) == watchdog + template + idle)
-
-
-def test_a_stream_of_versions_does_not_push_other_skills_out(tmp_path):
-    with Pool(tmp_path, warm_versions=5) as pool:
-        steady = pool.skill("def run(ctx): pass")
-        for skill in [steady, *(pool.skill("def run(ctx): pass", name="edited") for _ in range(6))]:
-            pool.result(skill)
-        assert pool.runners.is_warm(steady)
 
 
 def test_idle_processes_expire(tmp_path):

@@ -106,7 +106,7 @@ def test_a_manifest_can_say_that_errors_change_nothing_and_eviction_ends_the_ser
         )
         assert tools.run(skill, {"do": "fail"}).kind == "skill_error"
         server = pid(tools.run(skill))
-        tools.call(lambda: tools.runners._trim_versions(unused_since=float("inf")))
+        tools.call(tools.runners.evict)
         wait_until(lambda: is_dead(server))
 
 

@@ -55,10 +55,10 @@ def is_dead(pid):
 class Pool:
     """A pool whose event loop runs in a thread."""
 
-    def __init__(self, folder, concurrency=4, **settings):
+    def __init__(self, folder, **settings):
         folder = Path(folder)
         self.settings = Settings(**{"home": folder / "home", "cache_dir": folder / "cache", **settings})
-        self.runners = Runners(self.settings, self._fetch, concurrency=concurrency)
+        self.runners = Runners(self.settings, self._fetch)
         self.fetches = 0
         self._bundles = {}
         self._loop = asyncio.new_event_loop()

@@ -6,7 +6,7 @@ import psutil
 import psycopg
 import pytest
 
-from skillyard.testing.cluster import Cluster, wait_until
+from skillyard.testing.cluster import wait_until
 from support.calls import Skills, ended, outcome, start, submit, until_past
 
 LEASE = 2
@@ -24,15 +24,16 @@ REMEMBERS = """
 
 
 @pytest.fixture(scope="module")
-def cluster(servers, tmp_path_factory):
-    env = {"SKILLYARD_LEASE_SECONDS": str(LEASE), "SKILLYARD_DATABASE_CONNECTIONS": "3"}
-    with Cluster(servers, tmp_path_factory.mktemp("cluster"), env=env) as cluster:
-        cluster.start_orchestrator()
-        cluster.worker = cluster.start_worker(concurrency=8)
-        yield cluster
+def settings():
+    return {"SKILLYARD_LEASE_SECONDS": str(LEASE), "SKILLYARD_DATABASE_CONNECTIONS": "3"}
 
 
-def test_no_locked_row_full_pool_or_slow_fork_costs_a_lease(cluster, http, ledger, tmp_path):
+@pytest.fixture(scope="module", autouse=True)
+def worker(cluster):
+    return cluster.start_worker(concurrency=8)
+
+
+def test_no_locked_row_full_pool_or_slow_fork_costs_a_lease(cluster, worker, http, ledger, tmp_path):
     with Skills(cluster, tmp_path) as skills:
         skills.add("remembers", REMEMBERS, effects="once", execute=ledger.access)
         skills.add("waits", ledger.code("waits", then="wait_for('go')"), execute=ledger.access)
@@ -59,7 +60,7 @@ def test_no_locked_row_full_pool_or_slow_fork_costs_a_lease(cluster, http, ledge
     ] * 5
     assert "lease_expired" not in cluster.parts[0].log()
     port = cluster.servers.postgres.port
-    to_postgres = [c for c in psutil.Process(cluster.worker.pid).net_connections() if c.raddr[1:] == (port,)]
+    to_postgres = [c for c in psutil.Process(worker.pid).net_connections() if c.raddr[1:] == (port,)]
     assert 0 < len(to_postgres) <= 3 + 2
 
 

@@ -18,20 +18,25 @@ from skillyard_worker import results, verdicts
 from skillyard_worker.children import Children
 from skillyard_worker.isolation.jobs import Job, LoadFailed, Report
 from skillyard_worker.isolation.runner import Runner
+from skillyard_worker.memory import Reservation
 from skillyard_worker.operations import Operations
 from skillyard_worker.slot import Slot
 
 if TYPE_CHECKING:
     from skillyard_worker.supervisor import Supervisor
 
+# Trouble that comes and goes with one call would otherwise repeat it until its deadline.
+FREE_RERUNS = 5
+
 
 class Attempt:
-    def __init__(self, supervisor: "Supervisor", claim: Claim, slot: Slot) -> None:
+    def __init__(self, supervisor: "Supervisor", claim: Claim, slot: Slot, reservation: Reservation) -> None:
         self.supervisor = supervisor
         self.engine = supervisor.engine
         self.claim = claim
         self.call, self.skill = claim.call, claim.skill
         self.slot = slot
+        self._reservation = reservation
         self.runner: Runner | None = None
         self.secrets = Scrubber()
         self.owner = values.owner_of(self.call)
@@ -64,7 +69,10 @@ class Attempt:
                 lambda: self.supervisor.claims.suspend(self.claim, *wait, log)
             ):
                 return suspended
-        verdict, end = verdicts.judge(self, report)
+        trouble = await self._workers_trouble(report)
+        if trouble and (queued := await self._hand_back(report, trouble)):
+            return queued
+        verdict, end = verdicts.judge(self, report, trouble)
         return await until_available(lambda: self.supervisor.claims.conclude(self.claim, verdict, end))
 
     def call_by_now(self) -> Call:
@@ -104,6 +112,28 @@ class Attempt:
             if not (is_mine and (now.status == Status.RUNNING or (is_given_up and now.effects == "once"))):
                 self.interrupt()
 
+    async def _workers_trouble(self, report: Report | LoadFailed) -> str | None:
+        if self._is_interrupted:
+            return None
+        is_killed = isinstance(report, Report) and report.kind == "crashed" and "SIGKILL" in report.message
+        if is_killed and self.supervisor.memory.is_overdrawn:
+            return "it ran out of memory"  # and the kernel chose this runner
+        return await self.supervisor.health.cause_of(report, self._reservation.runner, self._claimed_at)
+
+    async def _hand_back(self, report: Report | LoadFailed, trouble: str) -> Call | None:
+        """Queue the call again with no attempt spent, unless that could repeat an effect."""
+        call, started = self.call, verdicts.has_started(report)
+        reruns = call.claims - call.attempts
+        if (started and call.effects == "once") or (
+            reruns >= FREE_RERUNS and not self.supervisor.health.trouble
+        ):
+            return None
+        note = f"{report.log}{report.traceback or ''}skillyard: to be run again, because {trouble}.\n"
+        log, delay = verdicts.recordable(self, note), 0.1 * 2 ** min(reruns, FREE_RERUNS)
+        return await until_available(
+            lambda: self.supervisor.claims.hand_back(self.claim, started, log, delay)
+        )
+
     async def _execute(self) -> Report:
         call, runners = self.call, self.supervisor.runners
         assert call.arguments
@@ -115,6 +145,7 @@ class Attempt:
             return Report("stopped", started=False)
         await self.children.load_record()
         runner = await runners.acquire(self.skill)
+        self.supervisor.memory.assign(self._reservation, runner, self.skill.id)
         # The claim says by when the code will have stopped, which holds only if it starts promptly.
         is_late = time.monotonic() - self._claimed_at > self.engine.settings.lease_seconds / 10
         if ((is_slow_to_start or is_late) and not await self._mark_started(True)) or self._is_interrupted:

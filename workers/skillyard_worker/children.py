@@ -68,6 +68,10 @@ class Children:
     def suspension(self) -> tuple[list[UUID], int] | None:
         return None if self.mismatch else self._waiting.suspension
 
+    @property
+    def are_awaited(self) -> bool:
+        return self._waiting.unfinished > 0
+
     async def load_record(self) -> None:
         call = self._attempt.call
         if call.claims == 1 or not self._attempt.skill.manifest.has_children:

@@ -73,5 +73,6 @@ class SupervisorThread:
         async with self._supervising as supervisor:
             self._started.set_result((asyncio.get_running_loop(), supervisor))
             await self._stop.wait()
+            supervisor.is_closing = True
             while self._deliveries:
                 await asyncio.wait(self._deliveries)

@@ -8,22 +8,25 @@ from uuid import UUID
 
 import structlog
 
-from skillyard.calls import leases, transitions, unwinding, values
+from skillyard.calls import leases, lookups, transitions, unwinding, values
 from skillyard.calls.claims import Claim, Claims
 from skillyard.calls.engine import Engine, in_background, open_engine
 from skillyard.calls.records import Call, Undoing
 from skillyard.calls.watchers import CHANGES
 from skillyard.errors import SkillyardError, Unavailable
 from skillyard.registry.catalog import SkillVersion
-from skillyard.settings import Settings
+from skillyard.settings import MIB, Settings
 from skillyard.store.database import Database, until_available
 from skillyard_worker.attempt import Attempt
+from skillyard_worker.health import Health
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.pool import Runners
 from skillyard_worker.isolation.sandbox.policy import unenforced
+from skillyard_worker.memory import MemoryBudget, Reservation
 from skillyard_worker.slot import Slot
 
 RENEWALS_A_LEASE = 5
+LOOK_AGAIN_SECONDS = 0.25
 
 log = structlog.get_logger()
 
@@ -33,38 +36,107 @@ class Supervisor:
         self.engine = engine
         self.runners = runners
         self.name = name
-        self.queues = queues
+        self._queues = queues
+        self.health = Health(runners)
+        self.memory = MemoryBudget(engine.settings, runners)
+        self.is_closing = False
         self.unenforced = unenforced(engine.settings)
         self.claims = Claims(engine, name, self._warm_up)
         self._claiming: set[UUID] = set()
+        self._waiting_for_memory: set[UUID] = set()
+        self._last_delivered_version: int | None = None
         self._attempts: set[Attempt] = set()
         self._slots, self._busy_slots = slots, 0
         # Celery sends no more than there are slots, except after it has reconnected.
         self._free_slots = asyncio.Semaphore(slots)
 
+    @property
+    def queues(self) -> list[str]:
+        """Those whose calls can run here just now. A parent leaves its other children to other workers."""
+        return [] if self.health.trouble else self._queues
+
+    @property
+    def paused_for(self) -> str | None:
+        if self._waiting_for_memory and not self.health.trouble:
+            return f"its memory budget of {self.memory.limit // MIB:,} MB is used up"
+        return self.health.trouble
+
     async def deliver(self, call_id: UUID) -> None:
         """Returns when the call, and every child that it ran here, has let go of its runner."""
         async with self._free_slots:
+            if (reservation := await self._make_room(call_id)) is None:
+                return
             self._busy_slots += 1
             try:
                 async with Slot() as slot:
-                    await self.run(call_id, slot)
+                    await self._run(call_id, slot, reservation)
             finally:
                 self._busy_slots -= 1
 
-    async def run(self, call_id: UUID, slot: Slot) -> Call | None:
-        """One attempt at a call. Gives the call as it then stands, or None if it was not there to take."""
-        if (claim := await self._claim(call_id)) is None:
-            return None
-        attempt = Attempt(self, claim, slot)
-        self._attempts.add(attempt)
+    async def run(self, child: Call, slot: Slot) -> Call | None:
+        """One attempt at a child. Gives it as it then stands, or None if it could not be taken just now."""
+        reservation = await self.memory.reserve(child)
+        return await self._run(child.id, slot, reservation) if reservation else None
+
+    async def _run(self, call_id: UUID, slot: Slot, reservation: Reservation) -> Call | None:
         try:
-            with attempt.turn:
-                call = await attempt.run()
+            if (claim := await self._claim(call_id)) is None:
+                return None
+            if not claim.call.ancestors:
+                self._last_delivered_version = claim.skill.id
+            attempt = Attempt(self, claim, slot, reservation)
+            self.memory.resize(reservation, claim.skill.id)
+            reservation.is_waiting_for_children = lambda: bool(
+                attempt.runner and attempt.children.are_awaited
+            )
+            self._attempts.add(attempt)
+            try:
+                with attempt.turn:
+                    call = await attempt.run()
+            finally:
+                self._attempts.remove(attempt)
         finally:
-            self._attempts.remove(attempt)
+            self.memory.release(reservation)
         call = call and values.without_large(call)
         return call and await self.unwind(call, slot)
+
+    async def _make_room(self, call_id: UUID) -> Reservation | None:
+        """A call that cannot start is offered to other workers, and its slot is held so that no more come."""
+        if self.health.trouble:
+            await self._pass_on(call_id)
+            while self.health.trouble and not self.is_closing:
+                await asyncio.sleep(LOOK_AGAIN_SECONDS)
+            return None
+        # A message does not name its skill. Going by the last one saves a query while there is room.
+        if reservation := self.memory.reserve_now(self._last_delivered_version):
+            return reservation
+        queued = "id = %(id)s AND status = 'queued'"
+        found = await until_available(lambda: lookups.where(self.engine.database, queued, {"id": call_id}))
+        if call_id in self._waiting_for_memory:  # the offer came back to this worker
+            await asyncio.sleep(LOOK_AGAIN_SECONDS)
+            await self._pass_on(call_id)
+            return None
+        return await self._wait_for_memory(found[0]) if found else None
+
+    async def _wait_for_memory(self, call: Call) -> Reservation | None:
+        self._waiting_for_memory.add(call.id)
+        try:
+            if reservation := await self.memory.reserve(call, LOOK_AGAIN_SECONDS):
+                return reservation
+            await self._pass_on(call.id)
+            while (reservation := await self.memory.reserve(call)) is None:
+                # The child that a stalled worker needs may be among the messages behind this one.
+                if self.memory.is_stalled or self.health.trouble or self.is_closing:
+                    return None
+            return reservation
+        finally:
+            self._waiting_for_memory.remove(call.id)
+
+    async def _pass_on(self, call_id: UUID) -> None:
+        chosen = "id = %(id)s AND published_at IS NOT NULL"
+        with suppress(Unavailable):  # the reconciler will replace the message
+            for call in await transitions.mark_published(self.engine.database, chosen, {"id": call_id}):
+                self.engine.broker.publish(call)
 
     def gather_width(self) -> Callable[[], AbstractAsyncContextManager[object]]:
         """For one parent: what each of its children enters in order to run in its slot."""
@@ -77,7 +149,7 @@ class Supervisor:
             while call.undoing == Undoing.UNDER_WAY:
                 call, children = await unwinding.advance(self.engine, call)
                 due = next((child for child in children if child.is_due and child.queue in self.queues), None)
-                if due is None or await self.run(due.id, slot) is None:
+                if due is None or await self.run(due, slot) is None:
                     break
         return call
 
@@ -108,11 +180,14 @@ class Supervisor:
         attempts, until = list(self._attempts), time.monotonic() + lease
         heartbeat = leases.Heartbeat(
             name=self.name,
-            queues=self.queues,
+            queues=self._queues,
             slots=self._slots,
             busy=self._busy_slots,
             unenforced=self.unenforced,
             leases=[*self._claiming, *(attempt.call.id for attempt in attempts)],
+            paused_for=self.paused_for,
+            memory_used=self.runners.memory_used,
+            memory_budget=self.memory.limit,
         )
         running = await leases.renew(database, heartbeat, lease)
         for attempt in self._attempts.intersection(attempts):
@@ -141,11 +216,15 @@ async def supervising(
         async def fetch_bundle(digest: str) -> bytes:
             return await until_available(lambda: engine.catalog.bundle(digest))
 
-        async with Runners(settings, fetch_bundle, concurrency=slots) as runners:
+        async with Runners(settings, fetch_bundle) as runners:
             supervisor = Supervisor(engine, runners, name, slots, queues)
             for gap in supervisor.unenforced:
                 log.warning("sandbox_incomplete", not_enforced=gap)
+            await runners.measure()
+            await supervisor.health.check()
             async with in_background(
+                supervisor.health.watch(),
+                supervisor.memory.watch(),
                 engine.catalog.follow(),
                 engine.watchers.listen(CHANGES),
                 supervisor.keep_leases(for_leases),

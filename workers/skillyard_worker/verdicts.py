@@ -9,16 +9,24 @@ from skillyard.calls.records import AttemptEnd, Error, Outcome
 from skillyard.errors import Code
 from skillyard.jsonvalues import storable
 from skillyard.statuses import Status
-from skillyard_worker.isolation.jobs import LoadFailed, Report
+from skillyard_worker.isolation.jobs import LoadFailed, MissingSecret, Report
 
 if TYPE_CHECKING:
     from skillyard_worker.attempt import Attempt
 
 
-def judge(attempt: "Attempt", report: Report | LoadFailed) -> tuple[Outcome | TryAgain, AttemptEnd]:
-    if isinstance(report, LoadFailed):
+def judge(
+    attempt: "Attempt", report: Report | LoadFailed, trouble: str | None
+) -> tuple[Outcome | TryAgain, AttemptEnd]:
+    """`trouble` is the worker's own, if that is why the attempt failed."""
+    finding: Outcome | Fault
+    if trouble:
+        message = f"The worker failed {attempt.call.skill}, because {trouble}."
+        finding = Fault(Code.WORKER_LOST, message, has_started(report), is_own=False)
+    elif isinstance(report, LoadFailed):
         message = f"{attempt.call.skill} could not be started: {report.message}"
-        finding: Outcome | Fault = Fault(report.code, message, may_have_acted=False)
+        is_own = not isinstance(report, MissingSecret)
+        finding = Fault(report.code, message, may_have_acted=False, is_own=is_own)
     else:
         finding = _read(attempt, report)
     verdict: Outcome | TryAgain
@@ -32,6 +40,10 @@ def judge(attempt: "Attempt", report: Report | LoadFailed) -> tuple[Outcome | Tr
     return verdict, AttemptEnd(
         code, traceback and recordable(attempt, traceback), recordable(attempt, report.log)
     )
+
+
+def has_started(report: Report | LoadFailed) -> bool:
+    return isinstance(report, Report) and report.started
 
 
 def recordable(attempt: "Attempt", text: str) -> str:

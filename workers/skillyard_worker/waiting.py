@@ -56,7 +56,7 @@ class Waiting:
         """Claim a lone child right behind its admission, in the same commit. If that fails, so does this."""
         attempt = self._attempt
         if self.unfinished == 1 and child.queue in attempt.supervisor.queues:
-            run = attempt.supervisor.run(child.id, attempt.slot)
+            run = attempt.supervisor.run(child, attempt.slot)
             self._head_starts[child.id] = attempt.slot.run_to_the_end(run)
 
     async def until_ended(self, children: list[Call]) -> list[Call]:
@@ -103,7 +103,7 @@ class Waiting:
         async with self._width():
             if head_start := self._head_starts.pop(child.id, None):
                 return await head_start
-            return await attempt.slot.run_to_the_end(attempt.supervisor.run(child.id, attempt.slot))
+            return await attempt.slot.run_to_the_end(attempt.supervisor.run(child, attempt.slot))
 
     async def _unwind_here(self, child: Call) -> Call:
         """A parent that cannot suspend may hold the only slot in which its child's undos could run."""

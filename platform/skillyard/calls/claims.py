@@ -78,6 +78,12 @@ class Claims:
         await self._return_permit(claim)
         return call
 
+    async def hand_back(self, claim: Claim, started: bool, log: str, delay: float) -> Call | None:
+        if call := await transitions.hand_back(self._engine.database, claim.call, started, log, delay):
+            self._engine.announcer.will_retry(call, Code.WORKER_LOST, delay)
+            await self._return_permit(claim)
+        return call
+
     async def _succeed(self, call: Call, outcome: Outcome, attempt: AttemptEnd) -> Call | None:
         """Most calls succeed with no policy to tell, and one statement does it all."""
         engine = self._engine

@@ -26,9 +26,9 @@ class Heartbeat:
     busy: int
     unenforced: list[str]
     leases: list[UUID]
-    paused_for: str | None = None
-    memory_used: int | None = None
-    memory_budget: int | None = None
+    paused_for: str | None
+    memory_used: int
+    memory_budget: int
 
 
 async def renew(queries: Queries, heartbeat: Heartbeat, seconds: float) -> set[tuple[UUID, int]]:

@@ -211,6 +211,30 @@ async def requeue(
     return _call(await queries.fetch_one(_REQUEUE, parameters))
 
 
+# An attempt whose code has run, now or before it suspended, goes on under its number. Any other is forgotten.
+_HAND_BACK = f"""
+    WITH changed AS (
+        UPDATE calls SET status = 'queued', {_LEAVE_WORKER}, cut_off = cut_off OR %(ran)s,
+            run_at = now() + make_interval(secs => %(delay)s),
+            (resuming, attempts, started_at) = (
+                SELECT has_run, attempts - (NOT has_run)::int, CASE WHEN has_run OR attempts > 1 THEN started_at END
+                FROM (SELECT %(ran)s OR EXISTS (
+                    SELECT FROM attempts a WHERE a.call_id = id AND a.number = calls.attempts) AS has_run) so_far)
+        WHERE {_HELD} RETURNING *
+    ), attempt AS ({_RECORD_ATTEMPT})
+    SELECT {COLUMNS} FROM changed c"""
+
+
+async def hand_back(queries: Queries, call: Call, started: bool, log: str, delay: float) -> Call | None:
+    """Like `requeue`, for a worker in trouble of its own: no attempt is spent."""
+    parameters = {
+        **_fence(call),
+        **_attempt_columns(AttemptEnd(log=log) if started else None),
+        "delay": delay,
+    }
+    return _call(await queries.fetch_one(_HAND_BACK, parameters))
+
+
 _SUSPEND = f"""
     WITH children AS (
         SELECT %(needed)s - count(finished_at) AS missing FROM calls WHERE id = ANY(%(awaited)s)

@@ -32,7 +32,7 @@ class Child:
         log, their_log = os.pipe()
         self.output = Output(log, log_bytes)
         self.far_ends = [their_log]
-        self.ward = 0
+        self.ward = self.pid = 0
         self.death: asyncio.Future[Death] = asyncio.get_running_loop().create_future()
 
     @classmethod
@@ -54,6 +54,7 @@ class Child:
     def adopt(self, pid: int, template: "Child") -> None:
         """`pid` is only a claim, which the watchdog checks against the kernel."""
         self._enrol()
+        self.pid = pid
         self._watchdog.order("adopt", self.ward, pid, template.ward)
 
     def close_far_ends(self) -> None:

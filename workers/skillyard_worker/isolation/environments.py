@@ -26,7 +26,7 @@ _URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 async def environment(host: Host, lock: str) -> Path:
     key = f"{sys.executable}\n{sys.implementation.cache_tag}\n{sysconfig.get_platform()}\n{lock}"
     digest = hashlib.sha256(key.encode()).hexdigest()
-    return await host.workspace.cached("environments", digest, partial(_install, host, lock))
+    return await host.cached("environments", digest, partial(_install, host, lock))
 
 
 async def _install(host: Host, lock: str, target: Path) -> None:

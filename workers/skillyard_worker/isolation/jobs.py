@@ -70,3 +70,15 @@ class LoadFailed(SkillyardError):
         self.traceback = traceback
         self.log = log
         self.code = code
+
+
+class MissingSecret(LoadFailed):
+    """The worker's configuration is at fault, not the skill. Other skills are unaffected."""
+
+
+class WorkerFault(LoadFailed):
+    """The worker could not have started any skill just then."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"The worker is in trouble: {cause}.", code=Code.WORKER_LOST)
+        self.cause = cause

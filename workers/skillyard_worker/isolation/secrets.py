@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from skillyard.registry.runtimes.execute import Execute
-from skillyard_worker.isolation.jobs import LoadFailed
+from skillyard_worker.isolation.jobs import MissingSecret
 
 _PREFIX = "SKILLYARD_SECRET_"
 
@@ -14,7 +14,7 @@ def read_secrets(execute: Execute, folder: Path | None) -> dict[str, str]:
     values = {name: _read(name, folder) for name in (*execute.secrets, *execute.optional_secrets)}
     for name in execute.secrets:
         if not values[name]:
-            raise LoadFailed(
+            raise MissingSecret(
                 f"The secret {name} is not set on this worker. "
                 f"Set {_PREFIX}{name}, or put a file named {name} in the folder SKILLYARD_SECRETS_DIR."
             )
@@ -31,4 +31,6 @@ def _read(name: str, folder: Path | None) -> str:
         return ""
     except (OSError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise LoadFailed(f"The file of the secret {name} cannot be read on this worker: {cause}.") from None
+        raise MissingSecret(
+            f"The file of the secret {name} cannot be read on this worker: {cause}."
+        ) from None

@@ -129,7 +129,7 @@ def max_payload_bytes(settings: Settings) -> int:
 
 async def _plan(host: Host, skill: SkillVersion) -> dict[str, Any]:
     settings = host.settings
-    files = await host.workspace.cached("bundles", skill.bundle_digest, partial(_unpack, host, skill))
+    files = await host.cached("bundles", skill.bundle_digest, partial(_unpack, host, skill))
     packages = await environment(host, skill.lock) if skill.lock else None
     return {
         "manifest": skill.manifest.model_dump(mode="json"),

@@ -1,17 +1,41 @@
-"""The workers' cache on disk: bundles and environments by digest, and each worker's scratch space."""
+"""A worker's own folder in the cache, for its runners' scratch directories."""
 
 import asyncio
 import fcntl
 import itertools
 import os
-import tempfile
-from collections.abc import Awaitable, Callable, Iterator
+import secrets
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from skillyard.errors import SkillyardError
-from skillyard.settings import Settings
+from skillyard.settings import MIB, Settings
 from skillyard_worker.isolation.folders import remove_tree
+
+MIN_FREE_BYTES = 16 * MIB
+
+
+class WatchedFile:
+    """Tells whether a file has been deleted or replaced. It stays open, so that its inode is not reused."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, path.open("rb", buffering=0)
+        self._identity = os.fstat(self.file.fileno())
+
+    def is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.stat(self.path), self._identity)
+        except OSError:
+            return False
+
+    def touch(self) -> None:
+        with suppress(OSError):
+            os.utime(self.file.fileno(), ns=(time.time_ns(),) * 2)
+
+    def close(self) -> None:
+        self.file.close()
 
 
 class Workspace:
@@ -19,21 +43,25 @@ class Workspace:
 
     def __init__(self, settings: Settings) -> None:
         self.cache = Path(os.path.realpath(settings.cache_dir / "runners"))
+        self.folder = self.cache / f"w-{secrets.token_hex(4)}"
         self._numbers = itertools.count(1)
-        self._building: dict[Path, asyncio.Task[None]] = {}
         self._removing: set[asyncio.Future[None]] = set()
         try:
-            self.cache.mkdir(0o700, parents=True, exist_ok=True)
-            with _locked(self.cache):  # or a new folder could be swept before it is locked
-                self._sweep()
-                self.folder = Path(tempfile.mkdtemp(prefix="w-", dir=self.cache))
-                self.lock = os.open(self.folder, os.O_RDONLY)
-                fcntl.flock(self.lock, fcntl.LOCK_EX)
+            self.lock, self.marker = self._create()
         except OSError as error:
             raise SkillyardError(
                 f"The worker cannot use {self.cache} ({error.strerror}). "
                 "Set SKILLYARD_CACHE_DIR to a folder that it can write."
             ) from None
+        self._sweep()
+
+    def restore(self) -> None:
+        """Make the folder again if it has been deleted or emptied. It then has a new `marker`."""
+        if not self.marker.is_in_place():
+            old_lock, old_marker = self.lock, self.marker
+            self.lock, self.marker = self._create()
+            os.close(old_lock)
+            old_marker.close()
 
     def new_folder(self, parent: Path | None = None) -> Path:
         # Short names, since a Unix socket in a skill's TMPDIR has about 100 bytes for its whole path.
@@ -42,54 +70,45 @@ class Workspace:
         return folder
 
     def discard(self, folder: Path) -> None:
-        removal = asyncio.get_running_loop().run_in_executor(None, remove_tree, folder)
-        self._removing.add(removal)
-        removal.add_done_callback(self._removing.discard)
+        with suppress(RuntimeError):  # no new thread can start, and it is left to one that exists
+            removal = asyncio.get_running_loop().run_in_executor(None, remove_tree, folder)
+            self._removing.add(removal)
+            removal.add_done_callback(self._removing.discard)
 
-    async def cached(self, kind: str, digest: str, build: Callable[[Path], Awaitable[None]]) -> Path:
-        """The entry, built if it is missing. `build` is given a path to create, in a folder of its own."""
-        entry = self.cache / kind / digest.replace(":", "-")
-        if not entry.is_dir():
-            if entry not in self._building:
-                self._building[entry] = asyncio.create_task(self._build(entry, build))
-            await asyncio.shield(self._building[entry])
-        return entry
+    async def until_discarded(self) -> None:
+        if self._removing:
+            await asyncio.wait(self._removing)
 
     async def close(self) -> None:
-        for task in self._building.values():
-            task.cancel()
-        await asyncio.gather(*self._building.values(), *self._removing, return_exceptions=True)
+        await self.until_discarded()
         remove_tree(self.folder)
         os.close(self.lock)
+        self.marker.close()
 
-    async def _build(self, entry: Path, build: Callable[[Path], Awaitable[None]]) -> None:
-        staging = None
-        try:
-            staging = self.new_folder()
-            await build(staging / "new")
-            entry.parent.mkdir(exist_ok=True)
-            try:
-                (staging / "new").rename(entry)
-            except OSError:
-                if not entry.is_dir():  # else another worker got there first
-                    raise
-        finally:
-            del self._building[entry]
-            if staging:
-                self.discard(staging)
+    def _create(self) -> tuple[int, WatchedFile]:
+        self.cache.mkdir(0o700, parents=True, exist_ok=True)
+        with _locked(self.cache, fcntl.LOCK_SH):  # or the new folder could be swept before it is locked
+            self.folder.mkdir(0o700, exist_ok=True)
+            # A name of its own each time, so that an old marker is never in place again.
+            (path := self.folder / f"marker-{next(self._numbers)}").touch()
+            marker, lock = WatchedFile(path), os.open(self.folder, os.O_RDONLY)
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        return lock, marker
 
     def _sweep(self) -> None:
         """Remove the folders of workers that died together with their watchdogs."""
         for folder in self.cache.glob("w-*"):
-            with suppress(OSError), _locked(folder, fcntl.LOCK_NB):
+            with suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                with _locked(self.cache, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    pass  # so nobody is between making this folder and locking it
                 remove_tree(folder)
 
 
 @contextmanager
-def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+def _locked(folder: Path, operation: int) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        fcntl.flock(descriptor, operation)
         yield
     finally:
         os.close(descriptor)

@@ -1,0 +1,70 @@
+"""How much memory a worker may have, and how much it and its processes hold."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from skillyard_worker.isolation.watchdog import census
+from skillyard_worker.isolation.watchdog.census import STRAY, Census
+
+# The rest is for what cannot be foreseen, and on a machine also for whatever else runs there.
+SHARE_OF_CGROUP, SHARE_OF_MACHINE = 0.75, 0.5
+
+
+class Usage(NamedTuple):
+    """In bytes, with each shared page divided among its users."""
+
+    now: int
+    peak: int
+
+
+def default_budget(root: Path = Path("/")) -> int:
+    machine, limit = psutil.virtual_memory().total, min(_cgroup_limits(root), default=None)
+    return int(limit * SHARE_OF_CGROUP if limit and limit < machine else machine * SHARE_OF_MACHINE)
+
+
+def spare_on_machine() -> int:
+    """What the machine can still give without being left short. Negative if it is short already."""
+    memory = psutil.virtual_memory()
+    return int(memory.available - memory.total // 20)
+
+
+def measure(descendants: Census, pids: Collection[int]) -> tuple[int, dict[int, Usage]]:
+    """The total of this process and all below it, and the share of each of `pids` with what it has started."""
+    members = descendants.take(pids)
+    trees = {pid: sum(map(census.proportional, [pid, *members.get(pid, [])])) for pid in pids}
+    rest = sum(map(census.proportional, [os.getpid(), *members.get(STRAY, [])]))
+    usage = {pid: Usage(size, size + _given_back(pid)) for pid, size in trees.items() if size}
+    return rest + sum(trees.values()), usage
+
+
+def _given_back(pid: int) -> int:
+    """How far a process is below its peak, which may have come and gone between two measurements."""
+    with suppress(OSError, ValueError):
+        peak, now = re.findall(rb"\nVm(?:HWM|RSS):\s*(\d+)", Path(f"/proc/{pid}/status").read_bytes())
+        return (int(peak) - int(now)) * 1024
+    return 0
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """Of this process's cgroup and those above it. A container sees its own at the top of the mount."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers:
+            mount, names = root / "sys/fs/cgroup", ["memory.max", "memory.high"]
+        elif "memory" in controllers.split(","):
+            mount, names = root / "sys/fs/cgroup/memory", ["memory.limit_in_bytes"]
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for file in (mount / group / name for group in (own, *own.parents) for name in names):
+            with suppress(OSError, ValueError):  # "max" means that there is none
+                yield int(file.read_text())
