@@ -25,6 +25,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No worker serves the queue {{ $labels.queue }}.
+      - alert: SkillyardWorkerPaused
+        expr: max by (job, worker) (skillyard_worker_paused) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The worker {{ $labels.worker }} takes no calls. `skillyard doctor` says why.
       - alert: SkillyardQueueSlow
         expr: max by (job, queue) (skillyard_queue_oldest_seconds) > 60
         for: 5m

@@ -60,6 +60,8 @@ COMMENT ON COLUMN history.workers.busy IS 'How many of its slots are in use.';
 COMMENT ON COLUMN history.workers.paused_for IS 'Why it takes no calls just now. NULL if it does take them.';
 COMMENT ON COLUMN history.workers.memory_used IS 'Bytes that it and all its processes hold.';
 COMMENT ON COLUMN history.workers.memory_budget IS 'Bytes that it keeps within.';
+COMMENT ON COLUMN history.alerts.kind IS 'sla, approval, unknown_outcome, no_worker or worker_paused.';
+COMMENT ON COLUMN history.alerts.subject IS 'The skill, call, queue or worker that it is about.';
 """
 
 

@@ -12,10 +12,12 @@ from skillyard.stack.commands import SKILLYARD, Worker
 from skillyard.testing.cluster import wait_until
 from skillyard_worker.health import Health
 from support.calls import Ledger, Skills, ended, outcome, reread, start, submit, tree
+from support.console import Visitor
 from support.runners import Pool
 
 # One fault would fail the call and open the breaker.
 FRAGILE = {"retry": {"attempts": 1}, "breaker": {"failures": 1}}
+FILL = 'cat /dev/zero > "$SKILLYARD_CACHE_DIR/filler" 2> /dev/null || true'
 READS = "return len(open(__file__).read()) > 0"
 WRITES = "open('scratch', 'wb').write(b'x' * arguments.get('bytes', 100_000))"
 
@@ -89,7 +91,7 @@ def assert_unharmed(cluster, http, *calls):
 
 @contextmanager
 def full_disk(worker):
-    worker.shell('cat /dev/zero > "$SKILLYARD_CACHE_DIR/filler" 2> /dev/null || true')
+    worker.shell(FILL)
     yield "less than 16 MB free"
     worker.shell('rm "$SKILLYARD_CACHE_DIR/filler"')
 
@@ -167,18 +169,32 @@ def test_a_call_that_the_disk_can_never_hold_ends(cluster, worker, http, ledger)
     assert_unharmed(cluster, http, submit(http, "writes"))
 
 
+def test_a_pause_is_shown_in_the_console_the_metrics_and_an_alert(cluster, worker, http):
+    wait_until(lambda: not cluster.sql("SELECT 1 FROM alerts WHERE kind = 'worker_paused'"))
+    [name] = (row["name"] for row in cluster.sql("SELECT name FROM history.workers"))
+    let_time_pass = "UPDATE alerts SET since = since - interval '30 s' WHERE summary LIKE %s RETURNING 1"
+    alert = "SELECT * FROM history.alerts WHERE kind = 'worker_paused'"
+    with full_disk(worker) as reason, Visitor(cluster.url) as visitor:
+        wait_until(lambda: cluster.sql(let_time_pass, [f"%{reason}%"]))
+        [fired] = wait_until(lambda: cluster.sql(alert))
+        assert (fired["subject"], reason in fired["summary"]) == (name, True)
+        page = visitor.sign_in(cluster.api_key).get("/").text
+        assert f"The worker {name} takes no calls" in page and reason in page
+        assert f'skillyard_worker_paused{{worker="{name}"}} 1.0' in http.get("/metrics").text
+    wait_until(lambda: cluster.sql(alert)[0]["recovered_at"])
+    assert f'skillyard_worker_paused{{worker="{name}"}} 0.0' in http.get("/metrics").text
+
+
 def test_another_worker_takes_over_and_no_effect_is_repeated(cluster, worker, http, ledger):
     once, parent = (under_way(http, ledger, skill, "over") for skill in ("writes_once", "parent"))
-    other = cluster.start_worker()
-    with full_disk(worker):
-        ledger.open("over")
-        assert outcome(ended(http, once)) == ("outcome_unknown", "worker_lost")
-        assert_unharmed(cluster, http, parent, *(start(http, "writes", {"n": n}) for n in range(8)))
-        assert ledger.lines().count(f"began {once['id']}") == 1
-        worker.terminate()
-        assert worker.wait(30) == 0  # the messages that it holds do not keep it from stopping
-        worker.start().shell('touch "$SKILLYARD_CACHE_DIR/filler"')
-    other.stop()
+    cluster.start_worker()
+    worker.shell(FILL)
+    ledger.open("over")
+    assert outcome(ended(http, once)) == ("outcome_unknown", "worker_lost")
+    assert_unharmed(cluster, http, parent, *(start(http, "writes", {"n": n}) for n in range(8)))
+    assert ledger.lines().count(f"began {once['id']}") == 1
+    worker.terminate()
+    assert worker.wait(30) == 0  # the messages that it holds do not keep it from stopping
 
 
 def test_a_worker_that_can_start_no_thread_can_start_no_process(tmp_path, monkeypatch):

@@ -129,7 +129,7 @@ class Attempt:
         ):
             return None
         note = f"{report.log}{report.traceback or ''}skillyard: to be run again, because {trouble}.\n"
-        log, delay = verdicts.recordable(self, note), 0.1 * 2 ** min(reruns, FREE_RERUNS)
+        log, delay = verdicts.recordable(self, note), 0.05 * 2 ** min(reruns, FREE_RERUNS + 1)
         return await until_available(
             lambda: self.supervisor.claims.hand_back(self.claim, started, log, delay)
         )

@@ -9,6 +9,8 @@ from skillyard.store.database import Queries, Row
 
 # Long enough for workers to restart, or to come back after Postgres has.
 NO_WORKER_SECONDS = 30
+# A burst may fill a worker's memory for a moment.
+PAUSED_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +73,21 @@ async def queues_without_workers(queries: Queries, live: list[slas.LiveSkill]) -
 
     idle = {name: float(NO_WORKER_SECONDS) for name, queue in queues.items() if not queue.workers}
     return _listed("no_worker", idle, finding)
+
+
+async def paused_workers(queries: Queries) -> Condition:
+    workers = {worker["name"]: worker for worker in await load.workers(queries)}
+
+    def finding(name: str) -> Finding:
+        if (worker := workers.get(name)) is None:
+            return Finding(f"The worker {name} has stopped.")
+        reason = worker["paused_for"]
+        state = f"takes no calls: {reason}" if reason else "takes calls again"
+        details = {key: worker[key] for key in ("queues", "paused_for", "memory_used", "memory_budget")}
+        return Finding(f"The worker {name} {state}.", details=details)
+
+    paused = {name: float(PAUSED_SECONDS) for name, worker in workers.items() if worker["paused_for"]}
+    return _listed("worker_paused", paused, finding)
 
 
 def waiting_approvals(queries: Queries) -> Condition:

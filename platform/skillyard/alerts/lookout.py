@@ -84,6 +84,7 @@ class Lookout:
             for condition in (
                 await conditions.missed_slas(transaction, self._live),
                 await conditions.queues_without_workers(transaction, self._live),
+                await conditions.paused_workers(transaction),
                 conditions.unknown_outcomes(transaction),
                 conditions.waiting_approvals(transaction),
             ):

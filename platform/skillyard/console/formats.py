@@ -67,7 +67,7 @@ def percent(share: float | None) -> str:
 
 def without_bundle_paths(traceback: str) -> str:
     """A skill's files as its author knows them, not as a worker keeps them."""
-    return re.sub(r'(?<=File ")[^"\n]*/bundles/[0-9a-f]{64}/', "", traceback)
+    return re.sub(r'(?<=File ")[^"\n]*/bundles(/[0-9a-f]{64}|-[0-9a-f]{64}/files)/', "", traceback)
 
 
 def words(name: str) -> str:

@@ -44,7 +44,9 @@ async def queues(queries: Queries, needed: set[str]) -> list[Queue]:
 
 
 async def workers(queries: Queries) -> list[Row]:
-    return await queries.fetch("SELECT * FROM workers WHERE alive_until > now() ORDER BY name")
+    return await queries.fetch("""
+        SELECT name, queues, slots, busy, unenforced, paused_for, memory_used, memory_budget
+        FROM workers WHERE alive_until > now() ORDER BY name""")
 
 
 async def open_breakers(queries: Queries) -> list[Row]:

@@ -107,6 +107,14 @@ def _of_workers(workers: list[Row]) -> Iterator[Metric]:
     yield _gauge("workers", "Live workers.", [], {(): len(workers)})
     yield _gauge("slots", "Slots of all live workers.", [], {(): sum(one["slots"] for one in workers)})
     yield _gauge("busy_slots", "Slots in use.", [], {(): sum(one["busy"] for one in workers)})
+    paused: Samples = {(one["name"],): bool(one["paused_for"]) for one in workers}
+    yield _gauge("worker_paused", "1 while a worker takes no calls.", ["worker"], paused)
+    for field, meaning in (
+        ("memory_used", "What a worker and all its processes hold."),
+        ("memory_budget", "What a worker keeps within."),
+    ):
+        sizes: Samples = {(one["name"],): one[field] or 0 for one in workers}
+        yield _gauge(f"worker_{field}_bytes", meaning, ["worker"], sizes)
 
 
 async def _of_alerts(queries: Queries, live: list[slas.LiveSkill]) -> list[Metric]:

@@ -42,6 +42,7 @@ async def _platform(database: Database, period: Period) -> dict[str, Any]:
         "traffic": await traffic.of(database, period),
         "busiest": await _busiest(database, min(WINDOWS[period], WINDOWS["day"])),
         "queues": await load.queues(database, set()),
+        "workers": await load.workers(database),
         "breakers": (await load.open_breakers(database))[:LISTED],
         "missed": await database.fetch(missed),
     }
