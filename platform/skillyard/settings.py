@@ -2,10 +2,11 @@
 
 import json
 import os
+from ipaddress import ip_network
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from skillyard.errors import Invalid, SkillyardError
@@ -14,6 +15,11 @@ MIB = 1024 * 1024
 ADDRESSES_FILE = "addresses.json"
 
 Address = Literal["url", "api_key", "database_url", "broker_url", "flower_url"]
+
+
+def _check_networks(text: str) -> str:
+    """Given with commas or spaces between them, and kept with spaces."""
+    return " ".join(str(ip_network(network)) for network in text.replace(",", " ").split())
 
 
 class Settings(BaseSettings):
@@ -73,7 +79,7 @@ class Settings(BaseSettings):
     retention_days: float | None = Field(None, ge=1, le=3650)
 
     sandbox: bool = True
-    blocked_networks: str = ""
+    blocked_networks: Annotated[str, AfterValidator(_check_networks)] = ""
     secrets_dir: Path | None = None
     cache_dir: Path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "skillyard")
     cache_mb: PositiveInt = 4096

@@ -88,3 +88,13 @@ def test_an_install_that_hangs_is_killed(tmp_path, index):
         with pytest.raises(LoadFailed, match="more than 1 s"):
             pool.run(pool.skill("", lock="slow==1.0"))
         assert pool.processes() == []
+
+
+@pytest.mark.skipif(not landlock.abi(), reason="needs Landlock")
+def test_requirements_install_on_landlock_abi_1(tmp_path, index, monkeypatch):
+    monkeypatch.setattr(landlock, "abi", lambda: 1)
+    write_wheel(index, "old", "1.0")
+    with Pool(tmp_path) as pool:
+        assert (
+            pool.result(pool.skill("import old\ndef run(ctx): return old.VERSION", lock="old==1.0")) == "1.0"
+        )

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from skillyard.registry.runtimes.execute import Execute
 from skillyard_worker.isolation.host import Host
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.wire import LOADING, Frame
@@ -23,13 +24,13 @@ _FOR_UV = re.compile(
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 
 
-async def environment(host: Host, lock: str) -> Path:
+async def environment(host: Host, lock: str, execute: Execute) -> Path:
     key = f"{sys.executable}\n{sys.implementation.cache_tag}\n{sysconfig.get_platform()}\n{lock}"
     digest = hashlib.sha256(key.encode()).hexdigest()
-    return await host.cached("environments", digest, partial(_install, host, lock))
+    return await host.cached("environments", digest, partial(_install, host, lock, execute))
 
 
-async def _install(host: Host, lock: str, target: Path) -> None:
+async def _install(host: Host, lock: str, execute: Execute, target: Path) -> None:
     folder, limit = target.parent, host.settings.install_timeout_seconds
     (folder / "requirements.txt").write_text(lock, encoding="utf-8")
     target.mkdir()
@@ -38,9 +39,11 @@ async def _install(host: Host, lock: str, target: Path) -> None:
     command += ["--target", str(target), "--python", sys.executable, "--cache-dir", str(folder / "cache")]
     command += ["--compile-bytecode", "--no-progress", "--color", "never"]
     variables = {name: value for name, value in os.environ.items() if _FOR_UV.fullmatch(name)}
+    policy = host.policies.for_installer()
     plan = {
         "folder": str(folder),
-        "policy": host.policies.for_installer(),
+        "policy": policy,
+        "guard": host.policies.guard(policy, execute, metadata_only=True),
         "command": command,
         "variables": {**variables, "TMPDIR": str(folder)},
     }

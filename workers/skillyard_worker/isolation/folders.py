@@ -6,12 +6,12 @@ from contextlib import suppress
 
 
 def remove_tree(path: str | os.PathLike[str]) -> None:
+    # Errors are passed over, since another thread may be removing a part of the same tree.
     with suppress(OSError, RecursionError):
-        try:
-            shutil.rmtree(path)
-        except PermissionError:
+        shutil.rmtree(path, ignore_errors=True)
+        if os.path.isdir(path):
             _unlock(os.fspath(path))
-            shutil.rmtree(path)
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _unlock(folder: str) -> None:

@@ -20,6 +20,10 @@ def checked(result: int) -> int:
     return result
 
 
+def syscall(*arguments: int | bytes | None) -> int:
+    return int(libc.syscall(*(ctypes.c_long(item) if isinstance(item, int) else item for item in arguments)))
+
+
 def adopt_orphans(adopt: bool = True) -> None:
     """Descendants whose parent dies become this process's children, so none can leave its tree."""
     _prctl(_PR_SET_CHILD_SUBREAPER, adopt)

@@ -70,4 +70,5 @@ def _plan(command: Sequence[str], settings: Settings, execute: Execute, folder: 
         policy = policies.for_skill(execute, [Path(command[0])])
     except LoadFailed as error:
         raise Invalid(str(error)) from None
-    return {"command": command, "policy": policy, "folder": os.path.realpath(folder)}
+    rules = policies.guard(policy, execute, metadata_only=True)
+    return {"command": command, "policy": policy, "guard": rules, "folder": os.path.realpath(folder)}

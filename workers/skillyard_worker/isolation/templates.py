@@ -23,7 +23,8 @@ from skillyard_worker.isolation.wire import ENVELOPE_BYTES, FORK, LOADING, ORDER
 class Template:
     def __init__(self, host: Host, skill: SkillVersion, child: Child) -> None:
         self._host, self.child = host, child
-        self._memory = skill.manifest.execute.memory_mb * MIB
+        self._execute = skill.manifest.execute
+        self._memory = self._execute.memory_mb * MIB
         self._import_folder: Path | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -50,12 +51,12 @@ class Template:
         try:
             await asyncio.shield(forking)
             runner.limit(self._load_deadline(), None, self._memory)
-            folders = {"scratch": workspace.new_folder(self._folder)}
-            if not self.preloaded:
-                folders["import_folder"] = workspace.new_folder(self._folder)
-            for folder in folders.values():
-                runner.death.add_done_callback(partial(self._discard, folder))
-            paths = {"import_folder": self._import_folder, **folders}
+            own = workspace.new_folder(self._folder)
+            runner.death.add_done_callback(partial(self._discard, own))
+            self._set_quota(runner, own)
+            (scratch := own / "s").mkdir(0o700)
+            imports = self._import_folder or workspace.new_folder(own)
+            paths = {"own_folder": own, "scratch": scratch, "import_folder": imports}
             runner.send(Frame(LOADING, {name: str(path) for name, path in paths.items()}))
             await runner.loaded()
         except BaseException:
@@ -76,6 +77,7 @@ class Template:
             self.child.death.add_done_callback(lambda _: self._orders.close())
             self.child.death.add_done_callback(partial(self._discard, self._folder))
             self.child.limit(self._load_deadline(), None, self._memory)
+            self._set_quota(self.child, None)
             folders = {"folder": str(self._folder), "import_folder": str(self._import_folder)}
             self.child.send(Frame(LOADING, {**plan, **folders, "preload": preload}))
             forkable = (await self.child.loaded()).get("forkable") is True
@@ -116,6 +118,11 @@ class Template:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def _set_quota(self, child: Child, own_folder: Path | None) -> None:
+        folders = (folder and str(folder) for folder in (own_folder, self._import_folder))
+        limits = self._execute.scratch_mb * MIB, self._execute.max_processes
+        self._host.watchdog.order("quota", child.ward, *limits, *folders)
+
     def _discard(self, folder: Path, _death: object) -> None:
         self._host.workspace.discard(folder)
 
@@ -130,12 +137,15 @@ def max_payload_bytes(settings: Settings) -> int:
 async def _plan(host: Host, skill: SkillVersion) -> dict[str, Any]:
     settings = host.settings
     files = await host.cached("bundles", skill.bundle_digest, partial(_unpack, host, skill))
-    packages = await environment(host, skill.lock) if skill.lock else None
+    execute = skill.manifest.execute
+    packages = await environment(host, skill.lock, execute) if skill.lock else None
+    policy = host.policies.for_skill(execute, filter(None, (files, packages)))
     return {
         "manifest": skill.manifest.model_dump(mode="json"),
         "bundle": str(files),
         "environment": packages and str(packages),
-        "policy": host.policies.for_skill(skill.manifest.execute, filter(None, (files, packages))),
+        "policy": policy,
+        "guard": host.policies.guard(policy, execute),
         "limits": settings.model_dump(include={"max_arguments_bytes", "max_result_bytes", "max_nesting"}),
         "max_request_bytes": max_payload_bytes(settings),
     }

@@ -10,6 +10,7 @@ import httpx
 from skillyard.errors import Retry, SkillError
 from skillyard.placeholders import Values
 from skillyard.retry_after import seconds_to_wait
+from skillyard_worker.isolation.sandbox.refusals import BLOCKED_ADDRESS, is_blocked_address
 from skillyard_worker.runtimes import BadOutput, ToolFailed
 from skillyard_worker.runtimes.tools import quote
 
@@ -73,6 +74,8 @@ class Sender:
         try:
             response = self._transport.handle_request(request)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            if is_blocked_address(error):
+                raise SkillError(BLOCKED_ADDRESS) from None
             raise Retry(f"The server could not be reached ({error}).") from None
         response.request = request
         return response

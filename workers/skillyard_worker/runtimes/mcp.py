@@ -36,7 +36,6 @@ class McpTool(Tool):
 
     def __init__(self, bundle: str, manifest: dict[str, Any]) -> None:
         super().__init__(bundle, manifest)
-        self._lasting = os.getcwd()  # The import's folder, which unlike the scratch directory is not wiped.
         self._server: Server | None = None
         self._until_killed = ExitStack()
 
@@ -76,4 +75,5 @@ class McpTool(Tool):
 
     @cached_property
     def _home(self) -> str:
-        return tempfile.mkdtemp(prefix="", dir=self._lasting)
+        """Beside the scratch directory, so that it outlasts a call and goes with the runner."""
+        return tempfile.mkdtemp(prefix="", dir=os.path.dirname(os.getcwd()))

@@ -19,6 +19,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 
 from skillyard.errors import Retry, SkillError
 from skillyard.placeholders import Template, Values
+from skillyard_worker.isolation.sandbox.refusals import BLOCKED_ADDRESS, is_blocked_address
 from skillyard_worker.runtimes import ToolFailed
 from skillyard_worker.runtimes.http_replies import refusal
 from skillyard_worker.runtimes.http_requests import fill_headers, fill_url
@@ -165,7 +166,9 @@ class Server:
             return refusal(answer.status_code, answer.headers.get("Retry-After"), message)
         return SkillError(message) if error.code in _NOT_RUN else ToolFailed(message)
 
-    def _unreachable(self, error: BaseException, seconds: float) -> Retry:
+    def _unreachable(self, error: BaseException, seconds: float) -> Retry | SkillError:
+        if is_blocked_address(error):
+            return SkillError(BLOCKED_ADDRESS)
         if isinstance(error, TimeoutError):
             return Retry(
                 f"The MCP server was not ready within {seconds:.3g} s. Raise execute.timeout_seconds."

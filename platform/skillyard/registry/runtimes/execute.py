@@ -1,6 +1,7 @@
 """What `execute` holds under every runtime: limits, grants and requirements."""
 
 import re
+from ipaddress import ip_network
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
@@ -29,6 +30,15 @@ def _check_absolute(path: str) -> None:
         raise Invalid(f"{shorten(path, 70)!r} is not an absolute path; start it with / and leave out ..")
 
 
+def _check_network(text: str) -> None:
+    try:
+        ip_network(text)
+    except ValueError:
+        raise Invalid(
+            f"{shorten(text, 70)!r} is not an IP address or network; write one such as 10.0.0.7 or 10.0.0.0/24"
+        ) from None
+
+
 Action = Annotated[StrictStr, form(r"[\w.:/-]{1,128}", "name one action, such as calendar.create")]
 Secret = Annotated[StrictStr, form(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "use letters, digits and _")]
 Queue = Annotated[StrictStr, form(r"[A-Za-z0-9_-]{1,64}", "use up to 64 letters, digits, _ and -")]
@@ -44,12 +54,15 @@ class Execute(Section):
     runtime: str
     timeout_seconds: float = Field(30.0, strict=True, allow_inf_nan=False, gt=0, le=86_400)
     memory_mb: int = Field(512, strict=True, ge=16, le=1_048_576)
+    scratch_mb: int = Field(1024, strict=True, ge=1, le=16_777_216)
+    max_processes: int = Field(256, strict=True, ge=1, le=65_536)
     allowed_actions: tuple[Action, ...] = ()
     secrets: tuple[Secret, ...] = ()
     optional_secrets: tuple[Secret, ...] = ()
     requirements: tuple[Annotated[Label, rule(_check_requirement)], ...] = ()
     queue: Queue = "default"
     network: StrictBool = True
+    allow_addresses: tuple[Annotated[StrictStr, rule(_check_network)], ...] = ()
     read_paths: tuple[AbsolutePath, ...] = ()
     write_paths: tuple[AbsolutePath, ...] = ()
 

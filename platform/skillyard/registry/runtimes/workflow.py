@@ -14,7 +14,7 @@ from skillyard.workflows import form, requests
 from skillyard.workflows import steps as written
 
 # A package would be code, and the others would only widen the sandbox.
-_FOR_CODE = ("requirements", "read_paths", "write_paths", "optional_secrets")
+_FOR_CODE = ("requirements", "read_paths", "write_paths", "allow_addresses", "optional_secrets")
 
 
 class WorkflowExecute(Execute):

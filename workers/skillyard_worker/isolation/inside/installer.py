@@ -6,17 +6,19 @@ from typing import NoReturn
 
 from skillyard_worker.isolation import kernel
 from skillyard_worker.isolation.inside.channel import Channel
+from skillyard_worker.isolation.sandbox import guard
 from skillyard_worker.isolation.sandbox.landlock import confine
 
 
 def main() -> NoReturn:
-    watchdog, descriptor = map(int, sys.argv[1:])
+    watchdog, guard_descriptor, descriptor = map(int, sys.argv[1:])
     kernel.die_with_parent(watchdog)
     kernel.adopt_orphans()
     os.setsid()
     channel = Channel(descriptor)
     plan = channel.receive().message
     os.chdir(plan["folder"])
+    guard.enter(guard_descriptor, plan["guard"], plan["folder"])
     if plan["policy"]:
         confine(plan["policy"], [plan["folder"]])
     os.execve(plan["command"][0], plan["command"], {**os.environ, **plan["variables"]})

@@ -7,6 +7,7 @@ import signal
 import sys
 
 from skillyard_worker.isolation.kernel import LINUX
+from skillyard_worker.isolation.sandbox import shared_memory
 
 
 def has_children() -> bool:
@@ -43,6 +44,13 @@ class Baseline:
         self._streams = sys.stdout, sys.stderr
         self._umask = os.umask(0)
         os.umask(self._umask)
+        self._shared_memory = shared_memory.last_change()
+        shared_memory.settle(keep=True)  # what the import made
+
+    def free_shared_memory(self) -> int:
+        """Gives the bytes that the call left in /dev/shm."""
+        before, self._shared_memory = self._shared_memory, shared_memory.last_change()
+        return 0 if before == self._shared_memory else shared_memory.settle(keep=False)
 
     def restore(self) -> bool:
         """Whether it could be restored."""

@@ -51,7 +51,8 @@ class Runner:
             os._exit(0)  # the skill forked, and its child came back too
         progress = line.close()
         fit = self._tidy() and report["kind"] not in ("crashed", "out_of_memory")
-        state = {"fit": fit, "threads": self._threads() > 0, "peak": _peak_bytes(), "progress": progress}
+        peak = max(_peak_bytes(), 0 if self._entry.keeps_processes else self._baseline.free_shared_memory())
+        state = {"fit": fit, "threads": self._threads() > 0, "peak": peak, "progress": progress}
         return Frame(job.token, {"report": report, **state}, result)
 
     def _call(self, attempt: Attempt, line: Line, arguments: dict[str, Any]) -> Any:

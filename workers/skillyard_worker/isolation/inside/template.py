@@ -15,6 +15,7 @@ from skillyard_worker.isolation import kernel
 from skillyard_worker.isolation.inside import failures, leftovers
 from skillyard_worker.isolation.inside.channel import Channel
 from skillyard_worker.isolation.inside.runner import Runner
+from skillyard_worker.isolation.sandbox import guard
 from skillyard_worker.isolation.sandbox.landlock import confine
 from skillyard_worker.isolation.wire import FORK, LOADING, ORDER, Frame
 from skillyard_worker.runtimes import Entry, load_entry
@@ -23,7 +24,7 @@ Plan = dict[str, Any]
 
 
 def main() -> NoReturn:
-    watchdog, channel_descriptor, orders_descriptor = map(int, sys.argv[1:])
+    watchdog, guard_descriptor, channel_descriptor, orders_descriptor = map(int, sys.argv[1:])
     del sys.argv[1:]
     _detach(watchdog)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -33,6 +34,7 @@ def main() -> NoReturn:
     orders.set_inheritable(False)
     orders.setblocking(True)
     plan = channel.receive().message
+    guard.enter(guard_descriptor, plan["guard"], plan["folder"])
     if plan["policy"]:
         confine(plan["policy"], [plan["folder"]])
     _use_environment(plan["environment"])
@@ -109,7 +111,7 @@ def _become_runner(template: int, plan: Plan, entry: Entry | None, log: int, des
     channel.send(Frame(LOADING, {"pid": os.getpid()}))
     folders = channel.receive().message  # comes once the watchdog has been told of this process
     if plan["policy"]:
-        confine(plan["policy"], [folders["scratch"], folders["import_folder"]])
+        confine(plan["policy"], [folders["own_folder"], folders["import_folder"]])
     entry = entry or _load(channel, plan, folders["import_folder"])
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()  # unlike `random`, it would repeat the same numbers in every fork

@@ -1,1 +1,1 @@
-"""What a runner may touch: the worker draws up the policy, and the runner binds itself with Landlock."""
+"""What a runner may touch. The worker draws up the policy, and Landlock and a seccomp filter enforce it."""

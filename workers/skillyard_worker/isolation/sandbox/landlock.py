@@ -1,13 +1,12 @@
 """Landlock's three system calls, using as much of it as the running kernel has."""
 
-import ctypes
 import os
 import stat
 import struct
 from functools import cache
 from typing import TypedDict
 
-from skillyard_worker.isolation.kernel import LINUX, checked, drop_privileges, libc
+from skillyard_worker.isolation.kernel import LINUX, checked, drop_privileges, syscall
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
 
@@ -37,12 +36,13 @@ _GAPS = {
 class Policy(TypedDict):
     paths: list[tuple[str, int]]
     network: bool
+    abi: int
 
 
 @cache
 def abi() -> int:
     """The kernel's Landlock version; 0 if it has none, or a container's filter hides it."""
-    return max(_syscall(_CREATE_RULESET, None, 0, 1), 0) if LINUX else 0
+    return max(syscall(_CREATE_RULESET, None, 0, 1), 0) if LINUX else 0
 
 
 def gaps(version: int) -> list[str]:
@@ -52,17 +52,17 @@ def gaps(version: int) -> list[str]:
 def confine(policy: Policy, writable: list[str]) -> None:
     """Bind this process and all that it starts. A second call can only narrow the first."""
     drop_privileges()
-    if not abi():
+    if not policy["abi"]:
         return
-    files = _known(_FILE_BITS)
-    handled = struct.pack(
-        "QQQ", files, 0 if policy["network"] else _known(_NETWORK_BITS), _known(_SCOPE_BITS)
+    files, network, scopes = (
+        _known(bits, policy["abi"]) for bits in (_FILE_BITS, _NETWORK_BITS, _SCOPE_BITS)
     )
-    ruleset = checked(_syscall(_CREATE_RULESET, handled, len(handled), 0))
+    handled = struct.pack("QQQ", files, 0 if policy["network"] else network, scopes)
+    ruleset = checked(syscall(_CREATE_RULESET, handled, len(handled), 0))
     try:
         for path, rights in [*policy["paths"], *((path, WRITE) for path in writable)]:
             _allow(ruleset, path, rights & files)
-        checked(_syscall(_RESTRICT_SELF, ruleset, 0))
+        checked(syscall(_RESTRICT_SELF, ruleset, 0))
     finally:
         os.close(ruleset)
 
@@ -77,14 +77,10 @@ def _allow(ruleset: int, path: str, rights: int) -> None:
         if not stat.S_ISDIR(os.fstat(target).st_mode):
             rights &= _FOR_FILES
         if rights:
-            checked(_syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, target), 0))
+            checked(syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, target), 0))
     finally:
         os.close(target)
 
 
-def _known(bits: dict[int, int]) -> int:
-    return (1 << max((count for version, count in bits.items() if version <= abi()), default=0)) - 1
-
-
-def _syscall(*arguments: int | bytes | None) -> int:
-    return int(libc.syscall(*(ctypes.c_long(item) if isinstance(item, int) else item for item in arguments)))
+def _known(bits: dict[int, int], known: int) -> int:
+    return (1 << max((count for version, count in bits.items() if version <= known), default=0)) - 1

@@ -10,7 +10,9 @@ from skillyard.registry.runtimes.execute import Execute
 from skillyard.settings import Settings
 from skillyard_worker.isolation.interpreter import PACKAGES, library_folders
 from skillyard_worker.isolation.jobs import LoadFailed
-from skillyard_worker.isolation.sandbox import landlock
+from skillyard_worker.isolation.sandbox import landlock, seccomp, shared_memory
+from skillyard_worker.isolation.sandbox.addresses import METADATA_NETWORKS
+from skillyard_worker.isolation.sandbox.guard import Rules
 from skillyard_worker.isolation.sandbox.landlock import CONNECT, LIST, READ, WRITE, Policy
 
 # Never all of /etc or /usr: root owns /etc/shadow even without capabilities, and apps live in /usr/src.
@@ -28,19 +30,24 @@ _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"
 _RESOLVERS = ("/run/nscd", "/run/systemd/resolve")
 _USE_FILE = landlock.READ_FILE | landlock.WRITE_FILE | landlock.TRUNCATE | landlock.IOCTL
 # Behind multiprocessing's locks. Without the right to list it, other programs' random names stay unknown.
-_SHARED_MEMORY = ("/dev/shm", _USE_FILE | landlock.MAKE_FILE | landlock.REMOVE_FILE)
+_SHARED_MEMORY = (shared_memory.FOLDER, _USE_FILE | landlock.MAKE_FILE | landlock.REMOVE_FILE)
+_WITHOUT_SECCOMP = (
+    "blocked addresses, the modes and times of files, and /dev/shm "
+    "(needs seccomp notifications on x86-64 or ARM64, and kernel.yama.ptrace_scope below 2)"
+)
 
 
 def unenforced(settings: Settings) -> list[str]:
     """What the sandbox does not enforce on this machine, one sentence each."""
     if not settings.sandbox:
         return ["everything: SKILLYARD_SANDBOX is off"]
-    return landlock.gaps(landlock.abi())
+    return landlock.gaps(landlock.abi()) + ([] if seccomp.is_available() else [_WITHOUT_SECCOMP])
 
 
 class Policies:
     def __init__(self, settings: Settings, cache: Path) -> None:
         self._enabled = settings.sandbox
+        self._blocked = settings.blocked_networks.split()
         self._private = {
             _real(settings.home): "the stack's home",
             _real(cache): "the workers' cache",
@@ -65,14 +72,26 @@ class Policies:
         paths += [(str(path), WRITE) for path in write]
         # A subprocess finds the platform's packages by listing the folder that holds them.
         paths += [(str(path.parent), LIST) for path in PACKAGES if not _inside(path.parent, private)]
-        return Policy(paths=paths + _devices(execute.network), network=execute.network)
+        return Policy(paths=paths + _devices(execute.network), network=execute.network, abi=landlock.abi())
 
     def for_installer(self) -> Policy | None:
         """uv's configuration, indexes and compilers may be anywhere, so it reads all but the private."""
         if not self._enabled:
             return None
         rules = _carve(Path("/"), {**self._find_private(), Path("/dev"): "devices"})
-        return Policy(paths=[*rules, *_devices(True)], network=True)
+        return Policy(paths=[*rules, *_devices(True)], network=True, abi=landlock.abi())
+
+    def guard(self, policy: Policy | None, execute: Execute, *, metadata_only: bool = False) -> Rules | None:
+        """What the seccomp filter adds to `policy`."""
+        if policy is None or not seccomp.is_available():
+            return None
+        return Rules(
+            # A private package index is likely to be in a network that the operator keeps skills out of.
+            blocked=[*METADATA_NETWORKS, *(() if metadata_only else self._blocked)],
+            allowed=list(execute.allow_addresses),
+            writable=[path for path, rights in policy["paths"] if rights == WRITE],
+            moves_files=policy["abi"] == 1,
+        )
 
     def _find_private(self) -> dict[Path, str]:
         starts = (Path.cwd(), *self._private, *PACKAGES)
@@ -142,7 +161,7 @@ def _devices(network: bool) -> list[tuple[str, int]]:
     resolvers = [(str(path), READ | CONNECT) for path in _existing(_RESOLVERS if network else ())]
     return [
         *((path, _USE_FILE) for path in _DEVICES),
-        (str(_real(_SHARED_MEMORY[0])), _SHARED_MEMORY[1]),
+        _SHARED_MEMORY,
         *resolvers,
     ]
 

@@ -3,14 +3,20 @@
 import errno
 import os
 import socket
+import traceback
 from collections.abc import Iterator
 
-from skillyard_worker.isolation.sandbox.landlock import Policy, abi
+from skillyard_worker.isolation.sandbox.landlock import Policy
+
+BLOCKED_ADDRESS = "The sandbox refused a blocked address. Add it to execute.allow_addresses to allow it."
+_SENDING = frozenset({"connect", "sendto", "sendmsg"})
 
 
 def explain(error: BaseException, policy: Policy | None) -> str:
     """Empty for other errors. It names no path, since callers see it; the traceback has that."""
-    if policy is None or not abi():
+    if policy is not None and is_blocked_address(error):
+        return BLOCKED_ADDRESS
+    if policy is None or not policy["abi"]:
         return ""
     for cause in _causes(error):
         denied = isinstance(cause, OSError) and cause.errno == errno.EACCES
@@ -21,6 +27,16 @@ def explain(error: BaseException, policy: Policy | None) -> str:
         if denied:
             return "The sandbox refused a Unix socket. Add its path to execute.write_paths to allow it."
     return ""
+
+
+def is_blocked_address(error: BaseException) -> bool:
+    """Landlock refuses with EACCES and the guard with EPERM, which calls such as `kill` give too."""
+    for cause in _causes(error):
+        if isinstance(cause, OSError) and cause.errno == errno.EPERM:
+            frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
+            if frames and not _SENDING.isdisjoint(frames[-1].f_code.co_names):
+                return True
+    return False
 
 
 def _about_file(path: str) -> str:

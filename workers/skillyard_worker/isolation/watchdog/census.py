@@ -7,6 +7,7 @@ times as much. Other systems fall back on psutil.
 import os
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from typing import NamedTuple
 
 from skillyard_worker.isolation.kernel import LINUX
@@ -66,6 +67,37 @@ def proportional(pid: int) -> int:
     """Resident memory with each shared page divided among its users. It takes milliseconds a gigabyte."""
     fields = _read(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split()
     return int(fields[0]) * 1024 if fields else resident(pid)
+
+
+def proportional_in(pid: int, files: Collection[tuple[int, int]]) -> int:
+    """The part of `proportional` that is mapped from these files, given by device and inode."""
+    total, counts = 0, False
+    with suppress(OSError), open(f"/proc/{pid}/smaps", "rb") as lines:
+        for fields in map(bytes.split, lines):
+            if not fields[0].endswith(b":"):
+                device = os.makedev(*(int(part, 16) for part in fields[3].split(b":")))
+                counts = (device, int(fields[4])) in files
+            elif counts and fields[0] == b"Pss:":
+                total += int(fields[1]) * 1024
+    return total
+
+
+def threads(pid: int) -> int:
+    try:
+        return os.stat(f"/proc/{pid}/task").st_nlink - 2
+    except OSError:
+        return 1
+
+
+def branch(thread: int, root: int) -> int:
+    """The child of `root` that a thread belongs to or descends from. Failing that, `root`."""
+    fields = _read(f"/proc/{thread}/status").partition(b"\nTgid:")[2].split()
+    pid = int(fields[0]) if fields else root
+    while pid != root and (found := status(pid)):
+        if found.parent == root:
+            return pid
+        pid = found.parent
+    return root
 
 
 def _owner(pid: int, wards: Collection[int]) -> int:

@@ -15,17 +15,22 @@ from typing import NamedTuple
 from skillyard_worker.isolation import interpreter
 
 _STUCK_SECONDS = 10
+_REASONS = {
+    "abandoned": "was killed because the worker's watchdog ended",
+    "scratch_full": "was killed because its temporary files passed execute.scratch_mb",
+    "too_many_processes": "was killed because it had more processes or threads than execute.max_processes allows",
+}
 
 
 class Death(NamedTuple):
     """The end of a whole process tree."""
 
-    reason: str  # timeout, lease_lost, out_of_memory, exited, abandoned, or what `kill` was given
+    reason: str  # timeout, lease_lost, out_of_memory, exited, one of _REASONS, or what `kill` was given
     wait_status: int | None = None
 
     def describe(self) -> str:
-        if self.reason == "abandoned":
-            return "was killed because the worker's watchdog ended"
+        if self.reason in _REASONS:
+            return _REASONS[self.reason]
         if self.wait_status is None:
             return "ended unexpectedly"
         code = os.waitstatus_to_exitcode(self.wait_status)

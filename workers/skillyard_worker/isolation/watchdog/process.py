@@ -1,4 +1,4 @@
-"""The watchdog itself. It has one thread, takes orders from the worker, and never waits for it."""
+"""The watchdog itself. Its main thread takes orders from the worker, and never waits for it."""
 
 import json
 import math
@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -14,7 +15,9 @@ from typing import Any
 
 from skillyard_worker.isolation import kernel
 from skillyard_worker.isolation.folders import remove_tree
-from skillyard_worker.isolation.watchdog.wards import Wards, kill_descendants
+from skillyard_worker.isolation.sandbox import guard
+from skillyard_worker.isolation.sandbox.shared_memory import SharedMemory
+from skillyard_worker.isolation.watchdog.wards import Quota, Wards, kill_descendants
 
 # Every call sets and lifts its limits. Reading those orders in batches saves two wake-ups a call.
 _NAP_SECONDS = 0.01
@@ -29,6 +32,7 @@ def main() -> None:
         signal.signal(number, lambda *_: None)  # the worker may be draining; unlike SIG_IGN, not inherited
     kernel.adopt_orphans()
     keeper_gone, _held_by_keeper = os.pipe()
+    shared = SharedMemory()
     try:
         if inner := os.fork():
             os.close(orders)
@@ -38,20 +42,22 @@ def main() -> None:
             os.setsid()
             kernel.adopt_orphans()
             with suppress(ConnectionError):
-                _Watch(socket.socket(fileno=orders), socket.socket(fileno=os.dup(events))).serve(keeper_gone)
+                sockets = socket.socket(fileno=orders), socket.socket(fileno=os.dup(events))
+                _Watch(*sockets, shared).serve(keeper_gone)
     finally:
         kill_descendants()
+        shared.release()
         remove_tree(sys.argv[4])
 
 
 class _Watch:
-    def __init__(self, orders: socket.socket, events: socket.socket) -> None:
-        self._orders, self._events = orders, events
+    def __init__(self, orders: socket.socket, events: socket.socket, shared: SharedMemory) -> None:
+        self._orders, self._events, self._shared = orders, events, shared
         orders.setblocking(False)
         events.setblocking(False)
         self._unread, self._unsent = b"", bytearray()
         self._descriptors: deque[int] = deque()
-        self._wards = Wards()
+        self._wards = Wards(shared)
         self._heard: set[str] = set()
 
     def serve(self, keeper_gone: int) -> None:
@@ -100,6 +106,8 @@ class _Watch:
         elif ward := self._wards.get(number):
             if order == "kill":
                 self._wards.kill(ward, *details)
+            elif order == "quota":
+                ward.quota = Quota(*details)
             elif order == "renew":
                 self._wards.limit(ward, ward.deadline, details[0], ward.memory)
             else:
@@ -107,14 +115,18 @@ class _Watch:
 
     def _spawn(self, number: int, command: list[str], count: int) -> None:
         log, *kept = (self._descriptors.popleft() for _ in range(count))
+        line, their_line = socket.socketpair()
+        kept.insert(0, their_line.detach())
         for descriptor in kept:
             os.set_inheritable(descriptor, True)
         output = [(os.POSIX_SPAWN_DUP2, log, 1), (os.POSIX_SPAWN_DUP2, log, 2)]
         arguments = [*command, *map(str, (os.getpid(), *kept))]
         try:
             pid = os.posix_spawn(command[0], arguments, os.environ, file_actions=output)
+            threading.Thread(target=guard.serve, args=(line, pid, self._shared), daemon=True).start()
             self._wards.add(number, pid, os.getpid())
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # no process or no thread could be started
+            line.close()
             os.write(log, f"{error}\n".encode())
             self._tell({"ward": number, "reason": "exited", "wait_status": None})
         finally:
