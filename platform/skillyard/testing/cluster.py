@@ -90,11 +90,13 @@ class Servers:
 class Cluster:
     """A database and a broker of its own, and the parts that a test starts on them."""
 
-    def __init__(self, servers: Servers, directory: Path, *, env: Environment = None) -> None:
+    def __init__(
+        self, servers: Servers, directory: Path, *, env: Environment = None, database_url: str | None = None
+    ) -> None:
         directory.mkdir(parents=True, exist_ok=True)
         self.servers = servers
         self.directory = directory
-        self.database_url = servers.create_database()
+        self.database_url = database_url or servers.create_database()
         self.broker_url = servers.create_broker()
         self.api_key = self.key("admin", roles=["admin"])
         self.parts: list[Part] = []
