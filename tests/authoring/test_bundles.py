@@ -10,6 +10,7 @@ import pytest
 from skillyard.errors import Invalid, TooLarge
 from skillyard.packs import load_builds
 from skillyard.registry import bundle
+from skillyard.registry.manifest import Manifest
 from skillyard.settings import MIB, Settings
 from support.skills import write_skill
 
@@ -171,3 +172,10 @@ def test_unpacking_follows_no_link_that_is_already_there(tmp_path):
     with pytest.raises(Invalid, match="link"):
         bundle.unpack(archive("sub/out"), tmp_path / "inner", MIB)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_new_manifest_key_leaves_published_digests_as_they_were():
+    written = {"name": "a", "version": "1.0.0", "description": "Does a.", "input_schema": {"type": "object"}}
+    execute = {"memory_mb": 64, "network": False, "read_paths": ["/srv"], "entry": "a.py"}
+    build = bundle.Build(Manifest.model_validate(written | {"execute": execute}), b"files")
+    assert build.digest == "07e04b8d7f49652a5edaec01a641f625301d22fb3f1afeac0ce3f2d93199c92e"

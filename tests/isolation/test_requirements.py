@@ -75,11 +75,12 @@ def test_a_build_script_gets_none_of_the_workers_credentials(tmp_path, index, mo
     monkeypatch.setenv("SKILLYARD_SECRET_TOKEN", "made-up")
     (tmp_path / "home").mkdir()
     (tmp_path / "home/addresses.json").write_text("made-up")
-    files = f"{tmp_path}/home/addresses.json /proc/{os.getpid()}/environ"
+    (tmp_path / "pyproject.toml").write_text("made-up")  # uv looks for one in the folders above its own
+    files = f"{tmp_path}/home/addresses.json {tmp_path}/pyproject.toml /proc/{os.getpid()}/environ"
     write_source(index, "nosy", f"import os; os.system('env | grep made-; cat {files}'); raise SystemExit(1)")
     with Pool(tmp_path) as pool, pytest.raises(LoadFailed) as failure:
         pool.run(pool.skill("", lock="nosy==1.0"))
-    assert failure.value.log.count("denied") == 2 and "made-up" not in failure.value.log
+    assert failure.value.log.count("denied") == 3 and "made-up" not in failure.value.log
 
 
 def test_an_install_that_hangs_is_killed(tmp_path, index):

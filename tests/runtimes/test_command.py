@@ -175,3 +175,22 @@ def test_an_unknown_placeholder_is_reported_with_its_line(tools, tmp_path):
         """
     with pytest.raises(Exception, match=r"skill\.yaml:9: execute\.argv\[1\]: \$\{args\.name\} is unknown"):
         tools.load(write_files(tmp_path, {"skill.yaml": manifest}))
+
+
+@pytest.mark.parametrize(
+    ("words", "value"),
+    [
+        (["curl", "-d"], "@file"),
+        (["timeout", "5", "curl", "-d"], "@file"),
+        (["less"], "+q"),
+        (["find", "--", "."], "-print"),
+    ],
+)
+def test_a_value_cannot_start_with_a_known_programs_own_syntax(tools, words, value):
+    fields = {"text": {"type": "string"}}
+    report = tools.run(
+        tools.tool({"runtime": "command", "argv": [*words, "${args.text}"]}, fields), {"text": value}
+    )
+    assert report.kind == "skill_error" and f"text must not start with {value[0]}" in report.message
+    echo = tools.tool({"runtime": "command", "argv": ["echo", "--", *words, "${args.text}"]}, fields)
+    assert tools.result(echo, {"text": value}).endswith(f" {value}\n")

@@ -72,6 +72,24 @@ def test_an_mcp_tools_calls_are_in_sql(http, cluster):
     assert rows == [{"status": "succeeded", "arguments": {"do": "say"}, "result": "007"}]
 
 
+def test_removing_the_last_script_retires_its_skill_until_it_is_put_back(http, cluster, tmp_path):
+    files = {"SKILL.md": SKILL.replace("stack-notes", "stack-chores"), "scripts/hi.py": "print('hi')"}
+
+    def is_live():
+        cluster.publish(tmp_path)
+        reply = http.post(
+            "/v1/calls", json={"skill": "stack-chores-run", "arguments": {"script": "scripts/hi.py"}}
+        )
+        return reply.json().get("status") == "succeeded"
+
+    write_files(tmp_path, files)
+    assert is_live()
+    (tmp_path / "scripts/hi.py").unlink()
+    assert not is_live()
+    write_files(tmp_path, files)
+    assert is_live()
+
+
 def test_publishing_an_edit_to_a_skill_md_or_undoing_one_makes_it_live(http, cluster, tmp_path):
     def publish(text):
         cluster.publish(write_files(tmp_path, {"SKILL.md": SKILL + text}))

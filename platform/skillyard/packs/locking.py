@@ -25,7 +25,7 @@ from skillyard_worker.isolation.one_off import run_confined
 _OLDEST_PYTHON = "3.11"
 _TIMEOUT_SECONDS = 300
 # What uv needs in order to find its configuration and reach the index. Build code sees these too.
-_FOR_UV = re.compile(
+FOR_UV = re.compile(
     r"UV_(?!PUBLISH_).*|(HTTPS?|ALL|NO)_PROXY|HOME|XDG_(CONFIG|DATA)_(HOME|DIRS)|NETRC|SSL_.*|(LD_LIBRARY_)?PATH",
     re.IGNORECASE,
 )
@@ -79,12 +79,12 @@ def _uv(failure: str, folder: Path, settings: Settings, *arguments: str) -> str:
     env = {name: value for name, value in os.environ.items() if not name.startswith("SKILLYARD_")}
     if settings.sandbox:
         # Build code must not be able to poison the author's cache.
-        env = {name: env[name] for name in env if _FOR_UV.fullmatch(name)} | {
+        env = {name: env[name] for name in env if FOR_UV.fullmatch(name)} | {
             "UV_CACHE_DIR": str(folder / "cache")
         }
     try:
         done = run_confined(
-            command, settings, folder=folder, env=env, timeout=_TIMEOUT_SECONDS, read_paths=_uvs_files()
+            command, settings, folder=folder, env=env, timeout=_TIMEOUT_SECONDS, read_paths=uvs_files()
         )
     except subprocess.TimeoutExpired:
         raise Invalid(f"{failure} within {_TIMEOUT_SECONDS} s; check that the index answers") from None
@@ -99,7 +99,7 @@ def _uv(failure: str, folder: Path, settings: Settings, *arguments: str) -> str:
     return done.stdout
 
 
-def _uvs_files() -> list[str]:
+def uvs_files() -> list[str]:
     """Its configuration, its credentials for indexes, and the indexes on disk that those name."""
 
     def named(variable: str, default: str = "") -> str:

@@ -11,7 +11,8 @@ from skillyard.registry.bundle import Build
 from skillyard.registry.index import Index
 from skillyard.registry.releases import check_percent, share, standing, summary
 from skillyard.registry.revisions import append_releases, changing, graph_problems, new_revision
-from skillyard.registry.submissions import NOTHING_PUBLISHED, Submission, input_schemas, store, vet
+from skillyard.registry.runtimes.agent_skill import AgentSkillExecute
+from skillyard.registry.submissions import NOTHING_PUBLISHED, Submission, store, stored, vet
 from skillyard.registry.timeline import Outline, Release, Timeline
 from skillyard.settings import Settings
 from skillyard.store.audit import audit
@@ -69,15 +70,20 @@ async def publish(
                 releases[name] = _release(
                     timeline, timeline.versions[one.version], 100 if development else percent
                 )
+            dropped = await _retire_dropped_scripts(transaction, changed, releases, index)
+            releases |= dropped
             await append_releases(transaction, revision, releases)
             found = await workflows.problems(transaction, new)
-            if found := found or await graph_problems(transaction, revision, changed):
+            if found := found or await graph_problems(transaction, revision, releases):
                 raise Invalid(graph.refusal(NOTHING_PUBLISHED, found))
             details = {
                 name: {"version": one.version, "digest": one.digest, "after": summary(releases[name])}
                 for name, one in changed.items()
             }
             await audit(transaction, actor, "publish", details, revision=revision)
+            if dropped:
+                details = {name: {"after": summary(release)} for name, release in dropped.items()}
+                await audit(transaction, actor, "retire", details, revision=revision)
         if followed:
             await _mark_as_seen(transaction, followed)
     return [_outcome(one, index.timelines[one.name], releases.get(one.name)) for one in submissions]
@@ -95,6 +101,32 @@ def _release(timeline: Timeline, outline: Outline, percent: int | None) -> Relea
     if now.candidate and rank < semver.parse(now.candidate.version):
         return replace(now, live=outline)  # A fix to the live line leaves the rollout going.
     return share(timeline, outline, 100)
+
+
+async def _retire_dropped_scripts(
+    transaction: Transaction, changed: dict[str, Submission], releases: dict[str, Release], index: Index
+) -> dict[str, Release]:
+    """A SKILL.md that has lost its last script gives no NAME-run, whose old version must not stay live."""
+    replaced = [
+        live.id
+        for name, one in changed.items()
+        if isinstance(one.manifest.execute, AgentSkillExecute) and not one.manifest.execute.runs_with
+        if (live := index.timeline(name).latest.live) and live not in releases[name].choices
+    ]
+    if not replaced:
+        return {}
+    sections = (await stored(transaction, "execute", replaced)).values()
+    names = [name for execute in sections if (name := execute.get("runs_with")) and name not in changed]
+    # So that the same scripts, put back, count as an edit and go live again.
+    await transaction.fetch(
+        "UPDATE skills SET watched_digest = '' WHERE name = ANY(%(names)s)", {"names": names}
+    )
+    timelines = (await Index.of(transaction, names)).timelines
+    return {
+        name: Release(rolled_back=timelines[name].latest.rolled_back)
+        for name in names
+        if name in timelines and timelines[name].latest.live
+    }
 
 
 def _outcome(one: Submission, timeline: Timeline, release: Release | None) -> Published:
@@ -116,7 +148,7 @@ async def _refuse_breaking_changes(transaction: Transaction, new: Sequence[Submi
     pairs = [(old, one) for one in new for old in _predecessors(one.version, index.timeline(one.name))]
     if not pairs:
         return
-    schemas = await input_schemas(transaction, [old.id for old, _ in pairs])
+    schemas = await stored(transaction, "input_schema", [old.id for old, _ in pairs])
 
     def compare() -> list[str]:
         return [

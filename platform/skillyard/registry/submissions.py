@@ -20,7 +20,7 @@ from skillyard.store.database import Row, Transaction
 
 NOTHING_PUBLISHED = "Nothing was published:"
 
-# No option, path or URL: the installer runs on the workers, outside the sandbox.
+# No option, path or URL: the installer runs on the workers, with their credentials for indexes.
 _PINNED = re.compile(r"""\w[\w.-]*(\[[\w,.-]+\])?==[\w.!+]+( ?;[\w .'"=<>!~*()]+)?""", re.ASCII)
 _HASH = re.compile(r"--hash=\w+:[0-9a-f]+")
 
@@ -109,13 +109,12 @@ async def store(transaction: Transaction, revision: int, new: Sequence[Submissio
     )
 
 
-async def input_schemas(transaction: Transaction, ids: list[int]) -> dict[int, Any]:
+async def stored(transaction: Transaction, key: str, ids: list[int]) -> dict[int, Any]:
+    """One key of these versions' manifests."""
     rows = await transaction.fetch(
         "SELECT id, manifest FROM skill_versions WHERE id = ANY(%(ids)s)", {"ids": ids}
     )
-    return await asyncio.to_thread(
-        lambda: {row["id"]: json.loads(row["manifest"])["input_schema"] for row in rows}
-    )
+    return await asyncio.to_thread(lambda: {row["id"]: json.loads(row["manifest"])[key] for row in rows})
 
 
 def _rows(new: Sequence[Submission]) -> str:

@@ -12,15 +12,12 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from skillyard.packs.locking import FOR_UV, uvs_files
 from skillyard.registry.runtimes.execute import Execute
 from skillyard_worker.isolation.host import Host
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.wire import LOADING, Frame
 
-# What uv needs in order to find its configuration and reach the index. Build scripts see these too.
-_FOR_UV = re.compile(
-    r"UV_(?!PUBLISH_).*|(HTTPS?|ALL|NO)_PROXY|HOME|XDG_CONFIG_(HOME|DIRS)|NETRC", re.IGNORECASE
-)
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 
 
@@ -38,8 +35,8 @@ async def _install(host: Host, lock: str, execute: Execute, target: Path) -> Non
     command = [find_uv_bin(), "pip", "install", "--requirements", "requirements.txt", "--no-deps"]
     command += ["--target", str(target), "--python", sys.executable, "--cache-dir", str(folder / "cache")]
     command += ["--compile-bytecode", "--no-progress", "--color", "never"]
-    variables = {name: value for name, value in os.environ.items() if _FOR_UV.fullmatch(name)}
-    policy = host.policies.for_installer()
+    variables = {name: value for name, value in os.environ.items() if FOR_UV.fullmatch(name)}
+    policy = host.policies.for_installer([command[0], *uvs_files(), *execute.read_paths])
     plan = {
         "folder": str(folder),
         "policy": policy,

@@ -11,6 +11,16 @@ from skillyard_worker.runtimes import BadOutput, Entry
 from skillyard_worker.runtimes.programs import Finished, run_program
 from skillyard_worker.runtimes.tools import Tool, quote, read_json
 
+# Besides an option's `-`: the first characters that make these programs read a file or obey a command.
+_SPECIAL_STARTS = {
+    **dict.fromkeys(
+        ("curl", "cc", "c++", "gcc", "g++", "clang", "clang++", "ld", "java", "javac", "jar"), "@"
+    ),
+    **dict.fromkeys(("less", "more", "vi", "vim", "ex"), "+"),
+    "find": "-!(",  # it takes -delete even after --
+}
+_WRAPPERS = ("timeout", "env", "nice", "nohup", "stdbuf")  # after these, any word may be the program
+
 
 def load(bundle: str, manifest: dict[str, Any]) -> Entry:
     return Command(bundle, manifest)
@@ -48,16 +58,20 @@ class Command(Tool):
 
 
 def _argv(items: list[Any], values: Values) -> Iterator[str]:
-    options_ended = False
+    options_ended, special, is_program, is_wrapped = False, "", True, False
     for item in items:
         for template, word in _words(item, values):
-            if word.startswith("-") and not template.literals[0].startswith("-") and not options_ended:
+            if word and not template.literals[0] and word[0] in special + ("" if options_ended else "-"):
                 name = template.names[0].removeprefix("args.")
                 raise SkillError(
-                    f"{name} must not start with -, or the program would take it for an option. "
+                    f"{name} must not start with {word[0]}, or the program would take it for an option. "
                     "For a file of that name, put ./ before it."
                 )
             options_ended |= template.literals == ["--"]
+            if is_program and not template.names:
+                special += _SPECIAL_STARTS.get(program := os.path.basename(word), "")
+                is_wrapped |= program in _WRAPPERS
+            is_program = is_wrapped
             yield word
 
 

@@ -18,7 +18,8 @@ from skillyard_worker.isolation.sandbox.landlock import CONNECT, LIST, READ, WRI
 # Never all of /etc or /usr: root owns /etc/shadow even without capabilities, and apps live in /usr/src.
 _SYSTEM = """
     /bin /sbin /lib /lib32 /lib64 /usr/bin /usr/sbin /usr/lib /usr/lib32 /usr/lib64 /usr/libexec /usr/share
-    /usr/include /usr/local/bin /usr/local/lib /usr/local/lib64 /usr/local/libexec /usr/local/share /nix/store
+    /usr/include /usr/local/include
+    /usr/local/bin /usr/local/lib /usr/local/lib64 /usr/local/libexec /usr/local/share /nix/store
     /etc/ld.so.cache /etc/os-release /etc/passwd /etc/group /etc/localtime /etc/timezone /etc/locale.alias
     /etc/mime.types /etc/magic /etc/fonts /var/cache/fontconfig /etc/python3* /etc/java* /etc/gitconfig
     /etc/resolv.conf /etc/hosts /etc/host.conf /etc/nsswitch.conf /etc/gai.conf /etc/services /etc/protocols
@@ -74,11 +75,14 @@ class Policies:
         paths += [(str(path.parent), LIST) for path in PACKAGES if not _inside(path.parent, private)]
         return Policy(paths=paths + _devices(execute.network), network=execute.network, abi=landlock.abi())
 
-    def for_installer(self) -> Policy | None:
-        """uv's configuration, indexes and compilers may be anywhere, so it reads all but the private."""
+    def for_installer(self, readable: Iterable[str]) -> Policy | None:
+        """A package's build script runs under this, so it adds only `readable` to what every skill may read."""
         if not self._enabled:
             return None
-        rules = _carve(Path("/"), {**self._find_private(), Path("/dev"): "devices"})
+        added = _existing(readable)
+        private = _env_files(added) | self._find_private()
+        added = [path for path in added if not any(map(path.is_relative_to, private))]
+        rules = [rule for path in [*self._shared, *added] for rule in _carve(path, private)]
         return Policy(paths=[*rules, *_devices(True)], network=True, abi=landlock.abi())
 
     def guard(self, policy: Policy | None, execute: Execute, *, metadata_only: bool = False) -> Rules | None:
