@@ -164,7 +164,7 @@ def _of_sandboxes(workers: list[Row]) -> Iterator[Check]:
         if not gaps:
             yield Check("sandbox", "ok", f"It is whole on {where}.")
         else:
-            remedy = "It needs SKILLYARD_SANDBOX on, and a recent Linux with Landlock."
+            remedy = "It needs SKILLYARD_SANDBOX on, and a recent Linux with Landlock and seccomp."
             yield Check("sandbox", "warning", f"Not enforced on {where}: {gaps}. {remedy}")
 
 

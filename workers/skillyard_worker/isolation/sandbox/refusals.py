@@ -32,7 +32,7 @@ def explain(error: BaseException, policy: Policy | None) -> str:
 def is_blocked_address(error: BaseException) -> bool:
     """Landlock refuses with EACCES and the guard with EPERM, which calls such as `kill` give too."""
     for cause in _causes(error):
-        if isinstance(cause, OSError) and cause.errno == errno.EPERM:
+        if isinstance(cause, OSError) and cause.errno == errno.EPERM and not cause.filename:
             frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
             if frames and not _SENDING.isdisjoint(frames[-1].f_code.co_names):
                 return True
