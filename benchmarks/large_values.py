@@ -23,6 +23,7 @@ from skillyard.testing.cluster import Cluster, Servers
 TARGET_MB = 450
 TARGET_SECONDS = 1.0
 _ARGUMENT_BYTES = MIB - 4096
+_SETTINGS = {"SKILLYARD_EMBEDDING_MODEL": "none", "SKILLYARD_MCP_WAIT_SECONDS": "300"}
 
 
 def gather(http: httpx.Client, kind: str, *, replay: bool = False) -> None:
@@ -66,12 +67,28 @@ def batch(http: httpx.Client, kind: str) -> None:
     _require(len(results) == 34 and not any(result.get("is_error") for result in results), results)
 
 
+def mcp(http: httpx.Client, kind: str) -> None:
+    """32 MCP calls at once, each of which sends 1 MiB and is given a preview of 15 MiB."""
+    value = _compact(value_of(kind, _ARGUMENT_BYTES))
+    headers = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+
+    def call(n: int) -> None:
+        params = {"name": "produce", "arguments": {"kind": kind, "n": n, "unused": []}}
+        body = _compact({"jsonrpc": "2.0", "id": n, "method": "tools/call", "params": params})
+        reply = http.post("/mcp", content=body.replace(b"[]", value), headers=headers).text
+        _require("total_characters" in reply, reply)
+
+    with ThreadPoolExecutor(32) as threads:
+        list(threads.map(call, range(32)))
+
+
 SHAPES: dict[str, Callable[[httpx.Client, str], None]] = {
     "gather": gather,
     "replay": partial(gather, replay=True),
     "request": request,
     "list": listing,
     "batch": batch,
+    "mcp": mcp,
 }
 
 
@@ -95,7 +112,7 @@ def main(
 
 def _measure(servers: Servers, folder: Path, shape: str, kind: str) -> bool:
     """Prints one row, from parts of its own so that their peaks are this load's. Whether it met the targets."""
-    with Cluster(servers, folder, env={"SKILLYARD_EMBEDDING_MODEL": "none"}) as cluster:
+    with Cluster(servers, folder, env=_SETTINGS) as cluster:
         orchestrator = cluster.start_orchestrator()
         cluster.publish(SKILLS)
         # More slots than any load fills, so that the no-op waits for no slot.

@@ -14,7 +14,7 @@ def value_of(kind: str, size: int) -> Any:
 
 
 @skill(version="1.0.0", effects="none", timeout_seconds=120)
-def produce(ctx: Context, kind: str, n: int) -> list[dict[str, Any]] | str:
+def produce(ctx: Context, kind: str, n: int, unused: Any = None) -> list[dict[str, Any]] | str:
     """Give 15 MiB, which is checked against an output schema."""
     value: list[dict[str, Any]] | str = value_of(kind, 15 * MIB)
     return value

@@ -17,9 +17,15 @@ _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 @dataclass(frozen=True, slots=True)
 class Unparsed:
-    """Stands for a value that has been checked, and is kept as compact JSON because it may be large."""
+    """Stands for a value that may be large, and is kept as JSON until a helper process or a runner needs it."""
 
     text: str
+
+    @classmethod
+    def of(cls, value: Any) -> "Unparsed":
+        """For what `json.loads` gave. NaN and its like are kept, for `encode` to refuse with their place."""
+        # As ASCII, because one emoji makes Python keep all of a text in four bytes a character.
+        return cls(json.dumps(value, separators=(",", ":")))
 
 
 def dumps(value: Any) -> str:

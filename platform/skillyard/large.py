@@ -22,7 +22,7 @@ INLINE_BYTES = 32 * 1024
 _MIB = 1024 * 1024
 # Values above this size queue apart, so that a value of 100 kB never waits for those of 16 MB.
 _HUGE_BYTES = 2 * _MIB
-_TURNS, _HUGE_TURNS = 4, 2
+_TURNS, _HUGE_TURNS = 4, 1
 _UPLOADS = 32
 
 _queues: WeakValueDictionary[tuple[object, ...], asyncio.Semaphore] = WeakValueDictionary()
@@ -46,9 +46,10 @@ class Turn(ExitStack):
             return
         is_huge = size > _HUGE_BYTES
         queue = (asyncio.get_running_loop(), self._purpose, is_huge)
+        turns = _HUGE_TURNS if is_huge else _TURNS
         # An owner has only a few in the shared queue, so its backlog holds up nobody else.
-        await self._wait((*queue, self.owner), offload.PER_OWNER)
-        await self._wait(queue, _HUGE_TURNS if is_huge else _TURNS)
+        await self._wait((*queue, self.owner), min(turns, offload.PER_OWNER))
+        await self._wait(queue, turns)
         _holders.add(task)
         self.callback(_holders.discard, task)
 

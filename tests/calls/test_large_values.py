@@ -24,7 +24,11 @@ def published(cluster, tmp_path_factory):
     secret = {"type": "object", "properties": {"token": {"type": "string", "writeOnly": True}}}
     with Skills(cluster, tmp_path_factory.mktemp("large")) as skills:
         skills.add("big", run, breaker=False)
-        skills.add("big_cached", run, cache={"fresh_seconds": 600})
+        skills.add(
+            "big_cached", run, cache={"fresh_seconds": 600, "stale_seconds": 7200}, retry={"attempts": 1}
+        )
+        crash = "import os\ndef run(ctx, n):\n    os._exit(1)"
+        skills.add("big_unknown", crash, effects="once", output_schema={"items": {"type": "object"}})
         skills.add(
             "big_typed",
             run,
@@ -70,9 +74,40 @@ def test_a_large_result_is_whole_wherever_it_is_read(cluster, http):
         assert browser.get(f"/console/calls/{first['id']}/arguments.json").json() == first["arguments"]
 
 
-def test_a_large_result_comes_from_the_cache(http):
-    calls = [submit(http, "big_cached", {"code": SPELLED["long"]}) for _ in range(2)]
-    assert [(call["cached"], call["result"]) for call in calls] == [(False, LONG), (True, LONG)]
+def test_a_large_result_comes_from_the_cache_fresh_or_stale(cluster, http):
+    works = f"{SPELLED['long']} if __import__('time').time() < given['until'] else 1 / 0"
+    first, second = (submit(http, "big_cached", {"code": works, "until": 1e12}) for _ in range(2))
+    assert [(call["cached"], call["result"]) for call in (first, second)] == [(False, LONG), (True, LONG)]
+
+    failed = submit(http, "big_cached", {"code": works, "until": 0})
+    assert (outcome(failed), failed["result"]) == (("failed", "exception"), None)
+    # As if the failing call had worked an hour ago.
+    cluster.sql(
+        """UPDATE cached_results SET stored_at = now() - interval '1 hour',
+            key = (SELECT cache_key FROM calls WHERE id = %s)
+        WHERE key = (SELECT cache_key FROM calls WHERE id = %s)""",
+        [failed["id"], first["id"]],
+    )
+    stale = submit(http, "big_cached", failed["arguments"])
+    assert (stale["stale"], stale["result"]) == (True, LONG)
+
+
+def test_a_person_resolves_a_call_with_a_large_result(http):
+    resolve = f"/v1/calls/{submit(http, 'big_unknown', {'n': 1})['id']}/resolve"
+    for last, cause in ((b"1", "does not fit the output_schema"), (b"NaN", "result[2000] is NaN")):
+        body = b'{"happened": true, "result": %s, %s]}' % (json.dumps(ROWS)[:-1].encode(), last)
+        assert cause in http.post(resolve, content=body).json()["error"]["message"]
+    assert http.post(resolve, json={"happened": True, "result": ROWS}).json()["result"] == ROWS
+
+
+def test_large_arguments_arrive_over_mcp_without_a_repair(http):
+    params = {"name": "big", "arguments": {"code": "given['rows'][-1]", "rows": ROWS}}
+    body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    events = http.post("/mcp", json=body, headers={"Accept": "application/json, text/event-stream"}).text
+    result = json.loads(events.partition("data: ")[2])["result"]
+    assert result["structuredContent"] == ROWS[-1]
+    call = http.get(f"/v1/calls/{result['_meta']['skillyard/call_id']}").json()
+    assert (call["arguments"], call["repairs"]) == (params["arguments"], [])
 
 
 def test_lists_longer_than_a_page_lose_and_repeat_nothing(http):
@@ -171,9 +206,9 @@ def test_turns_bound_what_is_held_and_one_owners_backlog_does_not_come_first():
         asked = [*[("ann", huge)] * 20, ("bob", huge), ("ann", 100_000), ("ann", 10)]
         tasks = [asyncio.create_task(hold(*one)) for one in asked]
         await asyncio.sleep(0)
-        assert holding == [("ann", huge), ("ann", huge), ("ann", 100_000), ("ann", 10)]
+        assert holding == [("ann", huge), ("ann", 100_000), ("ann", 10)]
         go_on.set()
         await asyncio.gather(*tasks)
-        assert holding[4] == ("bob", huge) and len(holding) == len(asked)
+        assert holding[3] == ("bob", huge) and len(holding) == len(asked)
 
     asyncio.run(scene())

@@ -3,6 +3,7 @@
 import pytest
 
 from support.calls import ended, outcome, reread, start, submit, until_status
+from support.console import Visitor
 
 # A payment service that records the refund, and then answers as the open gates say.
 SERVICE = """
@@ -45,6 +46,11 @@ def test_a_resend_runs_under_the_first_key_and_settles_it(cluster, add, ledger, 
         assert (reread(http, call)["status"], reread(http, call)["result"]) == ("succeeded", third["result"])
     rows = cluster.sql("SELECT resend_of::text FROM history.calls WHERE skill = 'refund' ORDER BY created_at")
     assert [row["resend_of"] for row in rows] == [None, first["id"], first["id"]]
+    assert third["resend_of"] == cluster.client().get(third["id"]).resend_of == first["id"]
+    assert first["id"] in cluster.cli("show", third["id"]).stdout
+    with Visitor(cluster.url).sign_in(cluster.api_key) as browser:
+        page = browser.get(f"/console/requests/{third['request_id']}").text
+    assert f'href="/console/calls/{first["id"]}"' in page
 
     fourth = submit(http, "refund", {"amount": 5}, user_id="ann")
     assert ledger.lines()[-1] == fourth["id"]  # nothing is in doubt now, so this is a second refund

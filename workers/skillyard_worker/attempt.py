@@ -59,6 +59,9 @@ class Attempt:
                 report = failure
             finally:
                 self.runner = None
+                self.call.arguments = self.call.secrets = (
+                    None  # or they would stay until a garbage collection
+                )
                 await self.children.close()
                 if self._checking:
                     self._checking.cancel()

@@ -4,13 +4,13 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 from uuid import UUID
 
 from skillyard import large
-from skillyard.calls import lookups, values
+from skillyard.calls import lookups
 from skillyard.calls.admission import Parent
 from skillyard.calls.records import Call
 from skillyard.calls.requests import Request
@@ -109,7 +109,7 @@ class Children:
         except asyncio.CancelledError:
             self.were_awaited = True
             raise
-        self.failed.update((str(child.id), child) for child in ended if child.error)
+        self.failed.update((str(child.id), replace(child, arguments=None)) for child in ended if child.error)
         self.any_stale |= any(child.stale for child in ended)
         return ended
 
@@ -215,7 +215,7 @@ class Children:
             and child.queue not in attempt.supervisor.queues
         ):
             self._engine.broker.publish(child)
-        return values.without_large(child)
+        return replace(child, arguments=None, secrets=None, result=None)  # a gather may hold 10,000 of them
 
     def _start_by(self) -> datetime | None:
         call, ends_in = self._attempt.call, self._attempt.ends_in

@@ -5,6 +5,7 @@ import math
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
+from skillyard import large, offload
 from skillyard.calls import arguments, lookups, transitions, undos, unwinding
 from skillyard.calls.edits import Edit, editing
 from skillyard.calls.policies import approval
@@ -12,10 +13,12 @@ from skillyard.calls.records import Call, Error, Outcome, Undoing
 from skillyard.calls.secrets import Scrubber, Sealed
 from skillyard.calls.submissions import Submission, encode_arguments
 from skillyard.calls.unmasking import unmask
-from skillyard.errors import Code, Conflict, Forbidden, Invalid, Rejection
-from skillyard.jsonvalues import encode, storable
+from skillyard.calls.values import owner_of
+from skillyard.errors import Code, Conflict, Forbidden, Invalid, Rejection, TooLarge
+from skillyard.jsonvalues import Unparsed, encode, storable
 from skillyard.keys import Key
 from skillyard.registry.catalog import SkillVersion
+from skillyard.registry.schemas import OutputSchema
 from skillyard.statuses import Status
 from skillyard.store.audit import audit
 
@@ -112,10 +115,14 @@ class Decisions:
 
     async def _checked_result(self, call: Call, result: Any) -> str:
         settings, schema = self._engine.settings, (await self._skill_of(call)).output
-        text = encode(result, "result", max_bytes=settings.max_result_bytes, max_nesting=settings.max_nesting)
-        if result is not None and schema and (problem := schema.problem(result)):
-            raise Invalid(f"The result does not fit the output_schema of {call.skill}: {problem}")
-        return text
+        limits = settings.max_result_bytes, settings.max_nesting
+        data = result.text if isinstance(result, Unparsed) else json.dumps(result)
+        try:
+            return await large.run(
+                _fitted, data, call.skill, schema, *limits, owner=owner_of(call), size=len(data)
+            )
+        except offload.Stopped as stop:
+            raise TooLarge(f"The result could not be checked: {stop}.") from None
 
     async def _skill_of(self, call: Call) -> SkillVersion:
         if call.version_id is None:
@@ -123,6 +130,13 @@ class Decisions:
                 f"This call was rejected, so there is nothing to decide: {call.error and call.error.code}."
             )
         return await self._engine.catalog.version(call.version_id)
+
+
+def _fitted(data: str, skill: str, schema: OutputSchema | None, max_bytes: int, max_nesting: int) -> str:
+    text = encode(result := json.loads(data), "result", max_bytes=max_bytes, max_nesting=max_nesting)
+    if result is not None and schema and (problem := schema.problem(result)):
+        raise Invalid(f"The result does not fit the output_schema of {skill}: {problem}")
+    return text
 
 
 async def _require_children_resolved(edit: Edit) -> None:

@@ -62,7 +62,8 @@ _INSERT = """
     SELECT %(id)s, request.id, %(session_id)s, %(parent_id)s, %(ancestors)s, %(caller)s, %(key_id)s,
         %(user_id)s, %(skill)s, %(version_id)s, %(version)s, %(effects)s, %(read_only)s, %(traceparent)s,
         %(arguments)s, %(secrets)s, %(repairs)s, %(arguments_digest)s, %(fingerprint)s, %(occurrence)s,
-        %(idempotency_key)s, %(cache_key)s, %(status)s::text, %(lane)s, %(limited)s, %(start_by)s, %(result)s,
+        %(idempotency_key)s, %(cache_key)s, %(status)s::text, %(lane)s, %(limited)s, %(start_by)s,
+        coalesce(%(result)s, (SELECT result FROM cached_results WHERE %(cached)s AND key = %(cache_key)s)),
         %(error_code)s, %(error)s, %(cached)s, %(timeout_seconds)s, %(step)s, %(undoes)s,
         %(resend_of)s, %(sent_digest)s,
         coalesce(%(deadline)s, now() + make_interval(secs => %(deadline_seconds)s)),
@@ -335,7 +336,9 @@ async def set_undoing(transaction: Transaction, call: Call, undoing: Undoing) ->
 
 _END_CALL = f"""
     changed AS (
-        UPDATE calls SET {_LEAVE_WORKER}, resuming = false, status = %(status)s, result = %(result)s,
+        UPDATE calls SET {_LEAVE_WORKER}, resuming = false, status = %(status)s,
+            result = coalesce(
+                %(result)s, (SELECT result FROM cached_results WHERE %(stale)s AND key = calls.cache_key)),
             error_code = %(error_code)s, error = %(error)s, stale = %(stale)s, secrets = NULL,
             run_at = NULL, published_at = NULL, held_for = NULL, finished_at = clock_timestamp(),
             stops_by = CASE WHEN NOT %(runner_stopped)s THEN stops_by END

@@ -2,13 +2,15 @@
 
 import hmac
 from dataclasses import dataclass
+from functools import partial
 from urllib.parse import parse_qsl
 
 from fastapi import Request, Response
 
+from skillyard import large, offload
 from skillyard.calls.engine import Engine
 from skillyard.console.sign_ins import new_token
-from skillyard.errors import Forbidden, Invalid
+from skillyard.errors import Forbidden, Invalid, TooLarge
 from skillyard.protocols.http.access import read_bytes
 
 MAX_FIELDS = 2000
@@ -41,9 +43,10 @@ class Browser:
             raise _forged()
         body = await read_bytes(self.http, max_bytes)
         try:
-            form = dict(
-                parse_qsl(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=MAX_FIELDS)
-            )
+            parse = partial(parse_qsl, keep_blank_values=True, errors="strict", max_num_fields=MAX_FIELDS)
+            form = dict(await large.run(parse, body.decode(), owner=self.csrf_token, size=len(body)))
+        except offload.Stopped as stop:
+            raise TooLarge(f"The form could not be read: {stop}.") from None
         except ValueError:
             raise Invalid(f"A form must be in UTF-8, with at most {MAX_FIELDS:,} fields.") from None
         if not hmac.compare_digest(form.pop("csrf", "").encode(), self.csrf_token.encode()):

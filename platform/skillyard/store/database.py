@@ -28,6 +28,8 @@ TRANSACTION_SECONDS = 60
 FAULT_SECONDS = 5
 PROBE_SECONDS = 2
 LOG_AGAIN_SECONDS = 60
+# libpq never shrinks its buffers, so a connection that has sent a value this long is replaced.
+_MUCH = 4 * 1024 * 1024
 
 # It changes nothing, but needs the right to write, a transaction id, and disk for rows that overflow work_mem.
 _PROBE = (
@@ -50,8 +52,11 @@ class Queries(Protocol):
 class Transaction:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
+        self.sent_much = False
 
     async def fetch(self, sql: str, parameters: Parameters = None) -> list[Row]:
+        if parameters and any(type(value) is str and len(value) > _MUCH for value in parameters.values()):
+            self.sent_much = True
         cursor = await self.connection.execute(sql, parameters)
         return await cursor.fetchall() if cursor.rownumber is not None else []
 
@@ -101,15 +106,21 @@ class Database:
 
     async def fetch(self, sql: str, parameters: Parameters = None) -> list[Row]:
         async with self._borrow(STATEMENT_SECONDS) as connection:
-            return await Transaction(connection).fetch(sql, parameters)
+            rows = await (statement := Transaction(connection)).fetch(sql, parameters)
+            if statement.sent_much:
+                await connection.close()
+            return rows
 
     async def fetch_one(self, sql: str, parameters: Parameters = None) -> Row | None:
         return next(iter(await self.fetch(sql, parameters)), None)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Transaction]:
-        async with self._borrow(TRANSACTION_SECONDS) as connection, connection.transaction():
-            yield Transaction(connection)
+        async with self._borrow(TRANSACTION_SECONDS) as connection:
+            async with connection.transaction():
+                yield (transaction := Transaction(connection))
+            if transaction.sent_much:
+                await connection.close()
 
     async def connect(self) -> psycopg.AsyncConnection[Any]:
         """A connection outside the pool, for LISTEN."""

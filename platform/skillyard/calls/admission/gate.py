@@ -75,8 +75,8 @@ class Admission:
             if not call.undoes:  # refusing an undo would leave its step standing
                 await self._backlog.place_for_approval(call.caller)
             return await charging.record_for_approval(case, rule.expires_seconds)
-        if call.cache_key and manifest.cache and (result := await cache.fresh(express, call, manifest.cache)):
-            case.call = replace(call, status=Status.SUCCEEDED, result=result, cached=True, secrets=None)
+        if call.cache_key and manifest.cache and (kept := await cache.fresh(express, call, manifest.cache)):
+            case.call = replace(call, status=Status.SUCCEEDED, result=kept.result, cached=True, secrets=None)
         elif not case.parent:
             call.lane = await self._backlog.place(call.caller, call.lane)
         return await charging.record(case)

@@ -3,6 +3,7 @@
 import hashlib
 
 from skillyard.calls.records import Call, Outcome
+from skillyard.calls.values import if_small
 from skillyard.errors import Code
 from skillyard.jsonvalues import dumps
 from skillyard.registry.catalog import Resolved
@@ -32,12 +33,13 @@ def key_for(call: Call, resolved: Resolved) -> bytes:
     return hashlib.sha256(identity.encode() + call.arguments_digest).digest()
 
 
-async def fresh(queries: Queries, call: Call, policy: Cache) -> str | None:
-    sql = """
-        SELECT result FROM cached_results
+async def fresh(queries: Queries, call: Call, policy: Cache) -> Outcome | None:
+    """A large result is not read: Postgres copies it from the cache when it records the call."""
+    sql = f"""
+        SELECT {if_small("result")} AS result FROM cached_results
         WHERE key = %(key)s AND stored_at > now() - make_interval(secs => %(seconds)s)"""
     row = await queries.fetch_one(sql, {"key": call.cache_key, "seconds": policy.fresh_seconds})
-    return row["result"] if row else None
+    return Outcome(Status.SUCCEEDED, row["result"]) if row else None
 
 
 async def apply(queries: Queries, call: Call, outcome: Outcome, policy: Cache) -> Outcome:
@@ -51,13 +53,15 @@ async def apply(queries: Queries, call: Call, outcome: Outcome, policy: Cache) -
         seconds = max(policy.fresh_seconds, policy.stale_seconds)
         await queries.fetch(sql, {"key": call.cache_key, "result": outcome.result, "seconds": seconds})
     elif outcome.error and outcome.error.code in _COVERED and policy.stale_seconds:
-        sql = "SELECT result FROM cached_results WHERE key = %(key)s AND expires_at > now()"
+        sql = f"SELECT {if_small('result')} AS result FROM cached_results WHERE key = %(key)s AND expires_at > now()"
         if row := await queries.fetch_one(sql, {"key": call.cache_key}):
             return Outcome(Status.SUCCEEDED, row["result"], stale=True)
     return outcome
 
 
 async def drop_expired(queries: Queries) -> None:
+    """Not at once: a call that has just found a result may be about to copy it."""
     await queries.fetch("""
         DELETE FROM cached_results WHERE key IN (
-            SELECT key FROM cached_results WHERE expires_at < now() LIMIT 1000 FOR UPDATE SKIP LOCKED)""")
+            SELECT key FROM cached_results WHERE expires_at < now() - interval '2 minutes'
+            LIMIT 1000 FOR UPDATE SKIP LOCKED)""")

@@ -12,8 +12,8 @@ from skillyard.calls.records import Call, Undoing
 from skillyard.console import characters, json_display, waiting
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Conflict, Invalid
-from skillyard.jsonvalues import dumps
-from skillyard.protocols.http.access import describe
+from skillyard.jsonvalues import Unparsed, dumps
+from skillyard.protocols.http.access import describe, off_the_loop
 from skillyard.protocols.http.app import status_of
 from skillyard.protocols.http.bodies import Denial
 from skillyard.statuses import Status
@@ -64,13 +64,18 @@ async def resolve(call_id: UUID, visit: Visiting) -> Response:
         if (happened := {"yes": True, "no": False}.get(visit.form.get("happened", ""))) is None:
             raise Invalid("Say whether it happened.")
         typed = visit.form.get("result", "").strip()
-        result = json_display.read(typed, "Result") if typed else None
+        result = await off_the_loop(_result, typed.encode(), visit.key) if typed else None
         await visit.engine.decisions.resolve(visit.key, call.id, happened, result)
         if call.undoing == Undoing.PAUSED:
             return f"The effects of {call.skill} stand." if happened else f"Undoing {call.skill} goes on."
         return f"Recorded that {call.skill} {'took effect' if happened else 'did not take effect'}."
 
     return await _decide(visit, call_id, decide)
+
+
+def _result(typed: bytes) -> Unparsed | None:
+    result = json_display.read(typed.decode(), "Result")
+    return None if result is None else Unparsed.of(result)
 
 
 def _edited(call: Call, typed: str) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """What every route starts from: the engine, the caller's key and a checked body."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 from difflib import get_close_matches
 from typing import Annotated, Any, TypeVar
@@ -10,12 +10,13 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, ValidationError
 
-from skillyard import large
+from skillyard import large, offload
 from skillyard.calls.engine import Engine
 from skillyard.errors import Invalid, TooLarge, Unauthenticated
 from skillyard.jsonvalues import shorten, storable
 from skillyard.keys import Key
 
+T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
 _bearer = HTTPBearer(auto_error=False, description="An API key from `skillyard keys create`.")
@@ -68,6 +69,14 @@ async def body_in_turn(request: Request, key: Key, max_bytes: int) -> AsyncItera
         body = await read_bytes(request, max_bytes)
         async with large.turn(key.caller, len(body)):
             yield body
+
+
+async def off_the_loop(function: Callable[[bytes], T], body: bytes, key: Key) -> T:
+    """What `function` makes of a body. It gives large values back as text, or the loop would have to parse them."""
+    try:
+        return await large.run(function, body, owner=key.caller, size=len(body))
+    except offload.Stopped as stop:
+        raise TooLarge(f"The request's body could not be read: {stop}. Nothing was done.") from None
 
 
 def parse_body(body: bytes, model: type[Body]) -> Body:

@@ -9,9 +9,18 @@ from skillyard.calls import lookups, values
 from skillyard.calls.engine import Engine
 from skillyard.calls.records import Call
 from skillyard.calls.submissions import Submission
+from skillyard.jsonvalues import Unparsed
 from skillyard.keys import Key
 from skillyard.protocols.http import bodies, events, replies
-from skillyard.protocols.http.access import Caller, Services, body_in_turn, documents, parse_body, read_body
+from skillyard.protocols.http.access import (
+    Caller,
+    Services,
+    body_in_turn,
+    documents,
+    off_the_loop,
+    parse_body,
+    read_body,
+)
 from skillyard.protocols.http.bodies import Label, Wait
 from skillyard.protocols.http.replies import CallReply
 from skillyard.protocols.tools.offers import note_route
@@ -111,8 +120,11 @@ async def deny_call(call_id: UUID, http: Request, key: Caller, engine: Services)
 async def resolve_call(call_id: UUID, http: Request, key: Caller, engine: Services) -> Response:
     """Settles an unknown outcome, once a person has found out what happened."""
     key.require("approve")
-    body = await read_body(
-        http, bodies.Resolution, max_bytes=bodies.room_for(engine.settings.max_result_bytes)
-    )
-    await engine.decisions.resolve(key, call_id, body.happened, body.result)
+    async with body_in_turn(http, key, bodies.room_for(engine.settings.max_result_bytes)) as sent:
+        await engine.decisions.resolve(key, call_id, *await off_the_loop(_resolution, sent, key))
     return await replies.call_reply(engine, await lookups.brief(engine.database, call_id))
+
+
+def _resolution(sent: bytes) -> tuple[bool, Unparsed | None]:
+    body = parse_body(sent, bodies.Resolution)
+    return body.happened, None if body.result is None else Unparsed.of(body.result)

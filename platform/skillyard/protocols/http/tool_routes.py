@@ -1,23 +1,29 @@
 """A model's tool calls and their results, in its provider's own shapes."""
 
-import json
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from skillyard import large, offload
 from skillyard.calls.batches import Batch, fingerprint_of
 from skillyard.calls.engine import Engine
 from skillyard.calls.records import Call
 from skillyard.calls.submissions import Digests
 from skillyard.errors import TooLarge
-from skillyard.jsonvalues import dumps
+from skillyard.jsonvalues import Unparsed, dumps
 from skillyard.keys import Key
 from skillyard.protocols.http import bodies, events, replies
-from skillyard.protocols.http.access import Caller, Services, body_in_turn, documents, parse_body
+from skillyard.protocols.http.access import (
+    Caller,
+    Services,
+    body_in_turn,
+    documents,
+    off_the_loop,
+    parse_body,
+)
 from skillyard.protocols.providers import FORMATS, format_named
 from skillyard.protocols.tools.answers import answer_for
 from skillyard.protocols.tools.batches import finish_batch, start_batch
@@ -72,16 +78,11 @@ async def _start(
     settings, traceparent = engine.settings, http.headers.get("traceparent")
     room = bodies.room_for(_FULL_CALLS_IN_A_BATCH * settings.max_arguments_bytes)
     async with body_in_turn(http, key, room) as sent:
-        given = sent, settings.max_batch_calls, engine.digests
         if len(sent) <= settings.max_arguments_bytes:
-            body, asked, fingerprint = _read(*given)
+            body, asked, fingerprint = _read(settings.max_batch_calls, engine.digests, sent)
         else:
-            try:
-                body, asked, fingerprint = await large.run(
-                    _read_as_text, *given, owner=key.caller, size=len(sent)
-                )
-            except offload.Stopped as stop:
-                raise TooLarge(f"This batch could not be read: {stop}. Nothing ran.") from None
+            read = partial(_read_as_text, settings.max_batch_calls, engine.digests)
+            body, asked, fingerprint = await off_the_loop(read, sent, key)
         scope = body.scope(body.request_id)
         batch = await Batch.open(engine, key, scope, fingerprint, body.idempotency_key, traceparent)
         turn = Turn(
@@ -96,7 +97,7 @@ async def _start(
     return body, turn, [replace(one, arguments=None) for one in asked], started
 
 
-def _read(sent: bytes, most: int, digests: Digests) -> tuple[ToolCalls, list[ToolCall], bytes]:
+def _read(most: int, digests: Digests, sent: bytes) -> tuple[ToolCalls, list[ToolCall], bytes]:
     """The body without its calls, the calls, and what tells a resend of them from another batch."""
     body = parse_body(sent, ToolCalls)
     shape, entries = format_named(body.format), body.tool_calls or []
@@ -110,11 +111,10 @@ def _read(sent: bytes, most: int, digests: Digests) -> tuple[ToolCalls, list[Too
     return body, asked, fingerprint_of(digests, content, body.scope(body.request_id))
 
 
-def _read_as_text(sent: bytes, most: int, digests: Digests) -> tuple[ToolCalls, list[ToolCall], bytes]:
+def _read_as_text(most: int, digests: Digests, sent: bytes) -> tuple[ToolCalls, list[ToolCall], bytes]:
     """As `_read`, in a helper process. Each call's arguments come back as text, to be parsed one at a time."""
-    body, asked, fingerprint = _read(sent, most, digests)
+    body, asked, fingerprint = _read(most, digests, sent)
     for position, one in enumerate(asked):
         if isinstance(one.arguments, dict | list):
-            text = json.dumps(one.arguments, ensure_ascii=False, separators=(",", ":"))
-            asked[position] = replace(one, arguments=text, expects_text=True)
+            asked[position] = replace(one, arguments=Unparsed.of(one.arguments).text, expects_text=True)
     return body, asked, fingerprint

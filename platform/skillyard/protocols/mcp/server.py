@@ -87,6 +87,8 @@ async def _list_tools(ctx: Context, params: types.PaginatedRequestParams | None)
 
 async def _call_tool(ctx: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
     exchange, asked = _exchange(ctx), ToolCall(params.name, (params.arguments or {})["sent"])
+    if (text := exchange.http.state.arguments) is not None:
+        asked = replace(asked, arguments=text, expects_text=True)
     # The SDK cancels this handler on a hang-up, which must cut neither admission nor the bookkeeping short.
     task = asyncio.create_task(_answer(ctx, exchange, asked))
     _calling.add(task)

@@ -18,11 +18,12 @@ from skillyard.calls.engine import Engine
 from skillyard.calls.tickets import Tickets
 from skillyard.errors import Unavailable
 from skillyard.keys import Key
-from skillyard.protocols.http.access import read_bytes
+from skillyard.protocols.http.access import body_in_turn, off_the_loop
 from skillyard.protocols.http.bodies import room_for_arguments
 from skillyard.protocols.http.events import are_wanted
 from skillyard.protocols.mcp.changes import Changes
 from skillyard.protocols.mcp.exchange import CLIENT_HEADER, Exchange
+from skillyard.protocols.mcp.messages import take_arguments
 from skillyard.protocols.mcp.origins import Origins
 from skillyard.protocols.mcp.server import create_server
 
@@ -63,7 +64,10 @@ class Transport:
         if response:
             await response(http.scope, http.receive, send)
             return
-        body = await read_bytes(http, room_for_arguments(self._engine.settings))
+        async with body_in_turn(http, key, room_for_arguments(self._engine.settings)) as body:
+            http.state.arguments = None
+            if len(body) > _SMALL_MESSAGE_BYTES:
+                body, http.state.arguments = await off_the_loop(take_arguments, body, key)
         match _if_small(body):
             case {"method": "initialize"}:
                 send = _naming_the_client(send)

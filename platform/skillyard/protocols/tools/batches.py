@@ -28,7 +28,7 @@ _NOT_STARTED = "The platform is unavailable, so this call did not run. Try again
 async def start_batch(turn: Turn, batch: Batch, asked: Sequence[ToolCall]) -> list[Call | Answer]:
     started: list[Call | Answer] = []
     refusals = dict(batch.refusals or {})
-    copies = _copies(turn, asked)
+    copies = await _copies(turn, asked)
     try:
         for position, one in enumerate(asked):
             if position in copies:
@@ -56,7 +56,7 @@ async def start_batch(turn: Turn, batch: Batch, asked: Sequence[ToolCall]) -> li
     return started
 
 
-def _copies(turn: Turn, asked: Sequence[ToolCall]) -> dict[int, int]:
+async def _copies(turn: Turn, asked: Sequence[ToolCall]) -> dict[int, int]:
     """For each entry that repeats an earlier one's id, name and arguments, that one's position.
 
     A client that assembles a streamed reply can hold an entry twice. The model asked for it once.
@@ -70,6 +70,7 @@ def _copies(turn: Turn, asked: Sequence[ToolCall]) -> dict[int, int]:
             first = firsts.setdefault((one.id, turn.engine.digests.of(submission.identity)), position)
             if first != position:
                 copies[position] = first
+            await asyncio.sleep(0)  # each entry's arguments may be large
     return copies
 
 

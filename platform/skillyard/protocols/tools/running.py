@@ -1,5 +1,6 @@
 """Runs a named tool for a model. A skill goes through admission; a built-in tool is answered here."""
 
+from skillyard import large
 from skillyard.calls import values
 from skillyard.calls.engine import OnProgress
 from skillyard.calls.policies import allowances
@@ -14,6 +15,12 @@ from skillyard.protocols.tools.records import Answer, Builtin, ToolCall, Turn
 
 async def start_tool(turn: Turn, asked: ToolCall, idempotency_key: str | None = None) -> Call | Answer:
     """The call that was admitted or rejected, or an answer that needs none. It does not wait for a skill."""
+    size = len(asked.arguments) if isinstance(asked.arguments, str) else 0
+    async with large.turn(large.owner_of(turn.key.caller, turn.request.user_id), size):
+        return await _start(turn, asked, idempotency_key)
+
+
+async def _start(turn: Turn, asked: ToolCall, idempotency_key: str | None) -> Call | Answer:
     if asked.problem:
         return Answer.refusal(Code.INVALID_ARGUMENTS, asked.problem)
     if builtin := BUILTINS.get(asked.name):
