@@ -13,11 +13,11 @@ import typer
 
 from benchmarks.history import TARGET_MS, measure
 from benchmarks.report import describe_machine
-from skillyard.registry.bundle import Build, pack
-from skillyard.registry.manifest import Manifest
+from skillyard.common.settings import Settings
+from skillyard.manifest.bundle import Build, pack
+from skillyard.manifest.model import Manifest
+from skillyard.monitoring.statistics.rollup import roll_up
 from skillyard.registry.publish import publish
-from skillyard.settings import Settings
-from skillyard.statistics.rollup import roll_up
 from skillyard.store.database import Database
 from skillyard.testing.cluster import Cluster, Servers, wait_until
 

@@ -19,7 +19,7 @@ import psycopg
 import typer
 
 from benchmarks.report import describe_machine
-from skillyard.statistics.rollup import roll_up
+from skillyard.monitoring.statistics.rollup import roll_up
 from skillyard.store.database import Database, Row
 from skillyard.testing.cluster import Cluster, Servers, wait_until
 

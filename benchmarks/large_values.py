@@ -140,7 +140,7 @@ def _largest_helper_mb(parts: list[psutil.Process]) -> int:
     largest = 0
     for child in (child for part in parts for child in part.children()):
         with suppress(psutil.Error, OSError):  # it has just ended
-            if "skillyard.offload" in child.cmdline():
+            if "skillyard.common.offload" in child.cmdline():
                 largest = max(largest, _peak_mb(child))
     return largest
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from skillyard.settings import Settings
+from skillyard.common.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted((ROOT / "docs").glob("*.md"))

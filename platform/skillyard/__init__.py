@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from skillyard.errors import CallFailed, Retry, SkillError, SkillyardError
 
 if TYPE_CHECKING:
-    from skillyard.authoring import BaseSkill, skill
     from skillyard.client import AsyncClient, Client
-    from skillyard.content import Audio, Content, File, Image
-    from skillyard.context import AsyncContext, Context
-    from skillyard.undo import Undo
+    from skillyard.sdk.authoring import BaseSkill, skill
+    from skillyard.sdk.content import Audio, Content, File, Image
+    from skillyard.sdk.context import AsyncContext, Context
+    from skillyard.sdk.undo import Undo
 
 __all__ = [
     "AsyncClient",
@@ -35,13 +35,13 @@ __all__ = [
 
 _MODULES = {
     "AsyncClient": "client",
-    "AsyncContext": "context",
-    "BaseSkill": "authoring",
+    "AsyncContext": "sdk.context",
+    "BaseSkill": "sdk.authoring",
     "Client": "client",
-    "Context": "context",
-    "Undo": "undo",
-    "skill": "authoring",
-    **dict.fromkeys(("Audio", "Content", "File", "Image"), "content"),
+    "Context": "sdk.context",
+    "Undo": "sdk.undo",
+    "skill": "sdk.authoring",
+    **dict.fromkeys(("Audio", "Content", "File", "Image"), "sdk.content"),
 }
 
 

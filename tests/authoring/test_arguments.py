@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skillyard.errors import Code, Rejection
-from skillyard.registry.schemas import InputSchema, OutputSchema
-from skillyard.registry.schemas.soundness import check_input_schema
+from skillyard.manifest.schemas import InputSchema, OutputSchema
+from skillyard.manifest.schemas.soundness import check_input_schema
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 INTEGER, NUMBER, STRING, BOOLEAN = ({"type": kind} for kind in ("integer", "number", "string", "boolean"))

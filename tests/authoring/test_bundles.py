@@ -7,11 +7,11 @@ import zipfile
 
 import pytest
 
+from skillyard.common.settings import MIB, Settings
 from skillyard.errors import Invalid, TooLarge
+from skillyard.manifest import bundle
+from skillyard.manifest.model import Manifest
 from skillyard.packs import load_builds
-from skillyard.registry import bundle
-from skillyard.registry.manifest import Manifest
-from skillyard.settings import MIB, Settings
 from support.skills import write_skill
 
 RUN = "def run(ctx): ..."

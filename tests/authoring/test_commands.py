@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from skillyard.authoring import bind
+from skillyard.common.settings import Settings
+from skillyard.manifest.schemas import InputSchema, OutputSchema
 from skillyard.packs import load_builds
-from skillyard.registry.schemas import InputSchema, OutputSchema
-from skillyard.settings import Settings
+from skillyard.sdk.authoring import bind
 from support.skills import write_skill
 
 RUN = "def run(ctx): ..."

@@ -7,9 +7,9 @@ import tarfile
 
 import pytest
 
+from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
 from skillyard.packs import load_builds
-from skillyard.settings import Settings
 from skillyard.stack.commands import SKILLYARD
 from skillyard_worker.isolation.sandbox import landlock
 from support.processes import taken_port

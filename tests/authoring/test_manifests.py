@@ -5,11 +5,11 @@ import threading
 import pytest
 from pydantic import ValidationError
 
+from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
+from skillyard.manifest import semver
+from skillyard.manifest.model import Manifest
 from skillyard.packs import load_builds
-from skillyard.registry import semver
-from skillyard.registry.manifest import Manifest
-from skillyard.settings import Settings
 
 CLEAN = """\
 name: greet

@@ -13,11 +13,11 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 from skillyard import BaseSkill, SkillError, skill
-from skillyard.authoring import bind
+from skillyard.common.settings import MIB, Settings
 from skillyard.errors import Invalid
+from skillyard.manifest import bundle
 from skillyard.packs import load_builds
-from skillyard.registry import bundle
-from skillyard.settings import MIB, Settings
+from skillyard.sdk.authoring import bind
 from skillyard.testing.cluster import wait_until
 from support.skills import write_skill
 
@@ -97,7 +97,9 @@ def test_a_class_is_made_on_first_use_and_kept():
 
 
 def test_a_plain_function_costs_no_pydantic():
-    code = "import sys, skillyard.authoring as a; a.bind(lambda ctx: 1); sys.exit('pydantic' in sys.modules)"
+    code = (
+        "import sys, skillyard.sdk.authoring as a; a.bind(lambda ctx: 1); sys.exit('pydantic' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 from structlog.testing import capture_logs
 
-from skillyard import offload
-from skillyard.registry import conditions
+from skillyard.common import offload
+from skillyard.manifest import conditions
 from skillyard.testing.cluster import wait_until
 from support.calls import Skills, ended, outcome, start, submit, tree
 

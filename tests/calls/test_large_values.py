@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from skillyard import large
-from skillyard.calls.values import PIECE_BYTES
+from skillyard.common import large
+from skillyard.store.values import PIECE_BYTES
 from support.calls import Skills, outcome, submit, tree
 from support.console import Visitor
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import uvloop
 
-from skillyard import offload
+from skillyard.common import offload
 
 ENDLESS = (re.fullmatch, "(a+)+b", "a" * 80)  # spins in native code
 

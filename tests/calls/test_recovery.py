@@ -9,8 +9,8 @@ import psutil
 import pytest
 import redis
 
-from skillyard.calls.broker import Broker
-from skillyard.calls.reconciler import IN_TRANSIT_SECONDS
+from skillyard.messaging.broker import Broker
+from skillyard.server.reconciler import IN_TRANSIT_SECONDS
 from skillyard.testing.cluster import Servers, wait_until
 from support.calls import Skills, ended, outcome, reread, start, submit, tree, until_past, until_status
 

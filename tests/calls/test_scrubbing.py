@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skillyard.calls.secrets import Scrubber
-from skillyard.calls.unmasking import unmask
+from skillyard.common.scrubbing import Scrubber
 from skillyard.errors import Invalid
-from skillyard.jsonvalues import encode
-from skillyard.registry.schemas import OutputSchema
+from skillyard.manifest.schemas import OutputSchema
+from skillyard.manifest.schemas.unmasking import unmask
+from skillyard.sdk.jsonvalues import encode
 
 TOKEN = "".join(f"{n:03x}" for n in range(100, 170))
 

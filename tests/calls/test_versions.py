@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from skillyard.common.settings import Settings
 from skillyard.packs import load_builds
-from skillyard.settings import Settings
 from skillyard.testing.cluster import wait_until
 from support.calls import Skills, outcome, submit
 from support.skills import write_skill

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skillyard import cel
+from skillyard.manifest import cel
 
 ARGS = {
     "at": "2030-01-31T23:10:05.120-05:00",

@@ -2,9 +2,9 @@
 
 from chaos.model import ATTEMPTS
 from skillyard.calls.claims import Claims
-from skillyard.calls.engine import open_engine
+from skillyard.common.settings import Settings
 from skillyard.registry.publish import publish
-from skillyard.settings import Settings
+from skillyard.server.engine import open_engine
 from support.registry import build
 
 LEAVES = {"read": "none", "store": "idempotent", "charge": "once", "payout": "once"}

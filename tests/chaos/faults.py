@@ -12,8 +12,8 @@ import psutil
 import psycopg
 import redis
 
-from skillyard.calls.broker import TASK, celery_app
 from skillyard.errors import SkillyardError
+from skillyard.messaging.broker import TASK, celery_app
 from support.processes import descendants
 
 KINDS = [

@@ -28,7 +28,7 @@ def test_without_the_claim_guard_an_effect_happens_twice_and_the_checker_says_so
         import sys
 
         if "worker" in sys.orig_argv:
-            from skillyard.calls import transitions
+            from skillyard.store import transitions
 
             transitions._CLAIM = transitions._CLAIM.replace("c.status = 'queued'", "true")
         """

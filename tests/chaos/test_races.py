@@ -4,13 +4,13 @@ import asyncio
 from contextlib import AsyncExitStack
 
 from chaos.bare_engine import BareEngine
-from skillyard.calls import lookups, transitions
 from skillyard.calls.admission import Parent
-from skillyard.calls.records import AttemptEnd, Outcome
 from skillyard.calls.requests import Scope
-from skillyard.calls.secrets import Scrubber
 from skillyard.calls.submissions import Submission
-from skillyard.statuses import Status
+from skillyard.common.scrubbing import Scrubber
+from skillyard.sdk.statuses import Status
+from skillyard.store import lookups, transitions
+from skillyard.store.records import AttemptEnd, Outcome
 
 BLOCKED = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
 

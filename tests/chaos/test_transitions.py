@@ -13,17 +13,17 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from chaos.bare_engine import SKILLS, BareEngine
 from chaos.model import ModelCall
-from skillyard.calls import lookups, transitions
+from skillyard.calls import effects
 from skillyard.calls.admission import Parent
 from skillyard.calls.claims import Claim
-from skillyard.calls.policies import effects
-from skillyard.calls.reconciler import Reconciler
-from skillyard.calls.records import AttemptEnd, Error, Outcome
 from skillyard.calls.requests import Scope
-from skillyard.calls.secrets import Scrubber
 from skillyard.calls.submissions import Submission
+from skillyard.common.scrubbing import Scrubber
 from skillyard.errors import Code, Conflict
-from skillyard.statuses import Status
+from skillyard.sdk.statuses import Status
+from skillyard.server.reconciler import Reconciler
+from skillyard.store import lookups, transitions
+from skillyard.store.records import AttemptEnd, Error, Outcome
 
 BUDGET = 8
 FAULTS = {

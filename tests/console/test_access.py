@@ -7,11 +7,11 @@ import uuid
 
 import pytest
 
+from skillyard.auth.keys import Key
+from skillyard.common.settings import Settings, load_settings
 from skillyard.console import outside
 from skillyard.console.app import PAGES
 from skillyard.errors import Invalid
-from skillyard.keys import Key
-from skillyard.settings import Settings, load_settings
 from skillyard.testing.cluster import wait_until
 from support.calls import outcome, reread, submit
 from support.console import Visitor
@@ -234,8 +234,8 @@ def test_what_is_not_offered_is_also_refused(cluster, visit):
 
 def test_neither_a_worker_nor_a_starting_orchestrator_loads_the_pages():
     code = """if True:
-        import sys, skillyard_worker.app
+        import sys, skillyard_worker.celery_app
         assert not [name for name in sys.modules if name.startswith(("jinja2", "skillyard.console"))]
-        import skillyard.orchestrator
+        import skillyard.cli.orchestrator
         assert not [name for name in sys.modules if name.startswith(("jinja2", "skillyard.console.pages"))]"""
     subprocess.run([sys.executable, "-c", code], check=True)

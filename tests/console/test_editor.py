@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from skillyard.workflows import sources
+from skillyard.drafts import sources
 from support.console import Visitor
 from support.skills import write_skill
 from support.tools import mcp_client

@@ -7,8 +7,8 @@ import pytest
 
 from skillyard.console.editor import palette
 from skillyard.console.editor.comments import rewritten
+from skillyard.drafts import sources
 from skillyard.packs import manifests
-from skillyard.workflows import sources
 from support.skills import write_skill
 from support.workflows import workflow
 

@@ -8,8 +8,8 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from skillyard.auth.keys import Key
 from skillyard.console import call_search
-from skillyard.keys import Key
 from skillyard.store.database import Database
 from skillyard.testing.cluster import wait_until
 from support.calls import ended, reread, submit

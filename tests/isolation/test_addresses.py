@@ -7,8 +7,8 @@ from ipaddress import ip_address
 
 import pytest
 
+from skillyard.common.settings import load_settings
 from skillyard.errors import Invalid
-from skillyard.settings import load_settings
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.sandbox import seccomp
 from skillyard_worker.isolation.sandbox.addresses import METADATA_NETWORKS, Blocklist, destination

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from skillyard import jsonvalues
+from skillyard.sdk import jsonvalues
 
 WRITER = """
     import struct

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from skillyard.settings import Settings
+from skillyard.common.settings import Settings
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.sandbox import landlock
 from skillyard_worker.isolation.sandbox.policy import unenforced

@@ -6,11 +6,11 @@ from datetime import timedelta
 
 import pytest
 
-from skillyard.alerts.lookout import Lookout
-from skillyard.alerts.webhook import Webhook
+from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
-from skillyard.registry.manifest import Sla
-from skillyard.settings import Settings
+from skillyard.manifest.model import Sla
+from skillyard.messaging.outbox import Webhook
+from skillyard.monitoring.alerts.lookout import Lookout
 from skillyard.testing.cluster import wait_until
 from support.calls import Skills, ended, start, submit
 from support.history import add_calls, in_database

@@ -8,7 +8,7 @@ import httpx
 import psycopg
 import pytest
 
-from skillyard.settings import Settings
+from skillyard.common.settings import Settings
 from skillyard.stack.commands import SKILLYARD
 from skillyard.stack.local import LocalStack
 from skillyard.testing.cluster import Cluster

@@ -2,8 +2,8 @@
 
 import socket
 
-from skillyard.operations.doctor import Check, diagnose, diagnose_own_worker
-from skillyard.settings import Settings
+from skillyard.common.settings import Settings
+from skillyard.monitoring.doctor import Check, diagnose, diagnose_own_worker
 from skillyard.stack.ports import free_port
 
 

@@ -10,11 +10,11 @@ import pytest
 from typer.testing import CliRunner
 
 from skillyard.cli.operations import app
+from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
-from skillyard.operations import pruning
-from skillyard.operations.upkeep import Upkeep
-from skillyard.settings import Settings
-from skillyard.statistics import rollup
+from skillyard.monitoring.statistics import rollup
+from skillyard.server import pruning
+from skillyard.server.periodic import Upkeep
 from skillyard.testing.cluster import wait_until
 from support.calls import outcome, start, submit, until_status
 from support.history import add_calls, age_everything, in_database

@@ -11,7 +11,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 from mcp.shared.exceptions import MCPError
 
-from skillyard.calls.tickets import TOGETHER_SECONDS
+from skillyard.protocols.mcp.tickets import TOGETHER_SECONDS
 from skillyard.stack.commands import SKILLYARD
 from skillyard.stack.ports import free_port
 from skillyard.testing.cluster import wait_until
@@ -291,5 +291,7 @@ def test_the_bridge_says_why_it_has_no_answer(cluster):
 
 
 def test_neither_part_loads_the_sdk_at_start():
-    code = "import sys, skillyard.orchestrator, skillyard_worker.app; sys.exit('mcp' in sys.modules)"
+    code = (
+        "import sys, skillyard.cli.orchestrator, skillyard_worker.celery_app; sys.exit('mcp' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

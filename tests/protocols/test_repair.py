@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skillyard.calls.repair import read_text
 from skillyard.calls.submissions import Submission
+from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
-from skillyard.settings import Settings
+from skillyard.manifest.schemas.repair import read_text
 from support.calls import outcome
 from support.tools import chat_call, code_of, post_batch, said
 

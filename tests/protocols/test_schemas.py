@@ -7,11 +7,11 @@ import jsonschema_rs
 import pytest
 from pydantic import ValidationError
 
+from skillyard.manifest.model import Manifest
 from skillyard.protocols.providers import FORMATS
 from skillyard.protocols.tools.portable import portable
 from skillyard.protocols.tools.previews import preview
 from skillyard.protocols.tools.records import Tool
-from skillyard.registry.manifest import Manifest
 
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from skillyard.common.settings import Settings
 from skillyard.errors import Conflict, Invalid, NotFound, Rejection, Unavailable
+from skillyard.manifest.model import Manifest
 from skillyard.packs import load_builds
 from skillyard.registry import catalog as catalog_module
 from skillyard.registry.catalog import Catalog, Pin
-from skillyard.registry.manifest import Manifest
-from skillyard.settings import Settings
 from support.registry import Registry, build, until
 
 pytestmark = pytest.mark.anyio

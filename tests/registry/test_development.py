@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 from structlog.testing import capture_logs
 
+from skillyard.common.settings import Settings
 from skillyard.errors import Invalid, SkillyardError
-from skillyard.registry.watch import publish_and_watch
-from skillyard.settings import Settings
+from skillyard.server.watch import publish_and_watch
 from support.registry import build, takes, until
 from support.skills import write_skill
 

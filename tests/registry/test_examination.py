@@ -4,9 +4,9 @@ import uuid
 
 import pytest
 
+from skillyard.auth.keys import Key
+from skillyard.drafts import examination
 from skillyard.errors import Invalid
-from skillyard.keys import Key
-from skillyard.workflows import examination
 from support.workflows import workflow
 
 pytestmark = pytest.mark.anyio

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
+from skillyard.auth.keys import CACHE_SECONDS, Keys, prefix_of, ungranted
 from skillyard.errors import Forbidden, Invalid, NotFound, Unauthenticated
-from skillyard.keys import CACHE_SECONDS, Keys, prefix_of, ungranted
 
 pytestmark = pytest.mark.anyio
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from skillyard.common.settings import Settings
 from skillyard.errors import Conflict, Invalid, TooLarge
-from skillyard.registry.bundle import pack
+from skillyard.manifest.bundle import pack
 from skillyard.registry.graph import check_manifests
-from skillyard.settings import Settings
 from skillyard.store.database import Database
 from support.registry import Registry, build, takes
 

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from skillyard.content import Image
 from skillyard.errors import Invalid
 from skillyard.packs import locking
+from skillyard.sdk.content import Image
 from support.existing_tools import write_files
 
 PNG = b"\x89PNG\r\n\x1a\n\0"

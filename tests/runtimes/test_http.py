@@ -8,8 +8,8 @@ from urllib.parse import parse_qs, unquote
 import httpx
 import pytest
 
-from skillyard.content import Image
 from skillyard.errors import SkillError
+from skillyard.sdk.content import Image
 from skillyard_worker.runtimes.http_replies import Sender
 from support.web import Web, reply
 

@@ -6,9 +6,9 @@ from typer.testing import CliRunner
 
 from skillyard.cli.main import app
 from skillyard.errors import Conflict, Invalid, SkillyardError
-from skillyard.importing import grants, manifests, servers
-from skillyard.importing.schemas import publishable
-from skillyard.registry.schemas import InputSchema
+from skillyard.manifest.schemas import InputSchema
+from skillyard.packs.importing import grants, manifests, servers
+from skillyard.packs.importing.schemas import publishable
 from skillyard_worker.preflight import can_confine
 from support import mcp_server
 from support.existing_tools import write_files

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from skillyard.content import Image
+from skillyard.sdk.content import Image
 from skillyard.testing.cluster import wait_until
 from support import mcp_server
 from support.existing_tools import Tools

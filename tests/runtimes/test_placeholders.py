@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skillyard.errors import Invalid
-from skillyard.placeholders import Template
+from skillyard.manifest.placeholders import Template
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 PIECES = ["$", "{", "}", "${", "$${", "${args.a}", "${ secrets.B }", "args.a", " ", "\n", "\\", "\0", "好"]

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
+from skillyard.common.settings import Settings
 from skillyard.search import languages
-from skillyard.settings import Settings
 from support.registry import build, until
 from support.search import CHINESE, DESCRIPTIONS, catalogue, desk
 

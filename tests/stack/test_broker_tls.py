@@ -7,10 +7,10 @@ from urllib.parse import quote
 import httpx
 import pytest
 
-from skillyard.calls.broker import celery_app, check_broker
+from skillyard.common.settings import Settings
 from skillyard.errors import Invalid, Unavailable
-from skillyard.operations.doctor import diagnose
-from skillyard.settings import Settings
+from skillyard.messaging.broker import celery_app, check_broker
+from skillyard.monitoring.doctor import diagnose
 from skillyard.stack.binaries import server_binaries
 from skillyard.stack.ports import free_port
 from skillyard.testing.cluster import wait_until

@@ -8,7 +8,7 @@ import pytest
 
 from skillyard.errors import Unavailable
 from skillyard.store.database import Database
-from skillyard.store.express import MAX_VALUE_LENGTH, ORDERS_A_PLAN, Express
+from skillyard.store.pipeline import MAX_VALUE_LENGTH, ORDERS_A_PLAN, Express
 
 ADD = "INSERT INTO notes VALUES (%(n)s, %(text)s) RETURNING n, text, pg_current_xact_id()::text AS commit"
 IS_EXPRESS = "SELECT current_setting('enable_seqscan') = 'off' AS yes, pg_backend_pid() AS pid"

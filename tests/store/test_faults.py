@@ -10,9 +10,9 @@ import psycopg
 import pytest
 from structlog.testing import capture_logs
 
+from skillyard.common.settings import Settings
 from skillyard.errors import TooLarge, Unavailable
-from skillyard.operations.doctor import diagnose, diagnose_own_worker
-from skillyard.settings import Settings
+from skillyard.monitoring.doctor import diagnose, diagnose_own_worker
 from skillyard.store import database as pool
 from skillyard.store.database import Database
 from skillyard.store.faults import DatabaseFault

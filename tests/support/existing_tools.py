@@ -7,8 +7,8 @@ import textwrap
 import pytest
 
 from skillyard.errors import Invalid
+from skillyard.manifest.version import SkillVersion
 from skillyard.packs import load_builds
-from skillyard.registry.catalog import SkillVersion
 from support.runners import Pool
 
 _IDS = itertools.count(1_000_000)

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
-from skillyard.shipped import shipped
+from skillyard.common.shipped import shipped
 
 SKILLS = shipped("skills")
 

@@ -2,13 +2,13 @@
 
 import asyncio
 
+from skillyard.common.settings import Settings
 from skillyard.errors import Rejection
+from skillyard.manifest.bundle import Build, pack
+from skillyard.manifest.model import Manifest
 from skillyard.registry import releases
-from skillyard.registry.bundle import Build, pack
 from skillyard.registry.catalog import Catalog, Pin
-from skillyard.registry.manifest import Manifest
 from skillyard.registry.publish import publish
-from skillyard.settings import Settings
 
 
 def build(label, *uses, code="def run(ctx): ...", lock=None, **fields):

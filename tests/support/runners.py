@@ -11,10 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from skillyard.registry import bundle
-from skillyard.registry.catalog import SkillVersion
-from skillyard.registry.manifest import Manifest
-from skillyard.settings import Settings
+from skillyard.common.settings import Settings
+from skillyard.manifest import bundle
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.version import SkillVersion
 from skillyard_worker.isolation.jobs import Job
 from skillyard_worker.isolation.pool import Runners
 

@@ -8,12 +8,12 @@ from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from uuid import uuid4
 
-from skillyard.calls.engine import in_background
-from skillyard.keys import Key
+from skillyard.auth.keys import Key
+from skillyard.common.settings import Settings
 from skillyard.search.audience import Audience
 from skillyard.search.models import local
 from skillyard.search.service import Search
-from skillyard.settings import Settings
+from skillyard.server.engine import in_background
 from skillyard.store.database import Database
 from support.registry import Registry, build
 

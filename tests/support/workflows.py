@@ -2,7 +2,7 @@
 
 import textwrap
 
-from skillyard.workflows import sources
+from skillyard.drafts import sources
 
 
 def workflow(name, steps, *, execute=None, **manifest):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from skillyard import AsyncContext, BaseSkill, CallFailed, Context, Retry, SkillError, SkillyardError, skill
 from skillyard.errors import Invalid
-from skillyard.undo import Undo
+from skillyard.sdk.undo import Undo
 from support.skills import write_skill
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from skillyard.settings import MIB, Settings
+from skillyard.common.settings import MIB, Settings
 from skillyard_worker.isolation.cache import Cache
 from skillyard_worker.isolation.workspace import Workspace
 

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from skillyard.settings import MIB
+from skillyard.common.settings import MIB
 from skillyard.testing.cluster import wait_until
 from skillyard_worker.isolation.usage import default_budget
 from support.calls import Ledger, Skills, ended, outcome, reread, start, submit

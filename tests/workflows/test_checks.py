@@ -4,12 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from skillyard.drafts import sources
+from skillyard.drafts.samples import sample_of
 from skillyard.errors import Invalid
-from skillyard.registry.schemas import OutputSchema
-from skillyard.workflows import checker, sources
-from skillyard.workflows.checker import Callee, Callees, Declared
-from skillyard.workflows.evaluation import render
-from skillyard.workflows.samples import sample_of
+from skillyard.manifest.schemas import OutputSchema
+from skillyard.manifest.workflow import checker
+from skillyard.manifest.workflow.checker import Callee, Callees, Declared
+from skillyard.manifest.workflow.evaluation import render
 from support.workflows import workflow
 
 

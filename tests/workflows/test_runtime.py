@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from skillyard.registry import bundle
+from skillyard.drafts import sources
+from skillyard.manifest import bundle
 from skillyard.testing.cluster import wait_until
-from skillyard.workflows import sources
 from support.calls import Ledger, Skills, ended, outcome, start, submit, tree
 from support.web import Web, reply
 from support.workflows import add_workflow, workflow

@@ -4,8 +4,8 @@ from uuid import uuid4
 
 import pytest
 
-from skillyard.alerts.conditions import unknown_outcomes
 from skillyard.console.waiting import UNKNOWN
+from skillyard.monitoring.alerts.conditions import unknown_outcomes
 from skillyard.testing.cluster import wait_until
 from support.calls import Ledger, Skills, ended, outcome, reread, start, submit, tree, until_status
 from support.history import in_database

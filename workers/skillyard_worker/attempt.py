@@ -6,20 +6,20 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from skillyard import large
-from skillyard.calls import lookups, transitions, values
 from skillyard.calls.claims import Claim
-from skillyard.calls.records import Call
-from skillyard.calls.secrets import Scrubber, Sealed
+from skillyard.common import large
+from skillyard.common.scrubbing import Scrubber, Sealed
 from skillyard.errors import Code
-from skillyard.statuses import Status
+from skillyard.sdk.statuses import Status
+from skillyard.store import lookups, transitions, values
 from skillyard.store.database import until_available
+from skillyard.store.records import Call
 from skillyard_worker import results, verdicts
 from skillyard_worker.children import Children
+from skillyard_worker.ctx_handlers import Operations
 from skillyard_worker.isolation.jobs import Job, LoadFailed, Report
 from skillyard_worker.isolation.runner import Runner
 from skillyard_worker.memory import Reservation
-from skillyard_worker.operations import Operations
 from skillyard_worker.slot import Slot
 
 if TYPE_CHECKING:

@@ -9,16 +9,16 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 from uuid import UUID
 
-from skillyard import large
-from skillyard.calls import lookups
+from skillyard.auth.keys import Key
 from skillyard.calls.admission import Parent
-from skillyard.calls.records import Call
 from skillyard.calls.requests import Request
 from skillyard.calls.submissions import Submission
+from skillyard.common import large
 from skillyard.errors import Forbidden, Rejection
-from skillyard.keys import Key
-from skillyard.statuses import Status
+from skillyard.sdk.statuses import Status
+from skillyard.store import lookups
 from skillyard.store.database import until_available
+from skillyard.store.records import Call
 from skillyard_worker.waiting import Waiting
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import structlog
 
-from skillyard.settings import MIB
+from skillyard.common.settings import MIB
 from skillyard_worker.isolation.interpreter import PACKAGES
 from skillyard_worker.isolation.jobs import LoadFailed, Report, WorkerFault
 from skillyard_worker.isolation.pool import CACHE_DAMAGED, Runners

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from skillyard.calls.records import Call
-from skillyard.settings import MIB, Settings
+from skillyard.common.settings import MIB, Settings
+from skillyard.store.records import Call
 from skillyard_worker.isolation import usage
 from skillyard_worker.isolation.pool import Runners
 from skillyard_worker.isolation.runner import Runner

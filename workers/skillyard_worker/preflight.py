@@ -3,8 +3,8 @@
 import sys
 from functools import cache
 
+from skillyard.common.settings import Settings
 from skillyard.errors import SkillyardError
-from skillyard.settings import Settings
 from skillyard_worker.isolation.sandbox import landlock
 
 

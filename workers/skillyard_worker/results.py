@@ -4,16 +4,16 @@ import json
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from skillyard import large, offload
-from skillyard.calls.secrets import Scrubber
-from skillyard.content import described_part
+from skillyard.common import large, offload
+from skillyard.common.scrubbing import Scrubber
 from skillyard.errors import Invalid
-from skillyard.jsonvalues import dumps
-from skillyard.registry.schemas import OutputSchema
+from skillyard.manifest.schemas import OutputSchema
+from skillyard.sdk.content import described_part
+from skillyard.sdk.jsonvalues import dumps
 from skillyard_worker.isolation.jobs import Report
 
 if TYPE_CHECKING:  # Helper processes import this module, and need no database driver.
-    from skillyard.registry.catalog import SkillVersion
+    from skillyard.manifest.version import SkillVersion
 
 
 async def checked(report: Report, skill: "SkillVersion", secrets: Scrubber, owner: str) -> Report:

@@ -8,15 +8,16 @@ from uuid import UUID
 
 import structlog
 
-from skillyard.calls import leases, lookups, transitions, unwinding, values
 from skillyard.calls.claims import Claim, Claims
-from skillyard.calls.engine import Engine, in_background, open_engine
-from skillyard.calls.records import Call, Undoing
-from skillyard.calls.watchers import CHANGES
+from skillyard.calls.undo import unwinding
+from skillyard.common.settings import MIB, Settings
 from skillyard.errors import SkillyardError, Unavailable
-from skillyard.registry.catalog import SkillVersion
-from skillyard.settings import MIB, Settings
+from skillyard.manifest.version import SkillVersion
+from skillyard.messaging.notifications import CHANGES
+from skillyard.server.engine import Engine, in_background, open_engine
+from skillyard.store import leases, lookups, transitions, values
 from skillyard.store.database import Database, until_available
+from skillyard.store.records import Call, Undoing
 from skillyard_worker.attempt import Attempt
 from skillyard_worker.health import Health
 from skillyard_worker.isolation.jobs import LoadFailed

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from skillyard.calls.policies import effects
-from skillyard.calls.policies.effects import Fault, TryAgain
-from skillyard.calls.records import AttemptEnd, Error, Outcome
+from skillyard.calls import effects
+from skillyard.calls.effects import Fault, TryAgain
 from skillyard.errors import Code
-from skillyard.jsonvalues import storable
-from skillyard.statuses import Status
+from skillyard.sdk.jsonvalues import storable
+from skillyard.sdk.statuses import Status
+from skillyard.store.records import AttemptEnd, Error, Outcome
 from skillyard_worker.isolation.jobs import LoadFailed, MissingSecret, Report
 
 if TYPE_CHECKING:

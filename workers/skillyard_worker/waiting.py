@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 from uuid import UUID
 
-from skillyard.calls import lookups
-from skillyard.calls.records import Call, Undoing
-from skillyard.statuses import Status
+from skillyard.sdk.statuses import Status
+from skillyard.store import lookups
 from skillyard.store.database import until_available
+from skillyard.store.records import Call, Undoing
 
 if TYPE_CHECKING:
     from skillyard_worker.attempt import Attempt

@@ -3,18 +3,18 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from skillyard import large, offload
-from skillyard.calls.records import Call
-from skillyard.calls.secrets import MASK, Scrubber, Sealed
 from skillyard.calls.submissions import Digests, Submission
-from skillyard.calls.values import owner_of
+from skillyard.common import large, offload
+from skillyard.common.scrubbing import MASK, Scrubber, Sealed
 from skillyard.errors import Code, Invalid, Rejection
-from skillyard.jsonvalues import dumps, encode
-from skillyard.registry.catalog import SkillVersion
-from skillyard.registry.schemas import InputSchema
+from skillyard.manifest.schemas import InputSchema
+from skillyard.manifest.version import SkillVersion
+from skillyard.sdk.jsonvalues import dumps, encode
+from skillyard.store.records import Call
+from skillyard.store.values import owner_of
 
 if TYPE_CHECKING:
-    from skillyard.calls.engine import Engine
+    from skillyard.server.engine import Engine
 
 MAX_REJECTED_BYTES = 16 * 1024
 

@@ -7,20 +7,21 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from uuid import UUID
 
-from skillyard.calls import lookups, transitions
+from skillyard.calls import effects
 from skillyard.calls.edits import Edit, announce_end, editing
-from skillyard.calls.policies import approval, breaker, effects, limits, twins
-from skillyard.calls.policies.effects import TryAgain
-from skillyard.calls.records import AttemptEnd, Call, Error, Outcome
-from skillyard.calls.secrets import Sealed
+from skillyard.calls.effects import TryAgain
+from skillyard.calls.policies import approval, breaker, limits, twins
+from skillyard.common.scrubbing import Sealed
 from skillyard.errors import Code, Rejection
-from skillyard.registry.catalog import SkillVersion
-from skillyard.registry.manifest import Approval
-from skillyard.statuses import Status
+from skillyard.manifest.model import Approval
+from skillyard.manifest.version import SkillVersion
+from skillyard.sdk.statuses import Status
+from skillyard.store import lookups, transitions
 from skillyard.store.database import Queries, until_available
+from skillyard.store.records import AttemptEnd, Call, Error, Outcome
 
 if TYPE_CHECKING:
-    from skillyard.calls.engine import Engine
+    from skillyard.server.engine import Engine
 
 
 @dataclass(slots=True)

@@ -5,25 +5,27 @@ import math
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from skillyard import large, offload
-from skillyard.calls import arguments, lookups, transitions, undos, unwinding
+from skillyard.auth.keys import Key
+from skillyard.calls import arguments
 from skillyard.calls.edits import Edit, editing
 from skillyard.calls.policies import approval
-from skillyard.calls.records import Call, Error, Outcome, Undoing
-from skillyard.calls.secrets import Scrubber, Sealed
 from skillyard.calls.submissions import Submission, encode_arguments
-from skillyard.calls.unmasking import unmask
-from skillyard.calls.values import owner_of
+from skillyard.calls.undo import undos, unwinding
+from skillyard.common import large, offload
+from skillyard.common.scrubbing import Scrubber, Sealed
 from skillyard.errors import Code, Conflict, Forbidden, Invalid, Rejection, TooLarge
-from skillyard.jsonvalues import Unparsed, encode, storable
-from skillyard.keys import Key
-from skillyard.registry.catalog import SkillVersion
-from skillyard.registry.schemas import OutputSchema
-from skillyard.statuses import Status
+from skillyard.manifest.schemas import OutputSchema
+from skillyard.manifest.schemas.unmasking import unmask
+from skillyard.manifest.version import SkillVersion
+from skillyard.sdk.jsonvalues import Unparsed, encode, storable
+from skillyard.sdk.statuses import Status
+from skillyard.store import lookups, transitions
 from skillyard.store.audit import audit
+from skillyard.store.records import Call, Error, Outcome, Undoing
+from skillyard.store.values import owner_of
 
 if TYPE_CHECKING:
-    from skillyard.calls.engine import Engine
+    from skillyard.server.engine import Engine
 
 
 class Decisions:

@@ -6,16 +6,18 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from skillyard.calls import transitions, undos
-from skillyard.calls.policies import approval, breaker, cache, effects, limits, twins
-from skillyard.calls.policies.effects import TryAgain
-from skillyard.calls.records import AttemptEnd, Call, Error, Outcome, Undoing
+from skillyard.calls import effects
+from skillyard.calls.effects import TryAgain
+from skillyard.calls.policies import approval, breaker, cache, limits, twins
+from skillyard.calls.undo import undos
 from skillyard.errors import Code
-from skillyard.statuses import Status
+from skillyard.sdk.statuses import Status
+from skillyard.store import transitions
 from skillyard.store.database import Transaction
+from skillyard.store.records import AttemptEnd, Call, Error, Outcome, Undoing
 
 if TYPE_CHECKING:
-    from skillyard.calls.engine import Engine
+    from skillyard.server.engine import Engine
 
 MAX_EFFECTS_LISTED = 100
 

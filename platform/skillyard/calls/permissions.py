@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from rapidfuzz import fuzz, process, utils
 
+from skillyard.auth.keys import Key, ungranted
 from skillyard.calls.requests import Request
 from skillyard.errors import Code, Rejection
-from skillyard.keys import Key, ungranted
-from skillyard.registry.catalog import Catalog, SkillVersion
+from skillyard.manifest.version import SkillVersion
+from skillyard.registry.catalog import Catalog
 
 
 def missing_actions(actions: Iterable[str], key: Key, request: Request) -> list[str]:

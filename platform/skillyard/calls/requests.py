@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
-from skillyard.calls.records import new_id
+from skillyard.auth.keys import Key
 from skillyard.calls.sessions import Session, Sessions
 from skillyard.errors import Conflict, Invalid, NotFound
-from skillyard.keys import Key
 from skillyard.registry.catalog import Catalog, Pin
 from skillyard.store.database import Queries, Row
+from skillyard.store.records import new_id
 
 DEFAULT_MAX_CALLS = 25
 DEFAULT_MAX_DEPTH = 3

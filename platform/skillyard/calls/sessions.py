@@ -7,12 +7,12 @@ from uuid import UUID
 
 from cachetools import TTLCache
 
-from skillyard.calls.records import new_id
+from skillyard.auth.keys import Key
 from skillyard.errors import NotFound
-from skillyard.jsonvalues import dumps
-from skillyard.keys import Key
 from skillyard.registry.catalog import Catalog, Pin
+from skillyard.sdk.jsonvalues import dumps
 from skillyard.store.database import Database, Row
+from skillyard.store.records import new_id
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 from uuid import UUID
 
-from skillyard.calls import repair
+from skillyard.common.settings import Settings
 from skillyard.errors import Code, Invalid, Rejection, TooLarge
-from skillyard.jsonvalues import encode
-from skillyard.registry.catalog import SkillVersion
-from skillyard.settings import Settings
+from skillyard.manifest.schemas import repair
+from skillyard.manifest.version import SkillVersion
+from skillyard.sdk.jsonvalues import encode
+from skillyard.sdk.undo import Plan
 from skillyard.store.database import Database
-from skillyard.undo import Plan
 
 
 class Digests:

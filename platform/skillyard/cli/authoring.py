@@ -48,10 +48,9 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Validate and lint skills and advise on their descriptions, without publishing them."""
-    from skillyard.packs import lint, loading
+    from skillyard.common.settings import load_settings
+    from skillyard.packs import folders, lint, loading
     from skillyard.packs.problems import Problem, Problems
-    from skillyard.settings import load_settings
-    from skillyard.workflows import folders
 
     try:
         skills, problems = loading.load(path, load_settings(home=home))

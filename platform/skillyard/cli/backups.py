@@ -20,9 +20,9 @@ def backup(
     file: Annotated[str, typer.Argument(help="A new file, or - for standard output.")], home: Home = None
 ) -> None:
     """Save everything of record in one file, whether or not the stack is running."""
-    from skillyard.operations.backups import dump
-    from skillyard.settings import load_settings
+    from skillyard.common.settings import load_settings
     from skillyard.stack.maintenance import client_programs, database_of
+    from skillyard.store.backups import dump
 
     settings = load_settings(home=home)
     with _written_whole(file) as output, database_of(settings) as url:
@@ -40,9 +40,9 @@ def restore(
     home: Home = None,
 ) -> None:
     """Restore a backup into a new home, or an empty database."""
-    from skillyard.operations import backups
-    from skillyard.settings import load_settings
+    from skillyard.common.settings import load_settings
     from skillyard.stack.maintenance import client_programs, database_of
+    from skillyard.store import backups
 
     settings = load_settings(home=home)
     with _opened(file) as source, database_of(settings, may_be_new=True) as url:

@@ -12,7 +12,7 @@ from skillyard.cli.options import AsJson, Home, print_json
 from skillyard.cli.server import connect
 from skillyard.cli.terminal import draw, visible
 from skillyard.errors import Forbidden, Invalid, NotFound
-from skillyard.statuses import Status
+from skillyard.sdk.statuses import Status
 
 if TYPE_CHECKING:
     from skillyard.client import Call, Client, Tree

@@ -9,10 +9,10 @@ import typer
 
 from skillyard.cli.options import AsJson, Home, print_json
 from skillyard.cli.terminal import one_line
-from skillyard.jsonvalues import shorten
+from skillyard.sdk.jsonvalues import shorten
 
 if TYPE_CHECKING:
-    from skillyard.importing.manifests import Imported
+    from skillyard.packs.importing.manifests import Imported
 
 app = typer.Typer()
 imports = typer.Typer(help="Write manifests for tools that you already have.", no_args_is_help=True)
@@ -55,9 +55,9 @@ def mcp(
     home: Home = None,
 ) -> None:
     """Write a manifest for each tool of an MCP server."""
-    from skillyard.importing import listing, manifests, servers
-    from skillyard.registry import semver
-    from skillyard.settings import load_settings
+    from skillyard.common.settings import load_settings
+    from skillyard.manifest import semver
+    from skillyard.packs.importing import listing, manifests, servers
 
     settings = load_settings(home=home)
     semver.parse(version)

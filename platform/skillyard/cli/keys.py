@@ -12,7 +12,7 @@ from skillyard.cli.server import connect
 from skillyard.cli.terminal import one_line, print_table
 
 if TYPE_CHECKING:
-    from skillyard.keys import Keys
+    from skillyard.auth.keys import Keys
 
 # The actor in the audit trail when no key was used.
 DATABASE_ACTOR = "(database)"
@@ -43,7 +43,7 @@ def create(
     """Make a key, and print it once. --role, --action and --secret can be repeated."""
 
     async def directly(keys: "Keys") -> Any:
-        from skillyard.keys import prefix_of
+        from skillyard.auth.keys import prefix_of
 
         secret = await keys.create(name, roles, actions, actor=DATABASE_ACTOR, granted_secrets=secrets or ())
         return {"api_key": secret, "prefix": prefix_of(secret)}
@@ -108,7 +108,7 @@ def revoke(
 def _ask(
     home: Path | None, directly: Callable[["Keys"], Awaitable[Any]], method: str, path: str, body: Any = None
 ) -> Any:
-    from skillyard.settings import load_settings
+    from skillyard.common.settings import load_settings
 
     settings = load_settings(home=home)
     if settings.database_url and not (settings.url and settings.api_key):
@@ -121,7 +121,7 @@ def _ask(
 def _in_database(url: str, directly: Callable[["Keys"], Awaitable[Any]]) -> Any:
     import asyncio
 
-    from skillyard.keys import Keys
+    from skillyard.auth.keys import Keys
     from skillyard.store.database import Database
     from skillyard.store.schema import require_current_schema
 

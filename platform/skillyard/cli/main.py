@@ -11,7 +11,6 @@ from skillyard.cli import (
     calls,
     console,
     decisions,
-    demo,
     imports,
     keys,
     mcp,
@@ -23,6 +22,7 @@ from skillyard.cli import (
     stack,
     workflows,
 )
+from skillyard.cli.demo import command as demo
 from skillyard.cli.terminal import visible
 from skillyard.errors import SkillyardError
 

@@ -60,8 +60,8 @@ def prune(
     """Delete requests that ended longer ago than AGE, with all their calls. It is safe under load."""
     import asyncio
 
-    from skillyard.operations import pruning
-    from skillyard.settings import load_settings
+    from skillyard.common.settings import load_settings
+    from skillyard.server import pruning
     from skillyard.store.database import Database
     from skillyard.store.schema import require_current_schema
 
@@ -90,8 +90,8 @@ def doctor(
     home: Home = None,
 ) -> None:
     """Check the connections, the schema, each queue's workers and the sandbox. Exits 1 if a check fails."""
-    from skillyard.operations.doctor import diagnose, diagnose_own_worker
-    from skillyard.settings import load_settings
+    from skillyard.common.settings import load_settings
+    from skillyard.monitoring.doctor import diagnose, diagnose_own_worker
 
     checks = (diagnose_own_worker if this_worker else diagnose)(load_settings(home=home))
     is_well = all(check.state != "failed" for check in checks)
@@ -112,7 +112,7 @@ def reader(
     """Make a Postgres login that can read the `history` views and nothing else, and print its URL once."""
     from urllib.parse import quote
 
-    from skillyard.settings import load_settings
+    from skillyard.common.settings import load_settings
     from skillyard.store import readers
     from skillyard.store.schema import connect, require_current_schema
 

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from skillyard.cli.options import Home
+from skillyard.common.settings import load_settings
 from skillyard.errors import Invalid
-from skillyard.settings import load_settings
 
 app = typer.Typer()
 
@@ -23,7 +23,7 @@ def serve(
     home: Home = None,
 ) -> None:
     """Run an orchestrator: the HTTP API and the reconciler."""
-    from skillyard import orchestrator
+    from skillyard.cli import orchestrator
 
     orchestrator.serve(load_settings(home=home), host, port, skills)
 
@@ -40,6 +40,6 @@ def worker(
     names = list(dict.fromkeys(name.strip() for name in queues.split(",")))
     if not all(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) for name in names):
         raise Invalid("--queues takes names of letters, digits, _ and -, with commas between them.")
-    from skillyard_worker.app import run_worker
+    from skillyard_worker.celery_app import run_worker
 
     run_worker(load_settings(home=home), concurrency, names)

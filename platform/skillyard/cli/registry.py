@@ -56,10 +56,9 @@ def publish(
     home: Home = None,
 ) -> None:
     """Publish a skill or a folder of them, all or nothing."""
-    from skillyard.packs import loading
+    from skillyard.common.settings import load_settings
+    from skillyard.packs import folders, loading
     from skillyard.packs.problems import Problems
-    from skillyard.settings import load_settings
-    from skillyard.workflows import folders
 
     settings = load_settings(home=home)
     loaded, problems = loading.load(path, settings)

@@ -14,7 +14,7 @@ import typer
 from skillyard.cli.options import AsJson, Home, print_json
 from skillyard.cli.server import send_patiently
 from skillyard.cli.terminal import one_line
-from skillyard.jsonvalues import shorten
+from skillyard.sdk.jsonvalues import shorten
 
 app = typer.Typer()
 routes = typer.Typer(help="See what searches offered and what was then called.", no_args_is_help=True)

@@ -13,7 +13,7 @@ from skillyard.cli.options import AsJson, Home, print_json
 from skillyard.cli.server import connect
 from skillyard.cli.terminal import one_line
 from skillyard.errors import Invalid, SkillyardError
-from skillyard.jsonvalues import abridge, shorten, storable
+from skillyard.sdk.jsonvalues import abridge, shorten, storable
 
 app = typer.Typer()
 
@@ -107,9 +107,9 @@ def evaluate(
 @contextmanager
 def _searcher(folder: Path | None, home: Path | None) -> Iterator[Searcher]:
     if folder:
+        from skillyard.common.settings import load_settings
         from skillyard.packs import load_builds
         from skillyard.search.offline import searching
-        from skillyard.settings import load_settings
 
         settings = load_settings(home=home)
         manifests = [build.manifest for build in load_builds(folder, settings)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from skillyard.cli.terminal import one_line, print_table
-from skillyard.jsonvalues import dumps, shorten
+from skillyard.sdk.jsonvalues import dumps, shorten
 
 Document = dict[str, Any]
 

@@ -27,7 +27,7 @@ def up(
     home: Home = None,
 ) -> None:
     """Run the whole stack on this machine, until Ctrl-C."""
-    from skillyard.settings import load_settings
+    from skillyard.common.settings import load_settings
     from skillyard.stack.local import LocalStack
     from skillyard.stack.logs import follow
 
@@ -48,7 +48,7 @@ def up(
 @app.command()
 def env(as_json: AsJson = False, home: Home = None) -> None:
     """Print the running stack's addresses and credentials: eval "$(skillyard env)"."""
-    from skillyard.settings import load_settings
+    from skillyard.common.settings import load_settings
     from skillyard.stack.home import StackHome
 
     addresses = StackHome(load_settings(home=home).home).running_addresses()
@@ -68,7 +68,7 @@ def flower(
     home: Home = None,
 ) -> None:
     """Run Flower, read-only, behind the user and password in SKILLYARD_FLOWER_URL or generated ones."""
-    from skillyard.settings import load_settings
+    from skillyard.common.settings import load_settings
     from skillyard.stack.flower import DEFAULT_PORT, Login, run_flower
     from skillyard.stack.home import StackHome
 
@@ -89,7 +89,7 @@ def flower(
 @app.command()
 def migrate(home: Home = None) -> None:
     """Bring the database's schema up to date."""
-    from skillyard.settings import load_settings
+    from skillyard.common.settings import load_settings
     from skillyard.store import migrate as schema
 
     schema.migrate(load_settings(home=home).address("database_url"))

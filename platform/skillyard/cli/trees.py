@@ -11,7 +11,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from skillyard.cli.terminal import one_line, visible
-from skillyard.jsonvalues import shorten
+from skillyard.sdk.jsonvalues import shorten
 
 Json = dict[str, Any]
 

@@ -11,7 +11,7 @@ from skillyard.cli.options import AsJson, Home, print_json
 from skillyard.cli.server import connect
 from skillyard.cli.terminal import one_line, print_table, visible
 from skillyard.errors import Conflict, Invalid, NotFound, SkillyardError
-from skillyard.jsonvalues import dumps, shorten
+from skillyard.sdk.jsonvalues import dumps, shorten
 
 app = typer.Typer(name="drafts", help="Draft, test, review and publish workflows.", no_args_is_help=True)
 

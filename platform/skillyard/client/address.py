@@ -18,7 +18,7 @@ def locate(url: str | None, api_key: str | None, home: str | Path | None) -> tup
     if url and api_key is not None:
         return _parse_url(url), _check_key(api_key)
 
-    from skillyard.settings import load_settings  # Slow to import, and needed for nothing else.
+    from skillyard.common.settings import load_settings  # Slow to import, and needed for nothing else.
 
     settings = load_settings(home=home, url=url, api_key=api_key)
     server = _parse_url(settings.address("url"))

@@ -13,7 +13,7 @@ from skillyard import errors
 from skillyard.client.drivers import Awaitable, Blocking
 from skillyard.client.encoding import encode_body
 from skillyard.client.events import EVENT_STREAM, OnProgress
-from skillyard.retry_after import seconds_to_wait
+from skillyard.sdk.retry_after import seconds_to_wait
 
 Driver = TypeVar("Driver", bound=Blocking | Awaitable)
 

@@ -10,8 +10,8 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
-from skillyard import jsonvalues
 from skillyard.errors import Invalid
+from skillyard.sdk import jsonvalues
 
 # The server has the real limits. This one is above any that it can be given, and stops a cycle.
 _MAX_NESTING = 210

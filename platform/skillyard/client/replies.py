@@ -6,7 +6,7 @@ from typing import Any
 
 from skillyard.client.encoding import encode_body
 from skillyard.errors import Invalid
-from skillyard.jsonvalues import storable
+from skillyard.sdk.jsonvalues import storable
 
 Json = dict[str, Any]
 

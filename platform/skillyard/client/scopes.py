@@ -15,7 +15,7 @@ from skillyard.client.records import Call, StaleResult, Tree, read
 from skillyard.client.replies import as_messages, tool_calls_in
 from skillyard.client.tools import Tools
 from skillyard.errors import Unavailable
-from skillyard.jsonvalues import abridge, storable
+from skillyard.sdk.jsonvalues import abridge, storable
 
 
 class Scope(Operations[Driver]):

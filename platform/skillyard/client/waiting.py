@@ -9,7 +9,7 @@ from skillyard.client.api import Api
 from skillyard.client.events import OnProgress
 from skillyard.client.records import Call, read
 from skillyard.errors import Invalid, Unavailable
-from skillyard.jsonvalues import shorten
+from skillyard.sdk.jsonvalues import shorten
 
 # Within the minute after which most load balancers drop a silent connection.
 HTTP_WAIT_SECONDS = 30

@@ -13,7 +13,6 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skillyard import errors
-from skillyard.calls.engine import Engine
 from skillyard.console.browsers import Browser
 from skillyard.console.formats import url
 from skillyard.console.pages import (
@@ -34,6 +33,7 @@ from skillyard.console.rendering import render
 from skillyard.console.visits import signed_in
 from skillyard.protocols.http.access import describe
 from skillyard.protocols.http.app import status_of
+from skillyard.server.engine import Engine
 
 PAGES = (overview, calls, requests, inbox, skills, releases, trials, routing, workflows, editing, reviews)
 

@@ -7,11 +7,11 @@ from urllib.parse import parse_qsl
 
 from fastapi import Request, Response
 
-from skillyard import large, offload
-from skillyard.calls.engine import Engine
+from skillyard.common import large, offload
 from skillyard.console.sign_ins import new_token
 from skillyard.errors import Forbidden, Invalid, TooLarge
 from skillyard.protocols.http.access import read_bytes
+from skillyard.server.engine import Engine
 
 MAX_FIELDS = 2000
 

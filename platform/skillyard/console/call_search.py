@@ -7,13 +7,13 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-from skillyard.calls import lookups
-from skillyard.calls.records import Call
+from skillyard.auth.keys import Key
 from skillyard.errors import Code
-from skillyard.keys import Key
 from skillyard.protocols.http.bodies import Label
-from skillyard.statuses import Status
+from skillyard.sdk.statuses import Status
+from skillyard.store import lookups
 from skillyard.store.database import Database
+from skillyard.store.records import Call
 
 MOST_EXAMINED = 5000
 # The condition of the `calls_in_trouble` indexes. A flaky skill's calls often succeed in the end.

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
-from skillyard.jsonvalues import shorten
-from skillyard.registry.catalog import SkillVersion
+from skillyard.manifest.version import SkillVersion
+from skillyard.sdk.jsonvalues import shorten
 
 MOST_FILES = 200
 MOST_BYTES = 256 * 1024

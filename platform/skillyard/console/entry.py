@@ -6,9 +6,9 @@ from fastapi import APIRouter, FastAPI
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from skillyard.calls.engine import Engine
 from skillyard.console import sign_ins
 from skillyard.protocols.http.access import Caller, Services
+from skillyard.server.engine import Engine
 
 router = APIRouter(tags=["console"])
 

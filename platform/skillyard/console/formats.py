@@ -5,7 +5,7 @@ import re
 from datetime import UTC, datetime
 from urllib.parse import urlencode
 
-from skillyard.calls.records import Call
+from skillyard.store.records import Call
 
 NOTHING = "–"
 

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from skillyard.console import characters
 from skillyard.errors import Invalid, TooLarge
-from skillyard.jsonvalues import dumps, shorten
+from skillyard.sdk.jsonvalues import dumps, shorten
 
 MOST_CHARACTERS = 50_000
 MOST_TOKENS = 8_000

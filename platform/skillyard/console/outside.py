@@ -2,10 +2,10 @@
 
 from urllib.parse import urlsplit
 
-from skillyard.calls import lookups
+from skillyard.auth.keys import Key
+from skillyard.common.settings import Settings
 from skillyard.errors import SkillyardError
-from skillyard.keys import Key
-from skillyard.settings import Settings
+from skillyard.store import lookups
 
 
 def trace(settings: Settings, trace_id: str) -> str | None:

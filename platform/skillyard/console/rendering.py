@@ -8,9 +8,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from skillyard.auth.keys import Key
 from skillyard.console import characters, formats, json_display
 from skillyard.console.browsers import Browser
-from skillyard.keys import Key
 
 
 @dataclass(frozen=True)

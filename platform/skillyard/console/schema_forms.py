@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from skillyard.console import json_display
 from skillyard.errors import Invalid
-from skillyard.jsonvalues import dumps, shorten
-from skillyard.registry.schemas.masking import Masks
-from skillyard.registry.schemas.nodes import ALL_TYPES, Node
+from skillyard.manifest.schemas.masking import Masks
+from skillyard.manifest.schemas.nodes import ALL_TYPES, Node
+from skillyard.sdk.jsonvalues import dumps, shorten
 
 MOST_FIELDS = 200
 MOST_CHOICES = 500

@@ -4,8 +4,8 @@ import hashlib
 import secrets
 from uuid import UUID
 
-from skillyard.jsonvalues import storable
-from skillyard.keys import Key
+from skillyard.auth.keys import Key
+from skillyard.sdk.jsonvalues import storable
 from skillyard.store.database import Database, Row
 
 LINK_SECONDS = 15 * 60

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Literal
 
 from skillyard.console.charts import Charts, charts
-from skillyard.statistics.summaries import Summary, summarize
+from skillyard.monitoring.statistics.summaries import Summary, summarize
 from skillyard.store.database import Database
 
 Period = Literal["hour", "day", "month"]

@@ -7,15 +7,15 @@ from typing import Annotated, Any
 from fastapi import Depends, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
-from skillyard.calls.engine import Engine
+from skillyard.auth.keys import Key
 from skillyard.console import outside, sign_ins, waiting
 from skillyard.console.browsers import Browser
 from skillyard.console.rendering import render
 from skillyard.errors import Unauthenticated
-from skillyard.keys import Key
 from skillyard.protocols.http.bodies import room_for
 from skillyard.registry.catalog import Pin
 from skillyard.registry.views import View
+from skillyard.server.engine import Engine
 
 
 @dataclass

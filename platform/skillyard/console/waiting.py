@@ -2,9 +2,9 @@
 
 from uuid import UUID
 
-from skillyard.calls import lookups
-from skillyard.calls.records import Call
+from skillyard.store import lookups
 from skillyard.store.database import Database
+from skillyard.store.records import Call
 
 MOST_COUNTED = 100
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import accumulate, pairwise
 
-from skillyard.calls.records import Call
 from skillyard.console import formats
+from skillyard.store.records import Call
 
 # An hour's wait for a person would squeeze everything else into a hairline, so such a stretch is folded.
 FOLD_SECONDS = 10

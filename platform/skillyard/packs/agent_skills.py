@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skillyard.jsonvalues import shorten
+from skillyard.manifest import semver
+from skillyard.manifest.bundle import Build
 from skillyard.packs import frontmatter, scripts, yamlfile
 from skillyard.packs.contents import Files
 from skillyard.packs.problems import Problems
 from skillyard.packs.yamlfile import Document
-from skillyard.registry import semver
-from skillyard.registry.bundle import Build
+from skillyard.sdk.jsonvalues import shorten
 
 OPTIONS_FILE = "skillyard.yaml"
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from skillyard.errors import Invalid
+from skillyard.manifest import bundle
 from skillyard.packs import code
 from skillyard.packs.discovery import Source
 from skillyard.packs.ignores import Ignores
 from skillyard.packs.problems import Problem, Problems, problem
-from skillyard.registry import bundle
 
 Files = dict[str, Path]
 

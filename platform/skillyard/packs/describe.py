@@ -48,7 +48,7 @@ def _import(file: Path) -> ModuleType:
 
 
 def _skills(module: ModuleType) -> Iterator[tuple[str, Any]]:
-    from skillyard.authoring import BaseSkill, options_of
+    from skillyard.sdk.authoring import BaseSkill, options_of
 
     seen = set()
     for name, target in list(vars(module).items()):
@@ -81,8 +81,8 @@ def describe(name: str, target: Any, known: list[str]) -> dict[str, Any]:
 
 
 def _function_options(function: Any) -> dict[str, Any]:
-    from skillyard import hints
-    from skillyard.authoring import options_of
+    from skillyard.sdk import hints
+    from skillyard.sdk.authoring import options_of
 
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError("a skill returns its result, and cannot yield")
@@ -95,7 +95,7 @@ def _function_options(function: Any) -> dict[str, Any]:
 
 
 def _class_options(cls: type, known: list[str]) -> dict[str, Any]:
-    from skillyard import hints
+    from skillyard.sdk import hints
 
     if inspect.isabstract(cls):
         raise TypeError("needs the method execute(self, ctx, input)")

@@ -4,12 +4,12 @@ import ast
 from difflib import get_close_matches
 from pathlib import PurePosixPath
 
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.runtimes.python import PythonExecute
 from skillyard.packs import code
 from skillyard.packs.contents import Files
 from skillyard.packs.problems import Problems, problem
 from skillyard.packs.yamlfile import Document
-from skillyard.registry.manifest import Manifest
-from skillyard.registry.runtimes.python import PythonExecute
 
 _PLACE = ("execute", "entry")
 

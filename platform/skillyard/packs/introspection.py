@@ -17,17 +17,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
-from skillyard.jsonvalues import shorten
+from skillyard.manifest import bundle
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.runtimes.python import PythonExecute
 from skillyard.packs import code, locking
 from skillyard.packs.contents import Files
 from skillyard.packs.describe import describe
 from skillyard.packs.problems import Problem, problem
 from skillyard.packs.yamlfile import Document
-from skillyard.registry import bundle
-from skillyard.registry.manifest import Manifest
-from skillyard.registry.runtimes.python import PythonExecute
-from skillyard.settings import Settings
+from skillyard.sdk.jsonvalues import shorten
 from skillyard_worker.isolation.one_off import run_confined
 
 _FLAT = [name for name in PythonExecute.model_fields if name not in ("runtime", "entry")]

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 
+from skillyard.manifest.runtimes.python import PythonExecute
+from skillyard.manifest.schemas.nodes import Node, spell
 from skillyard.packs import code
 from skillyard.packs.loading import Loaded
 from skillyard.packs.problems import Problem
 from skillyard.registry import graph
-from skillyard.registry.runtimes.python import PythonExecute
-from skillyard.registry.schemas.nodes import Node, spell
 
 _KEYWORDS = [
     *(

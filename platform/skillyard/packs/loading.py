@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
+from skillyard.manifest.bundle import Build
 from skillyard.packs import agent_skills, contents, entries, introspection, locking, manifests, yamlfile
 from skillyard.packs.discovery import Source, discover
 from skillyard.packs.problems import Problem, Problems
 from skillyard.packs.yamlfile import Document
-from skillyard.registry.bundle import Build
-from skillyard.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from urllib.parse import unquote
 
 import uv
 
+from skillyard.common.settings import Settings, load_settings
 from skillyard.errors import Invalid
-from skillyard.jsonvalues import shorten
-from skillyard.settings import Settings, load_settings
+from skillyard.sdk.jsonvalues import shorten
 from skillyard_worker.isolation.one_off import run_confined
 
 _OLDEST_PYTHON = "3.11"

@@ -8,15 +8,15 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from skillyard.jsonvalues import shorten
+from skillyard.manifest import semver
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.runtimes import RUNTIMES, section_for
+from skillyard.manifest.runtimes.execute import Execute
+from skillyard.manifest.schemas.nodes import spell
+from skillyard.manifest.schemas.soundness import Misplaced
 from skillyard.packs.problems import Problem, Problems
 from skillyard.packs.yamlfile import Document, Place
-from skillyard.registry import semver
-from skillyard.registry.manifest import Manifest
-from skillyard.registry.runtimes import RUNTIMES, section_for
-from skillyard.registry.runtimes.execute import Execute
-from skillyard.registry.schemas.nodes import spell
-from skillyard.registry.schemas.soundness import Misplaced
+from skillyard.sdk.jsonvalues import shorten
 
 _EXPECTED = {
     "string_type": "text",

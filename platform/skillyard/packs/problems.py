@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from skillyard.errors import Invalid
-from skillyard.jsonvalues import storable
+from skillyard.sdk.jsonvalues import storable
 
 _MOST_LISTED = 200
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from skillyard.errors import Conflict, Invalid
-from skillyard.registry.fields import NAME
+from skillyard.manifest.fields import NAME
 
 _MANIFEST = """\
 name: "{name}"

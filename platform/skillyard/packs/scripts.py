@@ -7,10 +7,10 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import ValidationError
 
+from skillyard.manifest.runtimes.python import PythonExecute
 from skillyard.packs import yamlfile
 from skillyard.packs.contents import Files
 from skillyard.packs.problems import problem
-from skillyard.registry.runtimes.python import PythonExecute
 
 _SUFFIXES = (".py", ".sh", ".js", ".mjs", ".cjs")
 _MAIN = re.compile(rb"""^if __name__ == ["']__main__["']""", re.MULTILINE)

@@ -12,8 +12,8 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from skillyard.jsonvalues import shorten
 from skillyard.packs.problems import Problem, Problems, problem
+from skillyard.sdk.jsonvalues import shorten
 
 Place = tuple[str | int, ...]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillyard.errors import TooLarge
-from skillyard.registry.schemas.nodes import ALL_TYPES, Node
+from skillyard.manifest.schemas.nodes import ALL_TYPES, Node
 
 # The parts of a schema that describe one place in the arguments, in one branch of a union or another.
 Place = frozenset[Node]

@@ -4,65 +4,27 @@ import asyncio
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 import structlog
 from cachetools import LRUCache
 
 from skillyard.errors import Code, Invalid, NotFound, Rejection, Unavailable
-from skillyard.jsonvalues import shorten
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.version import MAX_PARTS, SkillVersion
 from skillyard.registry import graph
 from skillyard.registry.index import Index, Pin, read_rows
-from skillyard.registry.manifest import Manifest
-from skillyard.registry.schemas import InputSchema, OutputSchema
 from skillyard.registry.timeline import Outline, outline_fields
+from skillyard.sdk.jsonvalues import shorten
 from skillyard.store.database import Queries, Row
 
-__all__ = ["Catalog", "Pin", "Resolved", "SkillVersion"]
+__all__ = ["Catalog", "Pin", "Resolved"]
 
 FOLLOW_SECONDS = 0.25
 CACHED_VERSIONS = 20_000
 # Counted in the versions that resolutions refer to, since one of them can reach thousands.
 CACHED_RESOLUTIONS = 100_000
-# A part has no row. Its id is negative, and made of its version's id and its position, which is below this.
-_PARTS_A_VERSION = 4096
 
 log = structlog.get_logger()
-
-
-@dataclass(frozen=True, eq=False)
-class SkillVersion:
-    id: int
-    name: str
-    version: str
-    manifest: Manifest
-    bundle_digest: str
-    lock: str | None
-
-    @cached_property
-    def input(self) -> InputSchema:
-        return InputSchema(self.manifest.input_schema)
-
-    @cached_property
-    def output(self) -> OutputSchema | None:
-        schema = self.manifest.output_schema
-        return None if schema is None else OutputSchema(schema)
-
-    @cached_property
-    def parts(self) -> dict[str, "SkillVersion"]:
-        """Pieces that only this version can call, such as a workflow's HTTP steps, by the name that it uses."""
-        shared = self.manifest.model_dump(include={"name", "version", "description", "owner"})
-        return {
-            f".{name}": SkillVersion(
-                -(self.id * _PARTS_A_VERSION + position),
-                f"{self.name}.{name}",
-                self.version,
-                Manifest.from_stored({**shared, "exposure": "internal", **part}),
-                self.bundle_digest,
-                None,
-            )
-            for position, (name, part) in enumerate(self.manifest.execute.parts.items())
-        }
 
 
 @dataclass(frozen=True)
@@ -117,7 +79,7 @@ class Catalog:
     async def version(self, id: int, queries: Queries | None = None) -> SkillVersion:
         """Inside a transaction, pass it: to wait for a second connection can deadlock the pool."""
         if id < 0:
-            whole, position = divmod(-id, _PARTS_A_VERSION)
+            whole, position = divmod(-id, MAX_PARTS)
             return list((await self.version(whole, queries)).parts.values())[position]
         return self._versions.get(id) or (await self._load([id], queries))[id]
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
-from skillyard.registry import semver
-from skillyard.registry.manifest import Manifest
+from skillyard.manifest import semver
+from skillyard.manifest.model import Manifest
 from skillyard.registry.timeline import Outline, outline_fields
 
 # The versions that an entry of `uses` can resolve to, given its name and range. None is "nothing".

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
-from skillyard.registry import graph, semver
+from skillyard.manifest import semver
+from skillyard.registry import graph
 from skillyard.registry.timeline import Outline, Release, Timeline
 from skillyard.store.database import Queries, Row
 

@@ -4,20 +4,20 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
+from skillyard.common.settings import Settings
 from skillyard.errors import Conflict, Invalid
-from skillyard.registry import graph, semver
+from skillyard.manifest import semver
+from skillyard.manifest.bundle import Build
+from skillyard.manifest.runtimes.agent_skill import AgentSkillExecute
+from skillyard.registry import graph, published
 from skillyard.registry.breaking import breaking_changes
-from skillyard.registry.bundle import Build
 from skillyard.registry.index import Index
 from skillyard.registry.releases import check_percent, share, standing, summary
 from skillyard.registry.revisions import append_releases, changing, graph_problems, new_revision
-from skillyard.registry.runtimes.agent_skill import AgentSkillExecute
 from skillyard.registry.submissions import NOTHING_PUBLISHED, Submission, store, stored, vet
 from skillyard.registry.timeline import Outline, Release, Timeline
-from skillyard.settings import Settings
 from skillyard.store.audit import audit
 from skillyard.store.database import Database, Transaction
-from skillyard.workflows import published as workflows
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ async def publish(
             dropped = await _retire_dropped_scripts(transaction, changed, releases, index)
             releases |= dropped
             await append_releases(transaction, revision, releases)
-            found = await workflows.problems(transaction, new)
+            found = await published.problems(transaction, new)
             if found := found or await graph_problems(transaction, revision, releases):
                 raise Invalid(graph.refusal(NOTHING_PUBLISHED, found))
             details = {

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from skillyard.errors import Conflict, Invalid, NotFound
-from skillyard.jsonvalues import shorten, storable
 from skillyard.registry import graph
 from skillyard.registry.index import Index
 from skillyard.registry.revisions import append_releases, changing, graph_problems, new_revision
 from skillyard.registry.timeline import Outline, Release, Timeline
+from skillyard.sdk.jsonvalues import shorten, storable
 from skillyard.store.audit import audit
 from skillyard.store.database import Database
 

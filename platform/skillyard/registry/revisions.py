@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from weakref import WeakKeyDictionary
 
-from skillyard.jsonvalues import dumps
 from skillyard.registry.index import Index, Pin
 from skillyard.registry.timeline import Release
+from skillyard.sdk.jsonvalues import dumps
 from skillyard.store.database import Database, Transaction
 
 # Writers queue here first, so that a burst of them holds one pooled connection and starves no call.

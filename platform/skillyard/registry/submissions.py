@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from skillyard.common.settings import Settings
 from skillyard.errors import Invalid, TooLarge
-from skillyard.jsonvalues import dumps, shorten, storable
-from skillyard.registry import bundle, graph, semver
-from skillyard.registry.bundle import Build
+from skillyard.manifest import bundle, semver
+from skillyard.manifest.bundle import Build
+from skillyard.manifest.model import Manifest
+from skillyard.registry import graph
 from skillyard.registry.index import OUTLINE_COLUMNS
-from skillyard.registry.manifest import Manifest
 from skillyard.registry.timeline import outline_fields
-from skillyard.settings import Settings
+from skillyard.sdk.jsonvalues import dumps, shorten, storable
 from skillyard.store.database import Row, Transaction
 
 NOTHING_PUBLISHED = "Nothing was published:"

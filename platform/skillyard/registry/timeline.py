@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from skillyard.registry import semver
-from skillyard.registry.manifest import Manifest
+from skillyard.manifest import semver
+from skillyard.manifest.model import Manifest
 
 
 @dataclass(frozen=True, eq=False, slots=True)

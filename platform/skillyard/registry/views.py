@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from skillyard.keys import Key, ungranted
+from skillyard.auth.keys import Key, ungranted
 from skillyard.registry import graph
 from skillyard.registry.catalog import Catalog, Pin, Resolved
 from skillyard.registry.releases import no_such_skill, standing, summary

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from uuid import UUID
 
-from skillyard.keys import Key
+from skillyard.auth.keys import Key
 from skillyard.registry.catalog import Pin
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Self
 
-from skillyard.registry.manifest import Manifest
-from skillyard.registry.schemas.nodes import Node
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.schemas.nodes import Node
 from skillyard.search import prose
 from skillyard.search.terms import spaced, terms
 

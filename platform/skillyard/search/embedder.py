@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import structlog
 
+from skillyard.common.settings import Settings
 from skillyard.errors import Unavailable
 from skillyard.search import vectors
 from skillyard.search.documents import Document
@@ -12,7 +13,6 @@ from skillyard.search.index import Query, Vector
 from skillyard.search.library import Library
 from skillyard.search.models import Model, ModelFailed, TextRefused, open_model
 from skillyard.search.selection import FAILED, LOADING, NO_MODEL, UNREAD
-from skillyard.settings import Settings
 from skillyard.store.database import Database
 
 _BATCH = 16

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from skillyard.registry.manifest import Manifest
+from skillyard.manifest.model import Manifest
 from skillyard.search.documents import Document
 from skillyard.search.lexical import Lexicon, Mask, Scores
 

@@ -9,8 +9,9 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from skillyard.keys import ungranted
-from skillyard.registry.catalog import Catalog, Pin, Resolved, SkillVersion
+from skillyard.auth.keys import ungranted
+from skillyard.manifest.version import SkillVersion
+from skillyard.registry.catalog import Catalog, Pin, Resolved
 from skillyard.search.audience import Audience
 from skillyard.search.index import Index, fitted
 from skillyard.search.lexical import Mask

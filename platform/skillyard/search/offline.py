@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from skillyard.jsonvalues import abridge, storable
-from skillyard.registry.manifest import Manifest
+from skillyard.common.settings import Settings
+from skillyard.manifest.model import Manifest
+from skillyard.sdk.jsonvalues import abridge, storable
 from skillyard.search import queries
 from skillyard.search.documents import Document
 from skillyard.search.index import Index, Query
 from skillyard.search.models import Model, ModelFailed, open_model
 from skillyard.search.selection import NO_MODEL, UNREAD, lexical_note, summary
-from skillyard.settings import Settings
 
 Reply = dict[str, Any]
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from uuid import UUID, uuid4
 
+from skillyard.auth.keys import Key
 from skillyard.errors import Invalid, NotFound
-from skillyard.jsonvalues import dumps, shorten, storable
-from skillyard.keys import Key
+from skillyard.sdk.jsonvalues import dumps, shorten, storable
 from skillyard.search.audience import Audience
 from skillyard.search.selection import Selection
 from skillyard.store.database import Database, Row

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from skillyard.manifest.model import Manifest
 from skillyard.registry.catalog import Resolved
-from skillyard.registry.manifest import Manifest
 
 NO_MODEL = "No embedding model is set"
 LOADING = "The embedding model is still loading"

@@ -5,14 +5,14 @@ import time
 
 import structlog
 
-from skillyard.jsonvalues import abridge, storable
+from skillyard.common.settings import Settings
 from skillyard.registry.catalog import FOLLOW_SECONDS, Catalog, Pin
+from skillyard.sdk.jsonvalues import abridge, storable
 from skillyard.search import queries
 from skillyard.search.audience import Audience
 from skillyard.search.embedder import Embedder
 from skillyard.search.library import Library
 from skillyard.search.selection import Found, Selection, lexical_note
-from skillyard.settings import Settings
 from skillyard.store.database import Database, until_available
 
 # For this long after the model is first wanted, or new skills arrive, searches wait for their vectors.

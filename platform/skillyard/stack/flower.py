@@ -19,8 +19,8 @@ from redis import RedisError
 from tornado.ioloop import IOLoop
 from tornado.web import authenticated
 
-from skillyard.calls.broker import celery_app
 from skillyard.errors import Conflict, Invalid
+from skillyard.messaging.broker import celery_app
 
 DEFAULT_PORT = 5555
 _MAX_BODY_BYTES = 64 * 1024

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from skillyard.common.settings import ADDRESSES_FILE, Settings
 from skillyard.errors import Conflict, SkillyardError
-from skillyard.settings import ADDRESSES_FILE, Settings
 from skillyard.stack.files import kept_password, lock, write_private
 
 _START_SECONDS = 300

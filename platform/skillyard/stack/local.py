@@ -9,9 +9,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
+from skillyard.auth.keys import Keys
+from skillyard.common.settings import Settings
 from skillyard.errors import Conflict, Invalid, Unauthenticated
-from skillyard.keys import Keys
-from skillyard.settings import Settings
 from skillyard.stack.commands import Command, Flower, Orchestrator, Worker
 from skillyard.stack.files import write_private
 from skillyard.stack.home import StackHome
@@ -119,7 +119,7 @@ class LocalStack:
 
     def _start_broker(self) -> str:
         if url := self._foreign(self._settings.broker_url):
-            from skillyard.calls.broker import check_broker  # Celery is slow to import
+            from skillyard.messaging.broker import check_broker  # Celery is slow to import
 
             check_broker(url)
             return url

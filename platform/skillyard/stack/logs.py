@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from skillyard.settings import MIB
+from skillyard.common.settings import MIB
 from skillyard.stack.files import append_private
 
 MAX_LOG_BYTES = 16 * MIB

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from skillyard.common.settings import Settings
 from skillyard.errors import SkillyardError
-from skillyard.settings import Settings
 from skillyard.stack.binaries import server_binaries
 from skillyard.stack.home import StackHome
 from skillyard.stack.servers import Postgres, is_embedded

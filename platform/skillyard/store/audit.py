@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from skillyard.jsonvalues import dumps
+from skillyard.sdk.jsonvalues import dumps
 from skillyard.store.database import Transaction
 
 

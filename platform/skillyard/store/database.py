@@ -16,6 +16,7 @@ from psycopg_pool import AsyncConnectionPool
 
 from skillyard.errors import Unavailable
 from skillyard.store.faults import DatabaseFault, explain, first_line
+from skillyard.store.statements import Statement, bind
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -44,9 +45,9 @@ log = structlog.get_logger()
 class Queries(Protocol):
     """The database itself, where each statement commits alone, or a transaction on it."""
 
-    async def fetch(self, sql: str, parameters: Parameters = None) -> list[Row]: ...
+    async def fetch(self, sql: Statement, parameters: Parameters = None) -> list[Row]: ...
 
-    async def fetch_one(self, sql: str, parameters: Parameters = None) -> Row | None: ...
+    async def fetch_one(self, sql: Statement, parameters: Parameters = None) -> Row | None: ...
 
 
 class Transaction:
@@ -54,13 +55,13 @@ class Transaction:
         self.connection = connection
         self.sent_much = False
 
-    async def fetch(self, sql: str, parameters: Parameters = None) -> list[Row]:
+    async def fetch(self, sql: Statement, parameters: Parameters = None) -> list[Row]:
         if parameters and any(type(value) is str and len(value) > _MUCH for value in parameters.values()):
             self.sent_much = True
-        cursor = await self.connection.execute(sql, parameters)
+        cursor = await self.connection.execute(*bind(sql, parameters))
         return await cursor.fetchall() if cursor.rownumber is not None else []
 
-    async def fetch_one(self, sql: str, parameters: Parameters = None) -> Row | None:
+    async def fetch_one(self, sql: Statement, parameters: Parameters = None) -> Row | None:
         return next(iter(await self.fetch(sql, parameters)), None)
 
 
@@ -104,14 +105,14 @@ class Database:
     async def __aexit__(self, *_: object) -> None:
         await self._pool.close(timeout=1)
 
-    async def fetch(self, sql: str, parameters: Parameters = None) -> list[Row]:
+    async def fetch(self, sql: Statement, parameters: Parameters = None) -> list[Row]:
         async with self._borrow(STATEMENT_SECONDS) as connection:
             rows = await (statement := Transaction(connection)).fetch(sql, parameters)
             if statement.sent_much:
                 await connection.close()
             return rows
 
-    async def fetch_one(self, sql: str, parameters: Parameters = None) -> Row | None:
+    async def fetch_one(self, sql: Statement, parameters: Parameters = None) -> Row | None:
         return next(iter(await self.fetch(sql, parameters)), None)
 
     @asynccontextmanager

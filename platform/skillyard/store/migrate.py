@@ -8,8 +8,8 @@ from alembic.config import Config
 from sqlalchemy import Connection, NullPool, create_engine, text
 from sqlalchemy.exc import DBAPIError
 
+from skillyard.common.shipped import shipped
 from skillyard.errors import SkillyardError
-from skillyard.shipped import shipped
 from skillyard.store.readers import grant_history
 from skillyard.store.schema import connect, is_current
 

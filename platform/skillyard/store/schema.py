@@ -6,8 +6,8 @@ from typing import Any
 
 import psycopg
 
+from skillyard.common.shipped import shipped
 from skillyard.errors import Invalid, SkillyardError, Unavailable
-from skillyard.shipped import shipped
 from skillyard.store.database import CONNECT_SECONDS
 from skillyard.store.faults import explain, first_line
 

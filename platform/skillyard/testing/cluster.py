@@ -141,7 +141,7 @@ class Cluster:
         return self._start(Flower(*self._place("flower"), port=free_port(), password=secrets.token_hex(8)))
 
     def key(self, name: str, roles: Sequence[str] = ("call",), actions: Sequence[str] | None = None) -> str:
-        from skillyard.keys import Keys
+        from skillyard.auth.keys import Keys
 
         async def create() -> str:
             async with Database(self.database_url, connections=1) as database:

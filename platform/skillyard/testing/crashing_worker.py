@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 from skillyard.calls.claims import Claim, Claims
-from skillyard.calls.policies.effects import TryAgain
-from skillyard.calls.records import AttemptEnd, Call, Outcome
-from skillyard.settings import load_settings
+from skillyard.calls.effects import TryAgain
+from skillyard.common.settings import load_settings
 from skillyard.store.database import Database
-from skillyard_worker.app import run_worker
+from skillyard.store.records import AttemptEnd, Call, Outcome
+from skillyard_worker.celery_app import run_worker
 
 CONCURRENCY = 8
 

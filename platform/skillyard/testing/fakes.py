@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
-from skillyard.calls import memory
+from skillyard.common.settings import Settings
 from skillyard.errors import CallFailed, Code, SkillError
-from skillyard.models import encode_with_models
-from skillyard.settings import Settings
-from skillyard.undo import Plan
-from skillyard_worker.operations import UseMemory
+from skillyard.sdk.models import encode_with_models
+from skillyard.sdk.undo import Plan
+from skillyard.store import memory
+from skillyard_worker.ctx_handlers import UseMemory
 
 
 @dataclass(frozen=True)

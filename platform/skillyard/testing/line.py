@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from skillyard.calls import memory
-from skillyard.context import Message
+from skillyard.auth.keys import ungranted
 from skillyard.errors import CallFailed, Code, Forbidden, SkillyardError
-from skillyard.jsonvalues import dumps, encode
-from skillyard.keys import ungranted
+from skillyard.sdk.context import Message
+from skillyard.sdk.jsonvalues import dumps, encode
+from skillyard.store import memory
 from skillyard.testing.fakes import ChildCall, call_fake, use_memory
-from skillyard_worker import operations
+from skillyard_worker import ctx_handlers
 
 if TYPE_CHECKING:
     from skillyard.testing.offline import OfflineSkill
 
-_OPERATION: TypeAdapter[operations.Operation] = TypeAdapter(operations.Operation)
+_OPERATION: TypeAdapter[ctx_handlers.Operation] = TypeAdapter(ctx_handlers.Operation)
 
 # What was asked, in words, and how many times so far. Timing is no part of it, as on the platform.
 Identity = tuple[str, int]
@@ -56,27 +56,27 @@ class OfflineLine:
         if skipped := self._unreached():
             raise AssertionError(f"The replay left out {skipped}. {_ADVICE}")
 
-    def _perform(self, operation: operations.Operation) -> Any:
+    def _perform(self, operation: ctx_handlers.Operation) -> Any:
         match operation:
-            case operations.CallOthers():
+            case ctx_handlers.CallOthers():
                 return [self._call(child).as_answer() for child in operation.calls]
-            case operations.RecallStep():
+            case ctx_handlers.RecallStep():
                 identity = self._identify(f"the step {operation.name}")
                 if self._replayed and identity in self._replayed:
                     self._keep_step(operation.name, identity, self._replayed[identity])
                     return {"recorded": True, "value": self._replayed[identity]}
                 return {"recorded": False, "occurrence": identity[1]}
-            case operations.RecordStep():
+            case ctx_handlers.RecordStep():
                 self._refuse_secrets(operation.value)
                 identity = (f"the step {operation.name}", operation.occurrence)
                 self._keep_step(operation.name, identity, self._once(identity, lambda: operation.value))
-            case operations.Require():
+            case ctx_handlers.Require():
                 self._require(operation.action)
-            case operations.UseMemory():
+            case ctx_handlers.UseMemory():
                 return self._use_memory(operation)
         return None
 
-    def _call(self, child: operations.Child) -> ChildCall:
+    def _call(self, child: ctx_handlers.Child) -> ChildCall:
         step = f" as {child.step}" if child.step else ""
         identity = self._identify(
             f"a call of {child.skill}{step} with {child.problem or _canonical(child.arguments)}"
@@ -86,7 +86,7 @@ class OfflineLine:
         self.calls.append(call)
         return call
 
-    def _call_anew(self, child: operations.Child) -> ChildCall:
+    def _call_anew(self, child: ctx_handlers.Child) -> ChildCall:
         skill, name = self._skill, child.skill
         for needed in [name, child.undo.skill] if child.undo else [name]:
             if needed not in skill.manifest.dependencies:
@@ -104,7 +104,7 @@ class OfflineLine:
         except BaseException as error:  # pytest.fail is no Exception
             raise self._fail(error) from None
 
-    def _use_memory(self, use: operations.UseMemory) -> Any:
+    def _use_memory(self, use: ctx_handlers.UseMemory) -> Any:
         nesting = self._skill.settings.max_nesting
         encode(use.value, "the value to remember", max_bytes=memory.MAX_VALUE_BYTES, max_nesting=nesting)
         if use.action == "set":

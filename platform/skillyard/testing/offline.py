@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 from uuid import uuid4
 
-from skillyard.calls.memory import Scope, owner_of
-from skillyard.calls.secrets import Scrubber
-from skillyard.context import AsyncContext, Attempt, Context
+from skillyard.auth.keys import ungranted
+from skillyard.common.scrubbing import Scrubber
+from skillyard.common.settings import load_settings
 from skillyard.errors import CallFailed, Code, Invalid, Rejection, SkillError
-from skillyard.keys import ungranted
-from skillyard.models import encode_with_models
-from skillyard.registry.schemas import InputSchema, OutputSchema
-from skillyard.settings import load_settings
+from skillyard.manifest.schemas import InputSchema, OutputSchema
+from skillyard.sdk.context import AsyncContext, Attempt, Context
+from skillyard.sdk.models import encode_with_models
+from skillyard.store.memory import Scope, owner_of
 from skillyard.testing.fakes import ChildCall
 from skillyard.testing.line import OfflineLine, Record
 from skillyard.testing.sources import SkillCode

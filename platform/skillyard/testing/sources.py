@@ -10,14 +10,14 @@ from threading import Thread
 from types import ModuleType
 from typing import Any
 
-from skillyard.authoring import BaseSkill, bind, options_of
+from skillyard.common.settings import Settings, load_settings
 from skillyard.errors import Invalid
+from skillyard.manifest.bundle import pack
+from skillyard.manifest.model import Manifest
 from skillyard.packs import contents, entries, introspection, manifests, yamlfile
 from skillyard.packs.discovery import Source, discover
 from skillyard.packs.problems import Problem, Problems
-from skillyard.registry.bundle import pack
-from skillyard.registry.manifest import Manifest
-from skillyard.settings import Settings, load_settings
+from skillyard.sdk.authoring import BaseSkill, bind, options_of
 from skillyard_worker.runtimes import Entry, load_entry
 
 

@@ -7,9 +7,9 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self
 
-from skillyard import large
+from skillyard.common import large
 from skillyard.errors import Code
-from skillyard.jsonvalues import storable
+from skillyard.sdk.jsonvalues import storable
 from skillyard_worker.isolation import interpreter
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.output import Output

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from skillyard.manifest.runtimes.execute import Execute
 from skillyard.packs.locking import FOR_UV, uvs_files
-from skillyard.registry.runtimes.execute import Execute
 from skillyard_worker.isolation.host import Host
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.wire import LOADING, Frame

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from skillyard.settings import Settings
+from skillyard.common.settings import Settings
 from skillyard_worker.isolation.cache import Build, Cache, CacheEntry
 from skillyard_worker.isolation.child import Child
 from skillyard_worker.isolation.sandbox.policy import Policies

@@ -10,9 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
-from skillyard.registry.runtimes.execute import Execute
-from skillyard.settings import Settings
+from skillyard.manifest.runtimes.execute import Execute
 from skillyard_worker.isolation import interpreter
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.sandbox.policy import Policies

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from skillyard.jsonvalues import Unparsed, decode, dumps
+from skillyard.sdk.jsonvalues import Unparsed, decode, dumps
 
 MAX_GATHERED = 10_000
 

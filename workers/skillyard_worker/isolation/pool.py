@@ -14,8 +14,8 @@ from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache
 
-from skillyard.registry.catalog import SkillVersion
-from skillyard.settings import MIB, Settings
+from skillyard.common.settings import MIB, Settings
+from skillyard.manifest.version import SkillVersion
 from skillyard_worker.isolation import usage
 from skillyard_worker.isolation.cache import Cache
 from skillyard_worker.isolation.child import Child

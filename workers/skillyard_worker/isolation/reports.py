@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from skillyard import jsonvalues
+from skillyard.sdk import jsonvalues
 from skillyard_worker.isolation.child import Garbled
 
 

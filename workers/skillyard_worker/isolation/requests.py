@@ -8,9 +8,10 @@ from typing import Any
 
 import structlog
 
-from skillyard import jsonvalues, large, offload
+from skillyard.common import large, offload
+from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
-from skillyard.settings import Settings
+from skillyard.sdk import jsonvalues
 from skillyard_worker.isolation.child import Child, Garbled
 from skillyard_worker.isolation.jobs import Answer
 from skillyard_worker.isolation.outlines import outline

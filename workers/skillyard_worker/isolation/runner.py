@@ -9,11 +9,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from skillyard import jsonvalues, large, offload
+from skillyard.common import large, offload
+from skillyard.common.settings import MIB, Settings
 from skillyard.errors import Invalid
-from skillyard.registry.catalog import SkillVersion
-from skillyard.registry.schemas import InputSchema
-from skillyard.settings import MIB, Settings
+from skillyard.manifest.schemas import InputSchema
+from skillyard.manifest.version import SkillVersion
+from skillyard.sdk import jsonvalues
 from skillyard_worker.isolation.child import Child, Garbled
 from skillyard_worker.isolation.jobs import Answer, Job, Report
 from skillyard_worker.isolation.reports import Ending, read_ending

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from skillyard.registry.runtimes.execute import Execute
+from skillyard.manifest.runtimes.execute import Execute
 from skillyard_worker.isolation.jobs import MissingSecret
 
 _PREFIX = "SKILLYARD_SECRET_"

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from skillyard.common.settings import MIB, Settings
 from skillyard.errors import Code, Invalid
-from skillyard.registry import bundle
-from skillyard.registry.catalog import SkillVersion
-from skillyard.settings import MIB, Settings
+from skillyard.manifest import bundle
+from skillyard.manifest.version import SkillVersion
 from skillyard_worker.isolation.child import Child
 from skillyard_worker.isolation.environments import environment
 from skillyard_worker.isolation.host import Host

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from skillyard.common.settings import MIB, Settings
 from skillyard.errors import SkillyardError
-from skillyard.settings import MIB, Settings
 from skillyard_worker.isolation.folders import remove_tree
 
 MIN_FREE_BYTES = 16 * MIB

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from skillyard.content import Content
-from skillyard.context import Context
 from skillyard.errors import SkillError
-from skillyard.jsonvalues import dumps, shorten, storable
+from skillyard.sdk.content import Content
+from skillyard.sdk.context import Context
+from skillyard.sdk.jsonvalues import dumps, shorten, storable
 from skillyard_worker.runtimes import media
 from skillyard_worker.runtimes.programs import run_program
 from skillyard_worker.runtimes.tools import Tool

@@ -6,9 +6,9 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from skillyard.context import Context
 from skillyard.errors import SkillError
-from skillyard.jsonvalues import shorten
+from skillyard.sdk.context import Context
+from skillyard.sdk.jsonvalues import shorten
 from skillyard_worker.runtimes import Entry, media
 from skillyard_worker.runtimes.agent_scripts import Scripts
 from skillyard_worker.runtimes.tools import Tool

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from skillyard.context import Context
 from skillyard.errors import Retry, SkillError
-from skillyard.placeholders import Template, Values, for_each_item
+from skillyard.manifest.placeholders import Template, Values, for_each_item
+from skillyard.sdk.context import Context
 from skillyard_worker.runtimes import BadOutput, Entry
 from skillyard_worker.runtimes.programs import Finished, run_program
 from skillyard_worker.runtimes.tools import Tool, quote, read_json

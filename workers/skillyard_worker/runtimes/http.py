@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from skillyard.context import Context
+from skillyard.sdk.context import Context
 from skillyard_worker.runtimes import Entry, media
 from skillyard_worker.runtimes.http_replies import Reply, Sender
 from skillyard_worker.runtimes.http_requests import build_request

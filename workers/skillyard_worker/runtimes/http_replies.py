@@ -8,8 +8,8 @@ from typing import NamedTuple
 import httpx
 
 from skillyard.errors import Retry, SkillError
-from skillyard.placeholders import Values
-from skillyard.retry_after import seconds_to_wait
+from skillyard.manifest.placeholders import Values
+from skillyard.sdk.retry_after import seconds_to_wait
 from skillyard_worker.isolation.sandbox.refusals import BLOCKED_ADDRESS, is_blocked_address
 from skillyard_worker.runtimes import BadOutput, ToolFailed
 from skillyard_worker.runtimes.tools import quote

@@ -8,8 +8,8 @@ from urllib.parse import quote, urlencode
 import httpx
 
 from skillyard.errors import Retry, SkillError
-from skillyard.jsonvalues import dumps
-from skillyard.placeholders import Template, Values, as_text, for_each_item
+from skillyard.manifest.placeholders import Template, Values, as_text, for_each_item
+from skillyard.sdk.jsonvalues import dumps
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _CONTENT_TYPES = {

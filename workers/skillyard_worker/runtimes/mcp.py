@@ -8,9 +8,9 @@ from typing import Any
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from skillyard.content import Content
-from skillyard.context import Context
 from skillyard.errors import Retry, SkillError
+from skillyard.sdk.content import Content
+from skillyard.sdk.context import Context
 from skillyard_worker.runtimes import Entry
 from skillyard_worker.runtimes.mcp_servers import Address, Server, Stale
 from skillyard_worker.runtimes.tools import Tool, quote

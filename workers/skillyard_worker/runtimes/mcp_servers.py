@@ -18,7 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from skillyard.errors import Retry, SkillError
-from skillyard.placeholders import Template, Values
+from skillyard.manifest.placeholders import Template, Values
 from skillyard_worker.isolation.sandbox.refusals import BLOCKED_ADDRESS, is_blocked_address
 from skillyard_worker.runtimes import ToolFailed
 from skillyard_worker.runtimes.http_replies import refusal

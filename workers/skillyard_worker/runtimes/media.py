@@ -2,7 +2,7 @@
 
 import mimetypes
 
-from skillyard.content import Audio, Content, File, Image
+from skillyard.sdk.content import Audio, Content, File, Image
 
 # The images that models take; any other is a file.
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")

@@ -6,7 +6,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
 from typing import Any
 
-from skillyard.authoring import bind
+from skillyard.sdk.authoring import bind
 from skillyard_worker.runtimes import Entry
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from skillyard.context import Context
 from skillyard.errors import SkillError
-from skillyard.jsonvalues import dumps
-from skillyard.placeholders import CONTEXT, Values
+from skillyard.manifest.placeholders import CONTEXT, Values
+from skillyard.sdk.context import Context
+from skillyard.sdk.jsonvalues import dumps
 from skillyard_worker.isolation.excerpts import excerpt
 from skillyard_worker.runtimes import ToolFailed
 

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from skillyard.context import AsyncContext, Child
 from skillyard.errors import CallFailed, Code, Invalid, SkillError
-from skillyard.placeholders import CONTEXT
-from skillyard.undo import ResultPart, Undo
-from skillyard.workflows import evaluation, expressions, requests, steps
-from skillyard.workflows.evaluation import render
-from skillyard.workflows.steps import Step
+from skillyard.manifest.placeholders import CONTEXT
+from skillyard.manifest.workflow import evaluation, expressions, requests, steps
+from skillyard.manifest.workflow.evaluation import render
+from skillyard.manifest.workflow.steps import Step
+from skillyard.sdk.context import AsyncContext, Child
+from skillyard.sdk.undo import ResultPart, Undo
 from skillyard_worker.runtimes import Entry
 from skillyard_worker.runtimes.workflow_tests import TestRun
 

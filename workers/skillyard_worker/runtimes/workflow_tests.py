@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from skillyard.context import AsyncContext, Child
 from skillyard.errors import CallFailed, Code, SkillyardError
-from skillyard.jsonvalues import dumps
+from skillyard.sdk.context import AsyncContext, Child
+from skillyard.sdk.jsonvalues import dumps
 
 MAX_NOTES = 1000
 MAX_NOTE_LENGTH = 64 * 1024

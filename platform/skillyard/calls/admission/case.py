@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from skillyard.calls import undos
-from skillyard.calls.records import Call, new_id
+from skillyard.auth.keys import Key
 from skillyard.calls.requests import Request
-from skillyard.calls.secrets import Scrubber
 from skillyard.calls.submissions import Submission
-from skillyard.jsonvalues import shorten, storable
-from skillyard.keys import Key
-from skillyard.registry.catalog import SkillVersion
-from skillyard.telemetry import traces
+from skillyard.calls.undo import undos
+from skillyard.common import traces
+from skillyard.common.scrubbing import Scrubber
+from skillyard.manifest.version import SkillVersion
+from skillyard.sdk.jsonvalues import shorten, storable
+from skillyard.store.records import Call, new_id
 
 if TYPE_CHECKING:
-    from skillyard.calls.engine import Engine
+    from skillyard.server.engine import Engine
 
 _NO_SECRETS = Scrubber()
 

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from skillyard.calls import transitions, undos
 from skillyard.calls.admission.case import Case
 from skillyard.calls.policies import approval
-from skillyard.calls.records import Call
+from skillyard.calls.undo import undos
 from skillyard.errors import Code, Rejection
-from skillyard.statuses import Status
+from skillyard.sdk.statuses import Status
+from skillyard.store import transitions
+from skillyard.store.records import Call
 
 
 class _NotCharged(Exception):

@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-from skillyard.calls import arguments, permissions, undos
+from skillyard.calls import arguments, permissions
 from skillyard.calls.admission.case import Case
 from skillyard.calls.requests import Request
-from skillyard.calls.secrets import Scrubber
 from skillyard.calls.submissions import Submission
+from skillyard.calls.undo import undos
+from skillyard.common.scrubbing import Scrubber
 from skillyard.errors import Code, Rejection
 from skillyard.registry.catalog import Resolved
-from skillyard.undo import Plan
+from skillyard.sdk.undo import Plan
 
 
 async def resolve(case: Case) -> Resolved:

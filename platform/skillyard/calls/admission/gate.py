@@ -5,21 +5,22 @@ from typing import TYPE_CHECKING
 
 from psycopg.errors import UniqueViolation
 
-from skillyard.calls import arguments, lookups, permissions
+from skillyard.auth.keys import Key
+from skillyard.calls import arguments, permissions
 from skillyard.calls.admission import charging, checks
 from skillyard.calls.admission.case import Case, Parent, open_case
 from skillyard.calls.admission.rejections import Rejections
 from skillyard.calls.policies import approval, cache, repeats, twins, windows
 from skillyard.calls.policies.backlog import Backlog, lane_of_child
-from skillyard.calls.records import Call
 from skillyard.calls.requests import Request
 from skillyard.calls.submissions import Submission
 from skillyard.errors import Code, Rejection
-from skillyard.keys import Key
-from skillyard.statuses import Status
+from skillyard.sdk.statuses import Status
+from skillyard.store import lookups
+from skillyard.store.records import Call
 
 if TYPE_CHECKING:
-    from skillyard.calls.engine import Engine
+    from skillyard.server.engine import Engine
 
 
 class Admission:

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from cachetools import TTLCache
 
-from skillyard.calls import arguments, permissions, transitions
+from skillyard.calls import arguments, permissions
 from skillyard.calls.admission.case import Case
 from skillyard.calls.policies import repeats
-from skillyard.calls.records import Call, Error
 from skillyard.errors import Code, Rejection
-from skillyard.statuses import Status
+from skillyard.sdk.statuses import Status
+from skillyard.store import transitions
+from skillyard.store.records import Call, Error
 
 _BEFORE_THE_LOOP_GUARD = {Code.UNKNOWN_SKILL, Code.SKILL_DISABLED, Code.FORBIDDEN, Code.INVALID_ARGUMENTS}
 

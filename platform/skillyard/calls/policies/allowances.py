@@ -2,8 +2,8 @@
 
 from skillyard.calls.policies import windows
 from skillyard.calls.requests import Request
+from skillyard.common.settings import Settings
 from skillyard.errors import Code, Rejection
-from skillyard.settings import Settings
 from skillyard.store.database import Database, Queries
 
 _TOTAL = b""

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from skillyard.calls.records import Call
 from skillyard.errors import Code, Rejection
-from skillyard.registry import conditions
-from skillyard.registry.catalog import Catalog, SkillVersion
-from skillyard.registry.manifest import Approval
+from skillyard.manifest import conditions
+from skillyard.manifest.model import Approval
+from skillyard.manifest.version import SkillVersion
+from skillyard.registry.catalog import Catalog
 from skillyard.store.database import Queries, Transaction
+from skillyard.store.records import Call
 
 GUARDED_BY_LIVE = """
     c.claims = 0 AND EXISTS (

@@ -5,10 +5,10 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from skillyard.calls.broker import lanes_of
-from skillyard.calls.records import Call
 from skillyard.errors import Code, Rejection
+from skillyard.messaging.broker import lanes_of
 from skillyard.store.database import Database
+from skillyard.store.records import Call
 
 # How many of a caller's calls may wait in the front lanes; the rest wait in the bulk ones.
 FRONT_PLACES = 32

@@ -7,10 +7,10 @@ is locked first.
 import math
 from typing import Any
 
-from skillyard.calls.records import Call
 from skillyard.errors import Code, Rejection
-from skillyard.registry.manifest import Breaker
+from skillyard.manifest.model import Breaker
 from skillyard.store.database import Queries, Transaction
+from skillyard.store.records import Call
 
 SEVERAL = 3  # fewer users than this never pause a skill for the rest
 

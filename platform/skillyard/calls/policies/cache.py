@@ -2,14 +2,14 @@
 
 import hashlib
 
-from skillyard.calls.records import Call, Outcome
-from skillyard.calls.values import if_small
 from skillyard.errors import Code
-from skillyard.jsonvalues import dumps
+from skillyard.manifest.model import Cache
 from skillyard.registry.catalog import Resolved
-from skillyard.registry.manifest import Cache
-from skillyard.statuses import Status
+from skillyard.sdk.jsonvalues import dumps
+from skillyard.sdk.statuses import Status
 from skillyard.store.database import Queries
+from skillyard.store.records import Call, Outcome
+from skillyard.store.values import if_small
 
 # Not a skill's own refusal, a denial or a cancellation: an old answer would hide those.
 _COVERED = {

@@ -2,11 +2,11 @@
 
 from datetime import datetime, timedelta
 
-from skillyard.calls import transitions
-from skillyard.calls.records import Call
 from skillyard.errors import Code, Rejection
-from skillyard.registry.manifest import Manifest, RateLimit
+from skillyard.manifest.model import Manifest, RateLimit
+from skillyard.store import transitions
 from skillyard.store.database import Queries, Transaction
+from skillyard.store.records import Call
 
 PERMIT = "permit"
 TURN = "turn"

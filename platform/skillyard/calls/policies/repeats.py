@@ -1,10 +1,10 @@
 """The loop guard, against a model that sends the same call again and again."""
 
 from skillyard.calls.policies.windows import LOOP_SECONDS
-from skillyard.calls.records import Call
 from skillyard.calls.requests import Request
 from skillyard.errors import Code, Rejection
 from skillyard.store.database import Queries
+from skillyard.store.records import Call
 
 SAME_OUTCOMES = 3
 

@@ -5,10 +5,10 @@ Twins have the same skill (in any version), arguments, caller and user.
 
 from uuid import UUID
 
-from skillyard.calls import lookups
-from skillyard.calls.records import Call, Error
 from skillyard.errors import Code, Rejection
+from skillyard.store import lookups
 from skillyard.store.database import Queries
+from skillyard.store.records import Call, Error
 
 # The twins `t` of a call `c`. Arguments match as they were sent or as they ran, since a new
 # version's defaults or an approver's edit may come between the two.

@@ -5,8 +5,8 @@ import math
 from datetime import timedelta
 
 from skillyard.calls.requests import Request
+from skillyard.common.settings import Settings
 from skillyard.errors import Code, Rejection
-from skillyard.settings import Settings
 from skillyard.store.database import Database, Queries
 
 # How far back the loop guard looks. A person may well ask the same thing again later.

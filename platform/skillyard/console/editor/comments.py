@@ -8,10 +8,11 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 
+from skillyard.drafts import sources
 from skillyard.errors import Invalid
+from skillyard.manifest.workflow import form, steps
+from skillyard.manifest.workflow.checker import STEPS
 from skillyard.packs.yamlfile import Document, Place
-from skillyard.workflows import form, sources, steps
-from skillyard.workflows.checker import STEPS
 
 
 def rewritten(earlier: str, document: dict[str, Any]) -> str:

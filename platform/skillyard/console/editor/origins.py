@@ -2,15 +2,16 @@
 
 import asyncio
 
+from skillyard.auth.keys import Key
+from skillyard.drafts import sources
 from skillyard.errors import Forbidden, NotFound
-from skillyard.keys import Key
-from skillyard.registry import semver
-from skillyard.registry.catalog import Catalog, SkillVersion
-from skillyard.registry.manifest import Manifest
-from skillyard.registry.runtimes.workflow import WorkflowExecute
+from skillyard.manifest import semver
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.runtimes.workflow import WorkflowExecute
+from skillyard.manifest.version import SkillVersion
+from skillyard.registry.catalog import Catalog
 from skillyard.registry.views import View
 from skillyard.store.database import Database
-from skillyard.workflows import sources
 
 
 def blank(name: str, description: str) -> str:

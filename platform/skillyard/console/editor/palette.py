@@ -4,10 +4,11 @@ from typing import Any
 
 from skillyard.console import schema_forms
 from skillyard.console.editor.comments import steps_in
-from skillyard.jsonvalues import shorten
+from skillyard.manifest.workflow import form, shapes, steps
+from skillyard.registry import published
 from skillyard.registry.catalog import Resolved
 from skillyard.registry.views import View
-from skillyard.workflows import form, published, shapes, steps
+from skillyard.sdk.jsonvalues import shorten
 
 PAGE = 40
 _SEARCHED = 1000  # characters of a description

@@ -10,7 +10,6 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 from pydantic import ValidationError
 
-from skillyard.calls import lookups, values
 from skillyard.console import call_search, outside
 from skillyard.console.call_search import Filters, Found
 from skillyard.console.formats import call_url, url
@@ -18,7 +17,8 @@ from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Code, Invalid, NotFound
 from skillyard.protocols.http import replies
 from skillyard.protocols.http.access import describe
-from skillyard.statuses import Status
+from skillyard.sdk.statuses import Status
+from skillyard.store import lookups, values
 
 PAGE = 50
 

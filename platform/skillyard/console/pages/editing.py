@@ -11,19 +11,19 @@ from uuid import UUID
 
 from fastapi import APIRouter, Response
 
-from skillyard.calls import values
-from skillyard.calls.records import Call
 from skillyard.console import formats, json_display, schema_forms
 from skillyard.console.editor import comments, palette
 from skillyard.console.rendering import reads_calls
 from skillyard.console.visits import Visit, Visiting, needs
+from skillyard.drafts import sources
+from skillyard.drafts.drafts import Drafts
+from skillyard.drafts.examination import examine
+from skillyard.drafts.trials import Trial, Trials
 from skillyard.errors import Conflict, Invalid
-from skillyard.jsonvalues import dumps
+from skillyard.sdk.jsonvalues import dumps
+from skillyard.store import values
 from skillyard.store.database import Row
-from skillyard.workflows import sources
-from skillyard.workflows.drafts import Drafts
-from skillyard.workflows.examination import examine
-from skillyard.workflows.trials import Trial, Trials
+from skillyard.store.records import Call
 
 WAIT_SECONDS = 1
 

@@ -7,16 +7,16 @@ from uuid import UUID
 from fastapi import APIRouter, Response
 from pydantic import ValidationError
 
-from skillyard.calls import lookups
-from skillyard.calls.records import Call, Undoing
 from skillyard.console import characters, json_display, waiting
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Conflict, Invalid
-from skillyard.jsonvalues import Unparsed, dumps
 from skillyard.protocols.http.access import describe, off_the_loop
 from skillyard.protocols.http.app import status_of
 from skillyard.protocols.http.bodies import Denial
-from skillyard.statuses import Status
+from skillyard.sdk.jsonvalues import Unparsed, dumps
+from skillyard.sdk.statuses import Status
+from skillyard.store import lookups
+from skillyard.store.records import Call, Undoing
 
 LISTED = 50
 

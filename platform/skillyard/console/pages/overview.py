@@ -5,14 +5,14 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from skillyard.calls import lookups
 from skillyard.console import call_search, traffic, waiting
 from skillyard.console.call_search import TROUBLE, Filters
 from skillyard.console.rendering import reads_calls, reads_statistics
 from skillyard.console.traffic import WINDOWS, Period
 from skillyard.console.visits import Visit, Visiting
-from skillyard.statistics import load
-from skillyard.statistics.summaries import Summary, summarize
+from skillyard.monitoring.statistics import load
+from skillyard.monitoring.statistics.summaries import Summary, summarize
+from skillyard.store import lookups
 from skillyard.store.database import Database, Row
 
 LISTED = 6

@@ -11,12 +11,12 @@ from skillyard.console.pages.skills import SkillPage
 from skillyard.console.traffic import WINDOWS
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Conflict, Invalid, NotFound
-from skillyard.jsonvalues import shorten
+from skillyard.monitoring.statistics import slas
+from skillyard.monitoring.statistics.report import compare_rollout
+from skillyard.monitoring.statistics.summaries import summarize
 from skillyard.protocols.http.app import status_of
 from skillyard.registry import releases
-from skillyard.statistics import slas
-from skillyard.statistics.report import compare_rollout
-from skillyard.statistics.summaries import summarize
+from skillyard.sdk.jsonvalues import shorten
 
 PAGE = 25
 

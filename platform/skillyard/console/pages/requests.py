@@ -6,14 +6,14 @@ from uuid import UUID
 
 from fastapi import APIRouter, Response
 
-from skillyard.calls import lookups
-from skillyard.calls.records import Call
+from skillyard.common.traces import trace_id_of
 from skillyard.console import json_display, outside
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.console.waterfall import waterfall
 from skillyard.errors import NotFound
-from skillyard.statuses import Status
-from skillyard.telemetry.traces import trace_id_of
+from skillyard.sdk.statuses import Status
+from skillyard.store import lookups
+from skillyard.store.records import Call
 
 MOST_CALLS = 300
 MOST_ATTEMPTS = 10

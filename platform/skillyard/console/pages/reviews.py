@@ -11,13 +11,13 @@ from pydantic import ValidationError
 from skillyard.console import differences
 from skillyard.console.editor import origins, palette
 from skillyard.console.visits import Visit, Visiting, needs
+from skillyard.drafts.drafts import Drafts
+from skillyard.drafts.reach import reach_of
 from skillyard.errors import Conflict, Invalid
+from skillyard.manifest.model import Manifest
 from skillyard.protocols.http.access import describe
 from skillyard.protocols.http.workflow_routes import Objection
-from skillyard.registry.manifest import Manifest
 from skillyard.store.database import Row
-from skillyard.workflows.drafts import Drafts
-from skillyard.workflows.reach import reach_of
 
 router = APIRouter(prefix="/console/workflows/drafts/{draft_id}", dependencies=[needs("publish")])
 

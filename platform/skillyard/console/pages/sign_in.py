@@ -3,12 +3,12 @@
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
+from skillyard.auth.keys import Key
 from skillyard.console import sign_ins
 from skillyard.console.browsers import Browser
 from skillyard.console.rendering import render
 from skillyard.console.visits import Visiting, own_page
 from skillyard.errors import Unauthenticated
-from skillyard.keys import Key
 
 router = APIRouter(prefix="/console")
 

@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 
+from skillyard.auth.keys import ungranted
 from skillyard.console import call_search, dependencies, traffic
 from skillyard.console.call_search import Filters
 from skillyard.console.rendering import reads_calls, reads_statistics
 from skillyard.console.traffic import WINDOWS, Period
 from skillyard.console.visits import Visit, Visiting
-from skillyard.keys import ungranted
+from skillyard.monitoring.statistics import load, slas
+from skillyard.monitoring.statistics.summaries import summarize
 from skillyard.registry.views import Document, View
-from skillyard.statistics import load, slas
-from skillyard.statistics.summaries import summarize
 
 PAGE = 50
 SEARCH_SECONDS = 0.1

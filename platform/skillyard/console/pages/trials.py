@@ -13,9 +13,9 @@ from skillyard.console.pages.skills import SkillPage
 from skillyard.console.sign_ins import new_token
 from skillyard.console.visits import Visiting, needs
 from skillyard.errors import Code, Conflict, Forbidden, Invalid
+from skillyard.manifest.version import SkillVersion
 from skillyard.protocols.http.access import describe
 from skillyard.protocols.http.bodies import Limits
-from skillyard.registry.catalog import SkillVersion
 
 WAIT_SECONDS = 2
 

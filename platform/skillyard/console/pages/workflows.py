@@ -8,8 +8,8 @@ from fastapi.responses import RedirectResponse
 
 from skillyard.console.editor import origins, palette
 from skillyard.console.visits import Visit, Visiting, needs
-from skillyard.registry.runtimes.workflow import WorkflowExecute
-from skillyard.workflows.drafts import Drafts
+from skillyard.drafts.drafts import Drafts
+from skillyard.manifest.runtimes.workflow import WorkflowExecute
 
 PAGE = 50
 

@@ -10,11 +10,11 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, ValidationError
 
-from skillyard import large, offload
-from skillyard.calls.engine import Engine
+from skillyard.auth.keys import Key
+from skillyard.common import large, offload
 from skillyard.errors import Invalid, TooLarge, Unauthenticated
-from skillyard.jsonvalues import shorten, storable
-from skillyard.keys import Key
+from skillyard.sdk.jsonvalues import shorten, storable
+from skillyard.server.engine import Engine
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)

@@ -11,8 +11,6 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from skillyard import errors
-from skillyard.calls.engine import Engine
-from skillyard.jsonvalues import storable
 from skillyard.protocols.http import (
     call_routes,
     key_routes,
@@ -26,6 +24,8 @@ from skillyard.protocols.http import (
 )
 from skillyard.protocols.http.access import describe, key_of
 from skillyard.protocols.mcp.endpoint import mcp_router
+from skillyard.sdk.jsonvalues import storable
+from skillyard.server.engine import Engine
 
 _FAILURES: dict[type[Exception], tuple[int, str]] = {
     errors.TooLarge: (413, "too_large"),

@@ -6,7 +6,7 @@ from uuid import UUID
 from pydantic import BaseModel, ConfigDict, Field
 
 from skillyard.calls.requests import Scope
-from skillyard.settings import Settings
+from skillyard.common.settings import Settings
 
 MAX_WAIT_SECONDS = 300
 

@@ -5,12 +5,8 @@ from uuid import UUID
 
 from fastapi import APIRouter, Query, Request, Response
 
-from skillyard.calls import lookups, values
-from skillyard.calls.engine import Engine
-from skillyard.calls.records import Call
+from skillyard.auth.keys import Key
 from skillyard.calls.submissions import Submission
-from skillyard.jsonvalues import Unparsed
-from skillyard.keys import Key
 from skillyard.protocols.http import bodies, events, replies
 from skillyard.protocols.http.access import (
     Caller,
@@ -24,7 +20,11 @@ from skillyard.protocols.http.access import (
 from skillyard.protocols.http.bodies import Label, Wait
 from skillyard.protocols.http.replies import CallReply
 from skillyard.protocols.tools.offers import note_route
-from skillyard.statuses import Status
+from skillyard.sdk.jsonvalues import Unparsed
+from skillyard.sdk.statuses import Status
+from skillyard.server.engine import Engine
+from skillyard.store import lookups, values
+from skillyard.store.records import Call
 
 router = APIRouter(prefix="/v1/calls", tags=["calls"])
 

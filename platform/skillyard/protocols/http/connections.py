@@ -13,7 +13,7 @@ from typing import Any
 import structlog
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from skillyard.settings import Settings
+from skillyard.common.settings import Settings
 
 MAX_HEADER_BYTES = 32 * 1024
 MAX_HEADERS = 100

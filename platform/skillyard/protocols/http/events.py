@@ -8,10 +8,10 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from skillyard.calls.engine import Engine
-from skillyard.calls.records import Call
-from skillyard.jsonvalues import dumps
 from skillyard.protocols.http.replies import call_json, in_chunks
+from skillyard.sdk.jsonvalues import dumps
+from skillyard.server.engine import Engine
+from skillyard.store.records import Call
 
 EVENT_STREAM = "text/event-stream"
 HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from skillyard.keys import prefix_of
+from skillyard.auth.keys import prefix_of
 from skillyard.protocols.http.access import Caller, Services, documents, read_body
 from skillyard.protocols.http.bodies import Strict
 

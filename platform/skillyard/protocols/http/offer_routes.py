@@ -8,7 +8,6 @@ from uuid import UUID
 from fastapi import APIRouter, Query, Response
 
 from skillyard.calls.requests import Scope
-from skillyard.jsonvalues import dumps
 from skillyard.protocols.http.access import Caller, Services
 from skillyard.protocols.http.bodies import Label
 from skillyard.protocols.providers import FORMATS, format_named
@@ -17,6 +16,7 @@ from skillyard.protocols.tools.builtins import SEARCH_BUILTINS, offered_builtins
 from skillyard.protocols.tools.listing import callable_skills, tool_of
 from skillyard.protocols.tools.offers import Room, audience_of, fitted, offer
 from skillyard.protocols.tools.records import Tool
+from skillyard.sdk.jsonvalues import dumps
 from skillyard.search.budget import tokens
 
 router = APIRouter(prefix="/v1", tags=["tools"])

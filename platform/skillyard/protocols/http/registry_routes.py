@@ -10,16 +10,16 @@ from fastapi import APIRouter, Depends, Request, Response
 from pydantic import Field, ValidationError
 
 from skillyard.errors import Invalid
-from skillyard.jsonvalues import dumps, shorten
+from skillyard.manifest.bundle import Build
+from skillyard.manifest.model import Manifest
 from skillyard.protocols.http.access import Caller, Services, documents, read_body
 from skillyard.protocols.http.bodies import Strict
 from skillyard.registry import graph, releases
-from skillyard.registry.bundle import Build
 from skillyard.registry.catalog import Pin
-from skillyard.registry.manifest import Manifest
 from skillyard.registry.publish import publish
 from skillyard.registry.submissions import NOTHING_PUBLISHED
 from skillyard.registry.views import Document, View
+from skillyard.sdk.jsonvalues import dumps, shorten
 
 router = APIRouter(prefix="/v1", tags=["registry"])
 

@@ -10,14 +10,14 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
-from skillyard.calls import values
-from skillyard.calls.engine import Engine
-from skillyard.calls.records import Call
 from skillyard.calls.requests import Request
+from skillyard.common.traces import trace_id_of
 from skillyard.errors import Code
-from skillyard.jsonvalues import dumps
-from skillyard.statuses import Status
-from skillyard.telemetry.traces import trace_id_of
+from skillyard.sdk.jsonvalues import dumps
+from skillyard.sdk.statuses import Status
+from skillyard.server.engine import Engine
+from skillyard.store import values
+from skillyard.store.records import Call
 
 _CHUNK_BYTES = 256 * 1024
 _STATUS_OF_REJECTION = {

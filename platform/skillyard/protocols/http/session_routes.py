@@ -5,10 +5,10 @@ from uuid import UUID
 
 from fastapi import APIRouter, Request, Response
 
-from skillyard.calls import lookups
 from skillyard.calls.sessions import Session
 from skillyard.protocols.http import bodies, replies
 from skillyard.protocols.http.access import Caller, Services, documents, read_body
+from skillyard.store import lookups
 
 router = APIRouter(prefix="/v1", tags=["sessions and requests"])
 

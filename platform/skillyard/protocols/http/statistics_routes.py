@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 
 from skillyard.errors import Unauthenticated
+from skillyard.monitoring.statistics import metrics
+from skillyard.monitoring.statistics.report import report
 from skillyard.protocols.http.access import Caller, Services
-from skillyard.statistics import metrics
-from skillyard.statistics.report import report
 
 router = APIRouter(tags=["statistics"])
 

@@ -8,13 +8,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from skillyard.calls.batches import Batch, fingerprint_of
-from skillyard.calls.engine import Engine
-from skillyard.calls.records import Call
+from skillyard.auth.keys import Key
 from skillyard.calls.submissions import Digests
 from skillyard.errors import TooLarge
-from skillyard.jsonvalues import Unparsed, dumps
-from skillyard.keys import Key
 from skillyard.protocols.http import bodies, events, replies
 from skillyard.protocols.http.access import (
     Caller,
@@ -28,6 +24,10 @@ from skillyard.protocols.providers import FORMATS, format_named
 from skillyard.protocols.tools.answers import answer_for
 from skillyard.protocols.tools.batches import finish_batch, start_batch
 from skillyard.protocols.tools.records import Answer, ToolCall, Turn
+from skillyard.protocols.tools.resends import Batch, fingerprint_of
+from skillyard.sdk.jsonvalues import Unparsed, dumps
+from skillyard.server.engine import Engine
+from skillyard.store.records import Call
 
 router = APIRouter(prefix="/v1", tags=["tools"])
 

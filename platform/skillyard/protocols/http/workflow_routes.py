@@ -8,16 +8,16 @@ from uuid import UUID
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import Field
 
-from skillyard.calls.engine import Engine
-from skillyard.calls.records import Call
-from skillyard.jsonvalues import dumps
+from skillyard.drafts import sources
+from skillyard.drafts.drafts import Drafts
+from skillyard.drafts.examination import examine
+from skillyard.drafts.trials import Trial, Trials
 from skillyard.protocols.http import bodies, replies
 from skillyard.protocols.http.access import Caller, Services, documents, read_body
 from skillyard.protocols.http.bodies import Strict, Wait
-from skillyard.workflows import sources
-from skillyard.workflows.drafts import Drafts
-from skillyard.workflows.examination import examine
-from skillyard.workflows.trials import Trial, Trials
+from skillyard.sdk.jsonvalues import dumps
+from skillyard.server.engine import Engine
+from skillyard.store.records import Call
 
 router = APIRouter(prefix="/v1", tags=["workflows"])
 

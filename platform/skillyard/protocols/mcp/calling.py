@@ -3,13 +3,13 @@
 import asyncio
 from dataclasses import replace
 
-from skillyard.calls.engine import OnProgress
-from skillyard.calls.records import Call
-from skillyard.calls.tickets import Tickets
 from skillyard.errors import Unavailable
 from skillyard.protocols.mcp.exchange import Exchange
+from skillyard.protocols.mcp.tickets import Tickets
 from skillyard.protocols.tools.records import Answer, ToolCall, Turn
 from skillyard.protocols.tools.running import finish_tool, start_tool
+from skillyard.server.engine import OnProgress
+from skillyard.store.records import Call
 
 _JOINED = (
     "Note: the same call was sent before and its outcome had not been delivered. "

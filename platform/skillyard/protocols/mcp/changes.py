@@ -8,10 +8,10 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 
-from skillyard.calls.engine import Engine
+from skillyard.auth.keys import Key
 from skillyard.errors import Unavailable
-from skillyard.keys import Key
 from skillyard.protocols.http import events
+from skillyard.server.engine import Engine
 
 _CHANGED = 'event: message\ndata: {"jsonrpc":"2.0","method":"notifications/tools/list_changed"}\n\n'
 

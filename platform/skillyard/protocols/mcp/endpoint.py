@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from fastapi import APIRouter, FastAPI, Request
 from starlette.types import Receive, Scope, Send
 
-from skillyard.calls.engine import Engine
 from skillyard.protocols.http.access import key_of
+from skillyard.server.engine import Engine
 
 if TYPE_CHECKING:
     from skillyard.protocols.mcp.transport import Transport

@@ -10,12 +10,12 @@ from uuid import UUID
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
-from skillyard.calls.engine import Engine
+from skillyard.auth.keys import Key
 from skillyard.calls.requests import Scope
 from skillyard.errors import Invalid
-from skillyard.keys import Key
 from skillyard.protocols.http.bodies import Label
 from skillyard.protocols.tools.records import Turn
+from skillyard.server.engine import Engine
 
 CLIENT_HEADER = "mcp-session-id"
 

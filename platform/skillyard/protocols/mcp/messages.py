@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from skillyard.jsonvalues import Unparsed
+from skillyard.sdk.jsonvalues import Unparsed
 
 
 def take_arguments(body: bytes) -> tuple[bytes, str | None]:

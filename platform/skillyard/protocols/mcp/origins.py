@@ -6,7 +6,7 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
 
-from skillyard.settings import Settings
+from skillyard.common.settings import Settings
 
 _LOCAL = ["localhost", "127.0.0.1", "[::1]"]
 _REMEDIES = {

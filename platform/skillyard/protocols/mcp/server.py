@@ -15,9 +15,6 @@ from mcp.shared.exceptions import MCPError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
-from skillyard.calls.engine import OnProgress
-from skillyard.calls.records import Call
-from skillyard.content import text_block
 from skillyard.errors import Code, Invalid, SkillyardError, Unavailable
 from skillyard.protocols.mcp.calling import call_with_key, call_with_ticket
 from skillyard.protocols.mcp.changes import Changes
@@ -27,6 +24,9 @@ from skillyard.protocols.tools.builtins import BUILTINS, SEARCH_BUILTINS, offere
 from skillyard.protocols.tools.listing import callable_skills, tool_of
 from skillyard.protocols.tools.media import mention
 from skillyard.protocols.tools.records import Answer, ToolCall
+from skillyard.sdk.content import text_block
+from skillyard.server.engine import OnProgress
+from skillyard.store.records import Call
 
 Context = ServerRequestContext[Any]
 

@@ -14,10 +14,8 @@ from fastapi import Request, Response
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import Message, Send
 
-from skillyard.calls.engine import Engine
-from skillyard.calls.tickets import Tickets
+from skillyard.auth.keys import Key
 from skillyard.errors import Unavailable
-from skillyard.keys import Key
 from skillyard.protocols.http.access import body_in_turn, off_the_loop
 from skillyard.protocols.http.bodies import room_for_arguments
 from skillyard.protocols.http.events import are_wanted
@@ -26,6 +24,8 @@ from skillyard.protocols.mcp.exchange import CLIENT_HEADER, Exchange
 from skillyard.protocols.mcp.messages import take_arguments
 from skillyard.protocols.mcp.origins import Origins
 from skillyard.protocols.mcp.server import create_server
+from skillyard.protocols.mcp.tickets import Tickets
+from skillyard.server.engine import Engine
 
 SWEEP_SECONDS = 60
 _TICK_SECONDS = 0.25

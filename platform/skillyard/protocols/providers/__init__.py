@@ -1,9 +1,9 @@
 """Tools, calls and results in each provider's shape. Adding a format is a file here and a line below."""
 
 from skillyard.errors import Invalid
-from skillyard.jsonvalues import shorten
 from skillyard.protocols.providers import anthropic, gemini, mcp, openai_chat, openai_responses
 from skillyard.protocols.providers.shape import Format
+from skillyard.sdk.jsonvalues import shorten
 
 FORMATS: dict[str, Format] = {
     "openai": openai_chat.FORMAT,

@@ -2,11 +2,11 @@
 
 import re
 
-from skillyard.content import Block
-from skillyard.jsonvalues import dumps
 from skillyard.protocols.providers.shape import Format, Json, tool_call
 from skillyard.protocols.tools.media import IMAGE_TYPES, PDF, media_of, mention
 from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+from skillyard.sdk.content import Block
+from skillyard.sdk.jsonvalues import dumps
 
 _FIELD_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 

@@ -1,10 +1,10 @@
 """Google's Gemini API."""
 
-from skillyard.content import text_block
-from skillyard.jsonvalues import dumps
 from skillyard.protocols.providers.shape import Format, Json, inside, tool_call
 from skillyard.protocols.tools.media import PDF, media_of, mention
 from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+from skillyard.sdk.content import text_block
+from skillyard.sdk.jsonvalues import dumps
 
 _MEDIA_TYPES = ("image/png", "image/jpeg", "image/webp", PDF)
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from skillyard.manifest.schemas import OutputSchema
 from skillyard.protocols.providers.shape import Format, Json, inside, tool_call
 from skillyard.protocols.tools.records import Answer, Tool, ToolCall
-from skillyard.registry.schemas import OutputSchema
 
 CALL_KEY = "skillyard/call_id"
 NOTE_KEY = "skillyard/note"

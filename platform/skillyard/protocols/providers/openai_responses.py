@@ -1,9 +1,9 @@
 """OpenAI's Responses API."""
 
-from skillyard.content import Block
 from skillyard.protocols.providers.shape import Format, Json, tool_call
 from skillyard.protocols.tools.media import IMAGE_TYPES, PDF, media_of, mention
 from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+from skillyard.sdk.content import Block
 
 
 def _definition(tool: Tool) -> Json:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from skillyard.jsonvalues import storable
 from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+from skillyard.sdk.jsonvalues import storable
 
 Json = dict[str, Any]
 

@@ -6,18 +6,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from skillyard import offload
-from skillyard.calls import values
-from skillyard.calls.engine import Engine
-from skillyard.calls.records import Call
-from skillyard.content import Block, described_part, is_block, is_content, text_block
+from skillyard.common import offload
 from skillyard.errors import Code
-from skillyard.jsonvalues import dumps
+from skillyard.manifest.schemas import OutputSchema
 from skillyard.protocols.tools.media import media_of, mention
 from skillyard.protocols.tools.previews import preview
 from skillyard.protocols.tools.records import Answer
-from skillyard.registry.schemas import OutputSchema
-from skillyard.statuses import Status
+from skillyard.sdk.content import Block, described_part, is_block, is_content, text_block
+from skillyard.sdk.jsonvalues import dumps
+from skillyard.sdk.statuses import Status
+from skillyard.server.engine import Engine
+from skillyard.store import values
+from skillyard.store.records import Call
 
 GET_CALL = "skillyard_get_call"
 READ_RESULT = "skillyard_read_result"

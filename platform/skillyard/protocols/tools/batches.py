@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from skillyard.calls.batches import Batch
-from skillyard.calls.records import Call
 from skillyard.calls.submissions import Submission
 from skillyard.errors import Code, Unavailable
 from skillyard.protocols.tools.answers import failure
 from skillyard.protocols.tools.records import Answer, ToolCall, Turn
+from skillyard.protocols.tools.resends import Batch
 from skillyard.protocols.tools.running import start_tool
-from skillyard.statuses import Status
+from skillyard.sdk.statuses import Status
+from skillyard.store.records import Call
 
 # Each waiter reads its call once a second. Workers take calls in order, so the rest lose little.
 WATCHED_AT_ONCE = 64

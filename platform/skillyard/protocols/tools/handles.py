@@ -4,10 +4,11 @@ from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
-from skillyard.calls import lookups, permissions
-from skillyard.calls.records import Call
+from skillyard.calls import permissions
 from skillyard.errors import Code, NotFound, Rejection
 from skillyard.protocols.tools.records import Turn
+from skillyard.store import lookups
+from skillyard.store.records import Call
 
 CALL_ID: dict[str, Any] = {"type": "string", "description": "The call_id from an earlier tool result."}
 

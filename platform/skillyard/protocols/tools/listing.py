@@ -2,13 +2,14 @@
 
 from weakref import WeakKeyDictionary
 
-from skillyard.calls.engine import Engine
+from skillyard.auth.keys import Key
 from skillyard.calls.permissions import missing_actions
 from skillyard.calls.requests import Request
-from skillyard.keys import Key
+from skillyard.manifest.version import SkillVersion
 from skillyard.protocols.tools.portable import portable
 from skillyard.protocols.tools.records import Tool
-from skillyard.registry.catalog import Resolved, SkillVersion
+from skillyard.registry.catalog import Resolved
+from skillyard.server.engine import Engine
 
 _schemas: WeakKeyDictionary[SkillVersion, dict[str, object]] = WeakKeyDictionary()
 

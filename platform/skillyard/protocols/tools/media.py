@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from skillyard.content import Block
-from skillyard.jsonvalues import shorten
+from skillyard.sdk.content import Block
+from skillyard.sdk.jsonvalues import shorten
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 PDF = "application/pdf"

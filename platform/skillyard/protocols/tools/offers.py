@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from uuid import UUID
 
-from skillyard.calls.engine import Engine
+from skillyard.auth.keys import Key
 from skillyard.calls.requests import Request
 from skillyard.errors import Unavailable
-from skillyard.keys import Key
 from skillyard.protocols.tools.listing import tool_of
 from skillyard.protocols.tools.records import Tool
 from skillyard.search import budget, prose, routes
 from skillyard.search.audience import Audience
 from skillyard.search.selection import Selection
+from skillyard.server.engine import Engine
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ One schema that a provider dislikes makes it refuse the whole request, with ever
 from typing import Any
 from urllib.parse import unquote
 
-from skillyard.jsonvalues import dumps
+from skillyard.sdk.jsonvalues import dumps
 
 Schema = dict[str, Any]
 

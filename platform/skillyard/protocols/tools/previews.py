@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import Any
 
-from skillyard.jsonvalues import dumps, shorten
+from skillyard.sdk.jsonvalues import dumps, shorten
 
 # Characters of a string, entries of a list, fields of an object, levels: from generous to bare.
 _CUTS = [(1500, 10, 40, 3), (300, 5, 30, 4), (100, 3, 20, 4), (60, 2, 12, 3), (40, 1, 8, 2), (30, 1, 5, 1)]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from skillyard.jsonvalues import dumps
 from skillyard.protocols.tools.records import Tool
+from skillyard.sdk.jsonvalues import dumps
 
 ADVICE = (
     "Call these tools step by step, and use the results of earlier calls in later ones. "

@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any, Self
 from uuid import UUID
 
-from skillyard.calls.engine import Engine
-from skillyard.calls.records import Call
+from skillyard.auth.keys import Key
 from skillyard.calls.requests import Request
-from skillyard.content import Block, text_block
 from skillyard.errors import Code
-from skillyard.jsonvalues import dumps
-from skillyard.keys import Key
-from skillyard.registry.schemas import InputSchema
+from skillyard.manifest.schemas import InputSchema
+from skillyard.sdk.content import Block, text_block
+from skillyard.sdk.jsonvalues import dumps
+from skillyard.server.engine import Engine
+from skillyard.store.records import Call
 
 
 @dataclass(frozen=True, slots=True)

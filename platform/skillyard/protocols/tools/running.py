@@ -1,16 +1,16 @@
 """Runs a named tool for a model. A skill goes through admission; a built-in tool is answered here."""
 
-from skillyard import large
-from skillyard.calls import values
-from skillyard.calls.engine import OnProgress
 from skillyard.calls.policies import allowances
-from skillyard.calls.records import Call
 from skillyard.calls.submissions import Submission
+from skillyard.common import large
 from skillyard.errors import Code, Rejection
 from skillyard.protocols.tools.answers import answer_for
 from skillyard.protocols.tools.builtins import BUILTINS
 from skillyard.protocols.tools.offers import note_route
 from skillyard.protocols.tools.records import Answer, Builtin, ToolCall, Turn
+from skillyard.server.engine import OnProgress
+from skillyard.store import values
+from skillyard.store.records import Call
 
 
 async def start_tool(turn: Turn, asked: ToolCall, idempotency_key: str | None = None) -> Call | Answer:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from skillyard.registry.manifest import Manifest
+from skillyard.manifest.model import Manifest
 from skillyard.search.advice import descriptions, fields, neighbours
 from skillyard.search.advice.findings import Finding
 

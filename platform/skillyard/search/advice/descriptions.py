@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from skillyard.jsonvalues import shorten
-from skillyard.registry.manifest import Manifest
+from skillyard.manifest.model import Manifest
+from skillyard.sdk.jsonvalues import shorten
 from skillyard.search import prose
 from skillyard.search.advice.findings import Finding
 from skillyard.search.budget import tokens

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from skillyard.registry.manifest import Manifest
-from skillyard.registry.schemas.nodes import Node
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.schemas.nodes import Node
 from skillyard.search.advice.findings import Finding
 from skillyard.search.terms import spaced
 

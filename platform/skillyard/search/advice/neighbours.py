@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from skillyard.registry.manifest import Manifest
+from skillyard.manifest.model import Manifest
 from skillyard.search import prose
 from skillyard.search.advice.findings import Finding
 from skillyard.search.terms import HAN, terms

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from skillyard.common.settings import Settings
 from skillyard.search import languages
 from skillyard.search.documents import RECIPE, Document
 from skillyard.search.index import Query, Vector
@@ -9,7 +10,6 @@ from skillyard.search.lexical import Scores
 from skillyard.search.models import local
 from skillyard.search.models.encoder import Encoder, ModelFailed, TextRefused
 from skillyard.search.models.endpoint import EndpointEncoder
-from skillyard.settings import Settings
 
 __all__ = ["Model", "ModelFailed", "TextRefused", "open_model"]
 

@@ -13,8 +13,8 @@ from operator import getitem
 from queue import SimpleQueue
 from typing import Any
 
-from skillyard import jsonvalues
 from skillyard.errors import SkillyardError, TooLarge
+from skillyard.sdk import jsonvalues
 from skillyard_worker.isolation.wire import ENVELOPE_BYTES, HEADER, MAX_REQUESTS_IN_FLIGHT, Frame
 
 Message = dict[str, Any]

@@ -8,9 +8,9 @@ import resource
 import time
 from typing import Any, NoReturn
 
-from skillyard.context import AsyncContext, Attempt, Context
 from skillyard.errors import Invalid
-from skillyard.models import encode_with_models
+from skillyard.sdk.context import AsyncContext, Attempt, Context
+from skillyard.sdk.models import encode_with_models
 from skillyard_worker.isolation.inside import failures, leftovers
 from skillyard_worker.isolation.inside.channel import Channel, Line
 from skillyard_worker.isolation.kernel import LINUX

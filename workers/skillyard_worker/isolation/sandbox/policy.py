@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from glob import glob
 from pathlib import Path
 
-from skillyard.registry.runtimes.execute import Execute
-from skillyard.settings import Settings
+from skillyard.common.settings import Settings
+from skillyard.manifest.runtimes.execute import Execute
 from skillyard_worker.isolation.interpreter import PACKAGES, library_folders
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.sandbox import landlock, seccomp, shared_memory

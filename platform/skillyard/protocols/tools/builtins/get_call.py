@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from skillyard.calls.records import Call
 from skillyard.protocols.tools.answers import GET_CALL
 from skillyard.protocols.tools.handles import CALL_ID, own_call
 from skillyard.protocols.tools.records import Builtin, Tool, Turn
+from skillyard.store.records import Call
 
 
 async def _run(turn: Turn, arguments: Mapping[str, Any]) -> Call:

@@ -7,14 +7,14 @@ from uuid import UUID
 
 from cachetools import TTLCache
 
-from skillyard import offload
-from skillyard.calls import values
+from skillyard.common import offload
 from skillyard.errors import Code, Rejection
-from skillyard.jsonvalues import dumps
 from skillyard.protocols.tools.answers import GET_CALL, READ_RESULT, whole_text
 from skillyard.protocols.tools.handles import CALL_ID, own_call
 from skillyard.protocols.tools.records import Answer, Builtin, Tool, Turn
-from skillyard.statuses import Status
+from skillyard.sdk.jsonvalues import dumps
+from skillyard.sdk.statuses import Status
+from skillyard.store import values
 
 CACHED_BYTES = 64 * 1024 * 1024
 _AROUND_A_PAGE = 200

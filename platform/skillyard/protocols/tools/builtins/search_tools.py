@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from skillyard.jsonvalues import dumps
 from skillyard.protocols.tools.builtins.call_tool import CALL_TOOL
 from skillyard.protocols.tools.offers import Room, audience_of, offer
 from skillyard.protocols.tools.records import Answer, Builtin, Tool, Turn
+from skillyard.sdk.jsonvalues import dumps
 
 _AROUND_THE_TOOLS = 500
 

@@ -1,0 +1,210 @@
+"""API keys: who is calling, in which roles, and with which actions granted."""
+
+import hashlib
+import re
+import secrets
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from cachetools import LRUCache
+
+from skillyard.errors import Forbidden, Invalid, NotFound, Unauthenticated
+from skillyard.sdk.jsonvalues import shorten, storable
+from skillyard.store.audit import audit
+from skillyard.store.database import Database, Row
+
+ROLES = ("call", "approve", "compose", "publish", "admin")
+MAX_ACTIONS = 1000
+# How long a revoked key can go on working in a process that has just used it.
+CACHE_SECONDS = 0.5
+
+_MARK = "sky_"
+_PREFIX_LENGTH = len(_MARK) + 12
+_SHOWN = """
+    id::text, caller, prefix, roles, actions, secrets,
+    to_json(created_at) AS created_at, to_json(revoked_at) AS revoked_at
+"""
+
+
+@dataclass(frozen=True)
+class Key:
+    id: uuid.UUID
+    caller: str
+    roles: frozenset[str]
+    actions: tuple[str, ...] | None  # Globs. None grants every action.
+    secrets: tuple[str, ...] = ()  # Globs of the secrets that its drafts may use.
+
+    @property
+    def is_admin(self) -> bool:
+        return "admin" in self.roles
+
+    def has(self, role: str) -> bool:
+        return role in self.roles or self.is_admin
+
+    def require(self, *roles: str) -> None:
+        """Passes if the key has any of `roles`."""
+        if not any(map(self.has, roles)):
+            raise Forbidden(
+                f"This needs a key with the role {' or '.join(roles)}; the key of {self.caller} has "
+                f"{', '.join(sorted(self.roles))}. An admin can make one with "
+                f"`skillyard keys create NAME --role {roles[0]}`."
+            )
+
+
+def ungranted(actions: Iterable[str], globs: Sequence[str] | None) -> list[str]:
+    """The actions that no glob matches. None grants all; an empty list grants nothing."""
+    if globs is None:
+        return []
+    return sorted(action for action in actions if not any(fnmatchcase(action, glob) for glob in globs))
+
+
+class Keys:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._recent: LRUCache[object, tuple[float, Key]] = LRUCache(10_000)
+
+    async def create(
+        self,
+        caller: str,
+        roles: Iterable[str] | None = None,
+        actions: Iterable[str] | None = None,
+        *,
+        actor: str,
+        granted_secrets: Iterable[str] = (),
+    ) -> str:
+        """The new key's secret, which is not stored and cannot be read again."""
+        secret = _MARK + secrets.token_hex(32)
+        details = {
+            "id": str(uuid.uuid4()),
+            "prefix": prefix_of(secret),
+            "roles": _checked_roles(roles),
+            "actions": _checked_actions(actions),
+            "secrets": _checked_secrets(granted_secrets),
+        }
+        _check_caller(caller)
+        async with self._database.transaction() as transaction:
+            await transaction.fetch(
+                """
+                INSERT INTO api_keys (id, caller, prefix, hash, roles, actions, secrets)
+                VALUES (%(id)s, %(caller)s, %(prefix)s, %(hash)s, %(roles)s, %(actions)s, %(secrets)s)
+                """,
+                {**details, "caller": caller, "hash": _hash(secret)},
+            )
+            await audit(transaction, actor, "create_key", {caller: details})
+        return secret
+
+    async def authenticate(self, secret: str) -> Key:
+        if key := await self._find("hash", _hash(secret)):
+            return key
+        raise Unauthenticated(
+            "The API key is unknown or revoked. Check SKILLYARD_API_KEY, or make a key with "
+            "`skillyard keys create NAME`."
+        )
+
+    async def get(self, id: uuid.UUID) -> Key | None:
+        """None once the key is revoked."""
+        return await self._find("id", id)
+
+    async def revoke(self, which: str, *, actor: str) -> list[Row]:
+        """Revokes the key with this id or prefix, or every key of the caller with this name."""
+        # Someone who holds only a leaked key can give that; it goes no further than this line.
+        which = storable(prefix_of(which) if which.startswith(_MARK) else which)
+        async with self._database.transaction() as transaction:
+            revoked = await transaction.fetch(
+                f"""
+                UPDATE api_keys SET revoked_at = now()
+                WHERE %(which)s IN (id::text, prefix, caller) AND revoked_at IS NULL RETURNING {_SHOWN}
+                """,
+                {"which": which},
+            )
+            for row in revoked:
+                details = {"id": str(row["id"]), "prefix": row["prefix"]}
+                await audit(transaction, actor, "revoke_key", {row["caller"]: details})
+        if not revoked:
+            raise NotFound(
+                f"No active key has the id, prefix or name {shorten(which, 100)!r}. "
+                "See `skillyard keys list`."
+            )
+        self._recent.clear()
+        return revoked
+
+    async def list(self) -> list[Row]:
+        return await self._database.fetch(
+            f"SELECT {_SHOWN} FROM api_keys ORDER BY caller, api_keys.created_at"
+        )
+
+    async def _find(self, column: str, value: object) -> Key | None:
+        # Taken before the query, so that a slow answer does not lengthen a revoked key's life.
+        now = time.monotonic()
+        if (recent := self._recent.get(value)) and now - recent[0] < CACHE_SECONDS:
+            return recent[1]
+        row = await self._database.fetch_one(
+            f"SELECT {_SHOWN} FROM api_keys WHERE {column} = %(value)s AND revoked_at IS NULL",
+            {"value": value},
+        )
+        if row is None:
+            return None
+        actions = None if row["actions"] is None else tuple(row["actions"])
+        key = Key(
+            uuid.UUID(row["id"]), row["caller"], frozenset(row["roles"]), actions, tuple(row["secrets"])
+        )
+        self._recent[value] = (now, key)
+        return key
+
+
+def prefix_of(secret: str) -> str:
+    """The start of a key, by which people recognise it. The 208 bits after it stay secret."""
+    return secret[:_PREFIX_LENGTH]
+
+
+def _hash(secret: str) -> bytes:
+    # A slow hash protects guessable passwords; these are random.
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+
+def _check_caller(caller: str) -> None:
+    if not (0 < len(caller) <= 100 and caller.isprintable() and caller == caller.strip()):
+        raise Invalid("A key's name must be 1 to 100 printable characters, with no space at either end.")
+    if caller.startswith(_MARK):
+        raise Invalid(f"A key's name cannot start with {_MARK}, which marks the keys themselves.")
+
+
+def _checked_roles(given: Iterable[str] | None) -> list[str]:
+    roles = set(given or ()) or {"call"}
+    if unknown := roles.difference(ROLES):
+        raise Invalid(
+            f"There is no role {shorten(min(unknown), 40)!r}. The roles are {', '.join(ROLES)}; "
+            "name each by itself, as in `--role call --role approve`."
+        )
+    return [role for role in ROLES if role in roles]
+
+
+def _checked_secrets(given: Iterable[str]) -> list[str]:
+    globs = list(dict.fromkeys(given))
+    for glob in globs:
+        if not re.fullmatch(r"[A-Za-z0-9_*?]{1,128}", glob):
+            # Not repeated, in case it is the secret itself.
+            raise Invalid(
+                "Grant a secret by its name or a glob, as in `--secret CRM_TOKEN --secret 'SHOP_*'`."
+            )
+    return globs
+
+
+def _checked_actions(given: Iterable[str] | None) -> list[str] | None:
+    if given is None:
+        return None
+    if not (globs := list(dict.fromkeys(given))):
+        # Either reading of an empty list, all or none, would surprise someone.
+        raise Invalid("`actions` is empty. Name at least one glob, or leave it out to grant every action.")
+    if len(globs) > MAX_ACTIONS:
+        raise Invalid(f"A key can name {MAX_ACTIONS:,} actions at most. Use globs, such as 'calendar.*'.")
+    for glob in globs:
+        if not (glob.isprintable() and re.fullmatch(r"[^\s,]{1,200}", glob)):
+            raise Invalid(
+                f"{shorten(glob, 60)!r} is not an action or a glob. Name each by itself, with no space or "
+                "comma, as in `--action email.send --action 'calendar.*'`."
+            )
+    return globs

@@ -1,0 +1,1 @@
+"""Reverses the finished steps of a parent that did not succeed."""

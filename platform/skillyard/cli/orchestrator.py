@@ -1,0 +1,104 @@
+"""`skillyard serve`: the API, with the reconciler beside it. It holds no state, so run as many as needed."""
+
+import asyncio
+import gc
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import structlog
+import uvicorn
+import uvloop
+
+from skillyard.common.logs import configure_logging
+from skillyard.common.settings import Settings
+from skillyard.console.entry import add_console
+from skillyard.errors import SkillyardError
+from skillyard.messaging.notifications import CHANGES, ROOTS_ENDED
+from skillyard.protocols.http.app import create_app, with_shortcut
+from skillyard.protocols.http.connections import Connections, LimitedProtocol
+from skillyard.server.engine import in_background, open_engine
+from skillyard.server.periodic import Upkeep
+from skillyard.server.reconciler import Reconciler
+from skillyard.server.watch import publish_and_watch
+from skillyard.store.schema import require_current_schema
+from skillyard_worker.preflight import require_sandbox
+
+log = structlog.get_logger()
+
+
+def serve(settings: Settings, host: str, port: int, skills: Path | None) -> None:
+    if skills:  # Publishing them imports their code.
+        require_sandbox(settings)
+    configure_logging(settings)
+    require_current_schema(settings.address("database_url"))
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise SkillyardError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # The kernel drops a client that stops reading its reply.
+        listener.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(settings.request_timeout_seconds * 2000)
+        )
+    try:
+        uvloop.run(_serve(settings, listener, skills))
+    except* SkillyardError as failures:
+        raise failures.exceptions[0] from None
+
+
+async def _serve(settings: Settings, listener: socket.socket, skills: Path | None) -> None:
+    async with open_engine(settings) as engine:
+        ready, upkeep = asyncio.Event(), Upkeep(engine.database, settings)
+        connections = Connections(settings)
+        jobs = [
+            connections.enforce_timeouts(),
+            engine.catalog.follow(),
+            engine.watchers.listen(ROOTS_ENDED, CHANGES),
+            Reconciler(engine).run(),
+            engine.search.run(),
+            upkeep.run(),
+        ]
+        if skills:
+            jobs.append(publish_and_watch(engine.database, engine.catalog, settings, skills, ready))
+        else:
+            ready.set()
+        app = create_app(engine, ready)
+        add_console(app, engine)
+        config = uvicorn.Config(
+            with_shortcut(app),
+            http=partial(LimitedProtocol, connections),  # type: ignore[arg-type]
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=5,
+        )
+        server = _Server(config)
+
+        def stop() -> None:
+            server.should_exit = True
+            engine.stop_waiting()
+
+        for stopping in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(stopping, stop)
+        gc.freeze()
+        log.info("orchestrator_listening", port=listener.getsockname()[1])
+        async with in_background(*jobs):
+            await server.serve([listener])
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Uvicorn would raise the signal again once it has stopped, before spans and events are sent."""
+        yield

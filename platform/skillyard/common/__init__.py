@@ -1,0 +1,1 @@
+"""What all server parts use: settings, logs, traces, and bounded work on large values."""

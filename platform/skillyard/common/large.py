@@ -1,0 +1,92 @@
+"""Keeps large values from stalling an event loop or filling its process.
+
+A small value is handled on the spot. A large one first waits for a turn, so that a process holds only a few
+at once, and is then parsed or checked in a helper process.
+"""
+
+import asyncio
+import gc
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+from typing import Literal, TypeVar, TypeVarTuple
+from weakref import WeakSet, WeakValueDictionary
+
+from skillyard.common import offload
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+# Each purpose has its own turns, because whoever holds one may be waiting for another's holder.
+Purpose = Literal["parsing", "reading", "recording"]
+
+INLINE_BYTES = 32 * 1024
+_MIB = 1024 * 1024
+# Values above this size queue apart, so that a value of 100 kB never waits for those of 16 MB.
+_HUGE_BYTES = 2 * _MIB
+_TURNS, _HUGE_TURNS = 4, 1
+_UPLOADS = 32
+
+_queues: WeakValueDictionary[tuple[object, ...], asyncio.Semaphore] = WeakValueDictionary()
+_holders: WeakSet[asyncio.Task[object]] = WeakSet()
+
+
+def owner_of(caller: str, user_id: str | None) -> str:
+    return f"{caller}\0{user_id or ''}"
+
+
+class Turn(ExitStack):
+    """Permission to hold one large value, from `take` until the `with` block ends."""
+
+    def __init__(self, owner: str, purpose: Purpose = "parsing") -> None:
+        super().__init__()
+        self.owner, self._purpose = owner, purpose
+
+    async def take(self, size: int) -> None:
+        """Returns at once for a small value, and for a task that already has a turn."""
+        if size <= INLINE_BYTES or (task := asyncio.current_task()) is None or task in _holders:
+            return
+        is_huge = size > _HUGE_BYTES
+        queue = (asyncio.get_running_loop(), self._purpose, is_huge)
+        turns = _HUGE_TURNS if is_huge else _TURNS
+        # An owner has only a few in the shared queue, so its backlog holds up nobody else.
+        await self._wait((*queue, self.owner), min(turns, offload.PER_OWNER))
+        await self._wait(queue, turns)
+        _holders.add(task)
+        self.callback(_holders.discard, task)
+
+    async def _wait(self, name: tuple[object, ...], turns: int) -> None:
+        semaphore = _queues.setdefault(name, asyncio.Semaphore(turns))
+        await semaphore.acquire()
+        self.callback(semaphore.release)
+
+
+@asynccontextmanager
+async def turn(owner: str, size: int, purpose: Purpose = "parsing") -> AsyncIterator[None]:
+    with Turn(owner, purpose) as held:
+        await held.take(size)
+        yield
+
+
+def uploads(owner: str) -> asyncio.Semaphore:
+    """Bounds the large bodies that one owner has in a process. None is shared: a sender may be slow."""
+    return _queues.setdefault((asyncio.get_running_loop(), owner), asyncio.Semaphore(_UPLOADS))
+
+
+async def run(function: Callable[[*Args], T], *args: *Args, owner: str, size: int) -> T:
+    """`function(*args)`, which works on `size` bytes of JSON. Raises `offload.Stopped` past generous limits."""
+    if size <= INLINE_BYTES:
+        return function(*args)
+    # Parsed JSON takes up to 30 times the room of its text, and masking it makes a copy.
+    memory_mb = max(offload.MEMORY_MB, 64 * size // _MIB)
+    async with turn(owner, size):
+        return await offload.run(
+            _without_gc, function, args, owner=owner, seconds=10 + 2 * size // _MIB, memory_mb=memory_mb
+        )
+
+
+def _without_gc(function: Callable[[*Args], T], args: tuple[*Args]) -> T:
+    """JSON has no cycles, and looking for them would double the time that parsing takes."""
+    gc.disable()
+    try:
+        return function(*args)
+    finally:
+        gc.enable()

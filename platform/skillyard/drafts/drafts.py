@@ -1,0 +1,203 @@
+"""Drafts, from their author to the registry.
+
+    editing ── submit ──▶ submitted ── publish ──▶ published ── save ──▶ editing
+                            ▲   │ send back
+                     submit └── sent_back
+
+Submitting takes a copy. That copy is what is reviewed and published, however the draft is edited meanwhile.
+"""
+
+import asyncio
+import hashlib
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from skillyard.auth.keys import Key
+from skillyard.drafts import sources
+from skillyard.drafts.examination import examine
+from skillyard.drafts.reach import reach_of
+from skillyard.errors import Conflict, Forbidden, Invalid, NotFound
+from skillyard.manifest import bundle, semver
+from skillyard.manifest.model import Manifest
+from skillyard.registry.catalog import Catalog
+from skillyard.registry.publish import publish
+from skillyard.sdk.jsonvalues import dumps, shorten, storable
+from skillyard.store.audit import audit
+from skillyard.store.database import Queries, Row, Transaction
+from skillyard.store.records import new_id
+
+if TYPE_CHECKING:
+    from skillyard.server.engine import Engine
+
+MAX_DRAFTS_AN_AUTHOR = 1000
+
+_LISTED = """
+    id::text, name, author, status, revision, comment, decided_by,
+    to_json(updated_at) AS updated_at, to_json(submitted_at) AS submitted_at,
+    status = 'submitted' AND source <> submitted_source AS edited_since_submitted"""
+_WHOLE = f"{_LISTED}, source"
+
+
+class Drafts:
+    """As one key may use them. An author sees their own, and a publisher sees all."""
+
+    def __init__(self, engine: "Engine", key: Key) -> None:
+        key.require("compose", "publish")
+        self._engine, self._database, self._key = engine, engine.database, key
+
+    async def list(self, status: str | None = None) -> list[Row]:
+        sql = f"""
+            SELECT {_LISTED}, author = %(caller)s AS is_yours FROM drafts
+            WHERE (%(sees_all)s OR author = %(caller)s) AND status = coalesce(%(status)s, status)
+            ORDER BY drafts.updated_at DESC"""
+        asker = {"sees_all": self._key.has("publish"), "caller": self._key.caller}
+        return await self._database.fetch(sql, {**asker, "status": status})
+
+    async def get(self, id: UUID) -> Row:
+        return await self._find(self._database, id, _WHOLE)
+
+    async def create(self, source: str) -> Row:
+        """A draft is saved whatever its problems."""
+        sql = f"""
+            INSERT INTO drafts (id, name, author, source) SELECT %(id)s, %(name)s, %(author)s, %(source)s
+            WHERE (SELECT count(*) FROM drafts WHERE author = %(author)s) < {MAX_DRAFTS_AN_AUTHOR}
+            RETURNING {_WHOLE}"""
+        draft = {"id": new_id(), "name": await _name_in(source), "author": self._key.caller, "source": source}
+        if row := await self._database.fetch_one(sql, draft):
+            return row
+        raise Conflict(f"You have {MAX_DRAFTS_AN_AUTHOR:,} drafts, which is the limit. Delete some.")
+
+    async def save(self, id: UUID, source: str, revision: int) -> Row:
+        """`revision` is the one that was edited, so that two editors cannot overwrite each other unawares."""
+        sql = f"""
+            UPDATE drafts SET source = %(source)s, name = coalesce(%(name)s, name), revision = revision + 1,
+                updated_at = now(), status = CASE status WHEN 'published' THEN 'editing' ELSE status END
+            WHERE id = %(id)s AND revision = %(revision)s RETURNING {_WHOLE}"""
+        await self._own(id)
+        changes = {"id": id, "source": source, "name": await _name_in(source), "revision": revision}
+        if row := await self._database.fetch_one(sql, changes):
+            return row
+        raise Conflict("The draft has been saved from elsewhere since you read it. Read it again first.")
+
+    async def delete(self, id: UUID) -> None:
+        await self._own(id)
+        await self._database.fetch("DELETE FROM drafts WHERE id = %(id)s", {"id": id})
+
+    async def submit(self, id: UUID) -> Row:
+        source, catalog = (await self._own(id))["source"], self._engine.catalog
+        manifest = (await examine(catalog, self._key, source)).sound_manifest()
+        for taken in catalog.index.timeline(manifest.name).versions:
+            if semver.parse(taken) >= semver.parse(manifest.version):
+                raise Conflict(f"{manifest.name} {taken} is published already. Give this a higher `version`.")
+        sql = f"""
+            UPDATE drafts SET status = 'submitted', submitted_source = %(source)s, submitted_at = now(),
+                submitted_key_id = %(key_id)s, comment = NULL, decided_by = NULL, updated_at = now()
+            WHERE id = %(id)s RETURNING {_WHOLE}"""
+        async with self._database.transaction() as transaction:
+            await self._find(transaction, id, "author", lock=True)
+            [row] = await transaction.fetch(sql, {"id": id, "source": source, "key_id": self._key.id})
+            await self._audit(transaction, "submit_draft", row, version=manifest.version)
+        return row
+
+    async def review(self, id: UUID) -> Row:
+        """What was submitted and what it can reach, with the `digest` by which to publish exactly that."""
+        self._key.require("publish")
+        return (await self._review(self._database, self._engine.catalog, id))[0]
+
+    async def publish(self, id: UUID, digest: str) -> Row:
+        self._key.require("publish")
+        review, manifest = await self._review(self._database, self._engine.catalog, id)
+        if review["digest"] != digest:
+            raise _changed()
+        if review["problems"] or manifest is None:
+            first = review["problems"][0]
+            raise Invalid(f"The draft cannot be published: line {first['line']}: {first['message']}")
+
+        async def confirm(transaction: Transaction) -> None:
+            # With the registry locked, nothing can change between this and the publish.
+            now, _ = await self._review(transaction, Catalog(transaction), id, lock=True)
+            if now["digest"] != digest or now["problems"]:
+                raise _changed()
+            await self._decide(transaction, id, "published", None)
+            await self._audit(transaction, "publish_draft", review, digest=digest, reach=review["reach"])
+
+        build = bundle.Build(manifest, bundle.pack({}))
+        engine = self._engine
+        [done] = await publish(
+            engine.database, engine.settings, [build], actor=self._key.caller, first=confirm
+        )
+        await engine.catalog.refresh()
+        return {**await self.get(id), "published": asdict(done)}
+
+    async def send_back(self, id: UUID, comment: str) -> Row:
+        self._key.require("publish")
+        async with self._database.transaction() as transaction:
+            _require_submitted(await self._find(transaction, id, "author, status", lock=True))
+            row = await self._decide(transaction, id, "sent_back", storable(comment))
+            await self._audit(transaction, "send_back_draft", row, comment=row["comment"])
+        return row
+
+    async def _review(
+        self, queries: Queries, catalog: Catalog, id: UUID, *, lock: bool = False
+    ) -> tuple[Row, Manifest | None]:
+        draft = await self._find(queries, id, f"{_LISTED}, submitted_source, submitted_key_id", lock=lock)
+        _require_submitted(draft)
+        # By the submitter's grants, which the reviewer's wider ones must not stand in for.
+        if (submitter := await self._engine.keys.get(draft.pop("submitted_key_id"))) is None:
+            raise Conflict("The key that submitted this draft has been revoked. It must be submitted again.")
+        found = await examine(catalog, submitter, draft.pop("submitted_source"))
+        reach = found.manifest and await reach_of(catalog, found.manifest)
+        digest = hashlib.sha256(dumps([found.source, reach]).encode()).hexdigest()
+        shown = {"source": found.source, "document": found.document, "problems": found.problems}
+        return {**draft, **shown, "reach": reach, "digest": digest}, found.manifest
+
+    async def _find(self, queries: Queries, id: UUID, columns: str, *, lock: bool = False) -> Row:
+        sql = f"SELECT {columns} FROM drafts WHERE id = %(id)s {'FOR UPDATE' if lock else ''}"
+        row = await queries.fetch_one(sql, {"id": id})
+        if row is None or not (row["author"] == self._key.caller or self._key.has("publish")):
+            raise NotFound(f"There is no draft {id}. See `skillyard drafts list`.")
+        return row
+
+    async def _own(self, id: UUID) -> Row:
+        draft = await self.get(id)
+        if draft["author"] != self._key.caller and not self._key.is_admin:
+            raise Forbidden(
+                f"Only {draft['author']} or an admin may change this draft. Send it back instead."
+            )
+        return draft
+
+    async def _decide(self, transaction: Transaction, id: UUID, status: str, comment: str | None) -> Row:
+        """Edits made since the submission are not live, so their draft goes back to being edited."""
+        sql = f"""
+            UPDATE drafts SET comment = %(comment)s, decided_by = %(by)s, updated_at = now(),
+                status = CASE WHEN %(status)s::text = 'published' AND source <> submitted_source THEN 'editing'
+                              ELSE %(status)s::text END
+            WHERE id = %(id)s RETURNING {_WHOLE}"""
+        [row] = await transaction.fetch(
+            sql, {"id": id, "status": status, "comment": comment, "by": self._key.caller}
+        )
+        return row
+
+    async def _audit(self, transaction: Transaction, action: str, draft: Row, **details: Any) -> None:
+        subject = details["reach"]["name"] if "reach" in details else draft["name"]
+        entry = {"draft": draft["id"], "author": draft["author"], **details}
+        await audit(transaction, self._key.caller, action, {subject: entry})
+
+
+async def _name_in(source: str) -> str | None:
+    try:
+        value = (await asyncio.to_thread(sources.read, source)).value
+    except Invalid:
+        return None
+    name = value.get("name") if isinstance(value, dict) else None
+    return shorten(storable(name), 64) if isinstance(name, str) else None
+
+
+def _require_submitted(draft: Row) -> None:
+    if draft["status"] != "submitted":
+        raise Conflict(f"This draft is not waiting for review; it is {draft['status'].replace('_', ' ')}.")
+
+
+def _changed() -> Conflict:
+    return Conflict("The draft, or what it can reach, is no longer what you reviewed. Review it again.")

@@ -1,0 +1,185 @@
+"""All that can be said of a draft without running it, for the key that asks."""
+
+import asyncio
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from skillyard.auth.keys import Key, ungranted
+from skillyard.common import offload
+from skillyard.drafts import sources
+from skillyard.errors import Forbidden, Invalid
+from skillyard.manifest import semver
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.runtimes.workflow import WorkflowExecute
+from skillyard.manifest.schemas.soundness import check_input_schema, check_schema
+from skillyard.manifest.workflow import checker, form, steps
+from skillyard.manifest.workflow.checker import Callees, Declared, Finding
+from skillyard.packs import manifests
+from skillyard.packs.problems import Problems
+from skillyard.packs.yamlfile import Document
+from skillyard.registry import graph, published
+from skillyard.registry.catalog import Catalog, Resolved
+from skillyard.sdk.jsonvalues import dumps
+
+CHECK_SECONDS = 5  # of processor time
+CHECK_MEMORY_MB = 384
+
+
+@dataclass
+class Examination:
+    source: str
+    document: Any = None
+    manifest: Manifest | None = None
+    problems: list[dict[str, Any]] = field(default_factory=list)
+    # What each step may name, as JSON text, because those of a long workflow come to megabytes.
+    scopes: dict[str, str] = field(default_factory=dict)
+    is_forbidden: bool = False  # it asks for more than the key has
+
+    def sound_manifest(self) -> Manifest:
+        if self.problems or self.manifest is None:
+            lines = [f"line {problem['line']}: {problem['message']}" for problem in self.problems]
+            raise (Forbidden if self.is_forbidden else Invalid)(
+                graph.refusal("The workflow has problems:", lines)
+            )
+        return self.manifest
+
+    def as_json(self) -> str:
+        head = {"ok": not self.problems, "source": self.source, "document": self.document}
+        scopes = ",".join(f"{dumps(name)}:{listing}" for name, listing in self.scopes.items())
+        return f'{dumps(head | {"problems": self.problems})[:-1]},"scopes":{{{scopes}}}}}'
+
+    def add(self, document: Document, findings: list[Finding]) -> None:
+        for place, step, message in findings:
+            line = document.problem(place, message).line
+            self.problems.append({"line": line, "step": step, "path": list(place), "message": message})
+        self.problems.sort(key=lambda problem: problem["line"])
+
+
+async def examine(
+    catalog: Catalog, key: Key, source: str, scopes: Collection[str] | None = ()
+) -> Examination:
+    """`scopes` names the steps whose scopes are wanted. None stands for all."""
+    key.require("compose", "publish")
+    try:
+        document = await asyncio.to_thread(sources.read, source)
+    except Problems as error:
+        return Examination(source, problems=_unplaced(error))
+    found = Examination(source, document.value)
+    execute = document.value.get("execute") if isinstance(document.value, dict) else None
+    if not isinstance(execute, dict) or execute.get("runtime") != "workflow":
+        found.is_forbidden = isinstance(execute, dict) and not key.has("publish")
+        found.add(
+            document, [Finding(("execute", "runtime"), None, "execute.runtime: must be workflow in a draft")]
+        )
+        return found
+
+    await catalog.refresh()
+    written = execute["steps"] if isinstance(execute.get("steps"), list) else []
+    callees = await published.callees_in(
+        catalog, await asyncio.to_thread(_uses, written), lambda resolved: _may_use(key, resolved)
+    )
+    try:
+        found = await offload.run(
+            _check,
+            found,
+            document,
+            written,
+            callees,
+            scopes,
+            owner=key.caller,
+            seconds=CHECK_SECONDS,
+            memory_mb=CHECK_MEMORY_MB,
+        )
+    except offload.Stopped as error:
+        found.add(
+            document, [Finding((), None, f"The workflow could not be checked: {error}. Split it in two.")]
+        )
+    if found.manifest:
+        overreach = [*_ungranted(found.manifest, key), *await _taken_name(catalog, found.manifest)]
+        found.is_forbidden = bool(overreach)
+        found.add(document, overreach)
+    return found
+
+
+async def _taken_name(catalog: Catalog, manifest: Manifest) -> list[Finding]:
+    """A name belongs to code for as long as code was the last thing live under it, or is on its way."""
+    timeline = catalog.index.timeline(manifest.name)
+    versions = sorted(timeline.versions.values(), key=lambda outline: semver.parse(outline.version))
+    for outline in filter(None, [timeline.last_live(catalog.revision), *versions[-1:]]):
+        if not isinstance((await catalog.version(outline.id)).manifest.execute, WorkflowExecute):
+            cause = f"name: {manifest.name} belongs to a skill that is not a workflow; choose another"
+            return [Finding(("name",), None, cause)]
+    return []
+
+
+def _may_use(key: Key, resolved: Resolved) -> bool:
+    """An internal skill relies on the guards of the skills that call it."""
+    return key.has("publish") or resolved.skill.manifest.exposure != "internal"
+
+
+def _uses(written: list[Any]) -> set[str]:
+    sound = (step for _, step in list(steps.walk(written))[: form.MAX_STEPS] if not form.of_step(step))
+    return {use for step in sound for _, action in steps.actions_of(step) for use in steps.uses_of(action)}
+
+
+def _check(
+    found: Examination,
+    document: Document,
+    written: list[Any],
+    callees: Callees,
+    scopes: Collection[str] | None,
+) -> Examination:
+    """The steps are checked even while the rest is unfinished, since that is when an editor needs it."""
+    value, execute = document.value, document.value["execute"]
+    declared = Declared(
+        _schema(value.get("input_schema"), check_input_schema) or {"additionalProperties": True},
+        _schema(value.get("output_schema"), check_schema),
+        *(_texts(execute.get(key)) for key in ("allowed_actions", "hosts", "secrets")),
+    )
+    checked = checker.check(written, declared, callees)
+    found.scopes = {
+        name: dumps(scope.listing())
+        for name, scope in checked.scopes.items()
+        if scopes is None or name in scopes
+    }
+    try:
+        found.manifest = manifests.validate(document)
+    except Problems as error:
+        # The checker gives each fault of a step, with the step.
+        found.problems += [
+            one
+            for one in _unplaced(error)
+            if not (checked.findings and one["message"].startswith("execute.steps["))
+        ]
+    found.add(document, checked.findings + published.reserved_keys(execute.get("test_run")))
+    return found
+
+
+def _ungranted(manifest: Manifest, key: Key) -> Iterator[Finding]:
+    """The steps need no more than is declared, so what is declared is all there is to hold to the key."""
+    if key.has("publish"):
+        return
+    if missing := ungranted(manifest.execute.allowed_actions, key.actions):
+        cause = f"your key is not granted {', '.join(missing)}; do without it, or ask an admin"
+        yield Finding(("execute", "allowed_actions"), None, f"execute.allowed_actions: {cause}")
+    if missing := ungranted(manifest.execute.secrets, key.secrets):
+        cause = f"your key is not granted {', '.join(missing)}; an admin grants it with --secret"
+        yield Finding(("execute", "secrets"), None, f"execute.secrets: {cause}")
+
+
+def _schema(written: Any, check: Any) -> dict[str, Any] | None:
+    try:
+        return dict(check(written)) if isinstance(written, dict) else None
+    except ValueError:
+        return None
+
+
+def _texts(written: Any) -> list[str]:
+    return [one for one in written if isinstance(one, str)] if isinstance(written, list) else []
+
+
+def _unplaced(error: Problems) -> list[dict[str, Any]]:
+    return [
+        {"line": one.line, "step": None, "path": [], "message": one.shown_message} for one in error.problems
+    ]

@@ -1,0 +1,77 @@
+"""What a workflow can reach, for the person who decides whether it goes live."""
+
+from typing import Any
+
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.runtimes.workflow import WorkflowExecute
+from skillyard.manifest.version import SkillVersion
+from skillyard.manifest.workflow import checker, requests, steps
+from skillyard.registry.catalog import Catalog, Pin
+
+
+async def reach_of(catalog: Catalog, manifest: Manifest) -> dict[str, Any]:
+    execute, pin = manifest.execute, Pin(catalog.revision)
+    assert isinstance(execute, WorkflowExecute)
+    skills = await _reachable(catalog, manifest, pin)
+    actions = {
+        *execute.allowed_actions,
+        *(one for skill in skills for one in skill.manifest.execute.allowed_actions),
+    }
+    sent = [
+        _request(name, action["http"]) for name, action in steps.actions(execute.steps) if "http" in action
+    ]
+    described = [_skill(skill, is_direct=skill.name in manifest.dependencies) for skill in skills]
+    effects = {one["effects"] for one in (*described, *sent)}
+    effects |= {part["effects"] for skill in skills for part in skill.manifest.execute.parts.values()}
+    live = catalog.index.timeline(manifest.name).latest.live
+    return {
+        "name": manifest.name,
+        "version": manifest.version,
+        "replaces": live and live.version,
+        "exposure": manifest.exposure,
+        "queue": execute.queue,
+        "needs_approval": manifest.approval is not None,
+        "effects": next((kind for kind in ("once", "idempotent") if kind in effects), "none"),
+        "actions": sorted(actions),
+        "hosts": list(execute.hosts),
+        "secrets": list(execute.secrets),
+        "skills": described,
+        "requests": sent,
+    }
+
+
+async def _reachable(catalog: Catalog, manifest: Manifest, pin: Pin) -> list[SkillVersion]:
+    """Through both versions of whatever is in a rollout."""
+    found: dict[int, SkillVersion] = {}
+    callers = [manifest]
+    for caller in callers:  # grows as it is read
+        for name, versions in caller.dependencies.items():
+            for outline in catalog.index.possibilities(name, pin, versions):
+                if outline and outline.id not in found:
+                    found[outline.id] = await catalog.version(outline.id)
+                    callers.append(found[outline.id].manifest)
+    return sorted(found.values(), key=lambda skill: (skill.name, skill.id))
+
+
+def _skill(skill: SkillVersion, *, is_direct: bool) -> dict[str, Any]:
+    manifest = skill.manifest
+    return {
+        "name": skill.name,
+        "version": skill.version,
+        "direct": is_direct,
+        "effects": manifest.effects,
+        "needs_approval": manifest.approval is not None,
+        "actions": list(manifest.execute.allowed_actions),
+        "secrets": [*manifest.execute.secrets, *manifest.execute.optional_secrets],
+    }
+
+
+def _request(step: str, request: requests.Request) -> dict[str, Any]:
+    return {
+        "step": step,
+        "method": request.get("method", "GET"),
+        "host": checker.host_of(request),
+        "url": request["url"],
+        "effects": requests.effects_of(request),
+        "secrets": sorted(requests.Split(request).secrets),
+    }

@@ -1,0 +1,148 @@
+"""Test runs. A draft runs as a call like any other, under a version that no name resolves to."""
+
+import json
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from skillyard.auth.keys import Key
+from skillyard.calls.requests import Scope
+from skillyard.calls.submissions import Submission
+from skillyard.drafts.examination import examine
+from skillyard.drafts.samples import sample_of
+from skillyard.errors import Invalid, NotFound, Rejection
+from skillyard.manifest import bundle
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.runtimes.workflow import WorkflowExecute
+from skillyard.manifest.version import SkillVersion
+from skillyard.manifest.workflow import form, steps
+from skillyard.registry import published
+from skillyard.registry.catalog import Pin
+from skillyard.sdk.jsonvalues import dumps, encode, shorten
+from skillyard.store import lookups
+from skillyard.store.records import Call
+
+if TYPE_CHECKING:
+    from skillyard.server.engine import Engine
+
+# Nobody has reviewed the draft's own limits yet.
+MAX_TIMEOUT_SECONDS = 60.0
+MAX_MEMORY_MB = 512
+
+_NO_FILES = bundle.pack({})
+
+
+@dataclass(frozen=True)
+class Trial:
+    source: str
+    arguments: Any
+    results: dict[str, Any] = field(default_factory=dict)  # fakes, by step id
+    errors: dict[str, str] = field(default_factory=dict)
+    real_effects: bool = False
+    scope: Scope = field(default_factory=Scope)
+
+
+class Trials:
+    def __init__(self, engine: "Engine", key: Key) -> None:
+        key.require("compose", "publish")
+        self._engine, self._key = engine, key
+
+    async def start(self, trial: Trial) -> Call:
+        engine, key = self._engine, self._key
+        manifest = (await examine(engine.catalog, key, trial.source)).sound_manifest()
+        request = await engine.requests.for_scope(key, trial.scope)
+        skill = await self._store(await self._for_test(manifest, trial, request.pin), request.id)
+        submission = Submission(skill=skill.name, arguments=trial.arguments, unpublished=skill)
+        return await engine.admission.admit(key, request, submission)
+
+    async def find(self, call_id: UUID) -> Call:
+        call = await lookups.get(self._engine.database, call_id, self._key)
+        if not call.skill.startswith("draft:") or call.parent_id:
+            raise NotFound(f"There is no test run {call_id}.")
+        return call
+
+    async def steps_of(self, call: Call) -> dict[str, list[dict[str, Any]]]:
+        """By step id, each time that the step ran."""
+        sql = "SELECT value FROM steps WHERE call_id = %(id)s"
+        notes = [json.loads(row["value"]) for row in await self._engine.database.fetch(sql, {"id": call.id})]
+        callees = await self._callees(call) if notes else {}
+        by_step: dict[str, list[dict[str, Any]]] = {}
+        for note in sorted(notes, key=lambda note: note.pop("number")):
+            name = note.pop("step")
+            if note.get("faked") and name in callees and "arguments" in note:
+                note["warning"] = _refusal(callees[name], note["arguments"])
+            by_step.setdefault(name, []).append(note)
+        return by_step
+
+    async def _callees(self, call: Call) -> dict[str, SkillVersion]:
+        assert call.version_id
+        execute = (await self._engine.catalog.version(call.version_id)).manifest.execute
+        assert isinstance(execute, WorkflowExecute)
+        resolved = await published.resolve_uses(self._engine.catalog, execute.derived_uses)
+        uses = {name: action.get("call") for name, action in steps.actions(execute.steps)}
+        return {name: resolved[use].skill for name, use in uses.items() if use in resolved}
+
+    async def _for_test(self, manifest: Manifest, trial: Trial, pin: Pin) -> Manifest:
+        execute = manifest.execute
+        assert isinstance(execute, WorkflowExecute)
+        # Only someone who could publish it anyway may have an unreviewed draft send requests.
+        sends = trial.real_effects and self._key.has("publish")
+        plan = {"fakes": await self._fakes(execute, trial, pin, sends), "real_effects": trial.real_effects}
+        written = manifest.model_dump(
+            mode="json", exclude={"approval", "cache", "rate_limit", "max_concurrency", "sla"}
+        )
+        written["execute"] |= {
+            "test_run": plan,
+            "secrets": execute.secrets if sends else (),
+            "timeout_seconds": min(execute.timeout_seconds, MAX_TIMEOUT_SECONDS),
+            "memory_mb": min(execute.memory_mb, MAX_MEMORY_MB),
+        }
+        return Manifest.model_validate(written | {"breaker": None, "retry": {"attempts": 1}})
+
+    async def _fakes(self, execute: WorkflowExecute, trial: Trial, pin: Pin, sends: bool) -> dict[str, Any]:
+        settings, actions = self._engine.settings, dict(steps.actions(execute.steps))
+        given = {name: {"result": result} for name, result in trial.results.items()}
+        given |= {name: {"error": message} for name, message in trial.errors.items()}
+        encode(given, "the fakes", max_bytes=settings.max_arguments_bytes, max_nesting=settings.max_nesting)
+        for name in given.keys() - actions.keys():
+            raise Invalid(
+                f"No call or http step has the id {shorten(name, 64)!r}; {form.nearest(name, actions)}"
+            )
+        # Under the run's own pin: in a rollout, one version may be read-only and the other not.
+        resolved = await published.resolve_uses(self._engine.catalog, execute.derived_uses, pin)
+        made: dict[str, Any] = {}
+        for name, action in actions.items():
+            if "http" in action:
+                made |= {} if sends else {name: {"result": {}}}
+            elif (callee := resolved.get(action["call"])) and not (trial.real_effects or callee.read_only):
+                made[name] = {"result": sample_of(callee.skill.manifest.output_schema)}
+        return made | given
+
+    async def _store(self, manifest: Manifest, request_id: UUID) -> SkillVersion:
+        """Its id is drawn from those of published versions, so a worker loads it as it does them."""
+        sql = """
+            WITH bundled AS (
+                INSERT INTO bundles (digest, content) VALUES (%(digest)s, %(bundle)s) ON CONFLICT DO NOTHING
+            ), tidied AS (
+                DELETE FROM test_versions WHERE id IN (
+                    SELECT id FROM test_versions t WHERE created_at < now() - interval '1 hour'
+                      AND NOT EXISTS (SELECT FROM requests WHERE id = t.request_id)
+                    LIMIT 100 FOR UPDATE SKIP LOCKED)
+            )
+            INSERT INTO test_versions (id, request_id, skill, version, manifest, bundle_digest)
+            VALUES (nextval(pg_get_serial_sequence('skill_versions', 'id')), %(request_id)s, %(skill)s,
+                    %(version)s, %(manifest)s, %(digest)s)
+            RETURNING id"""
+        names = {"request_id": request_id, "skill": f"draft:{manifest.name}", "version": manifest.version}
+        files = {"digest": bundle.digest(_NO_FILES), "bundle": _NO_FILES}
+        text = dumps(manifest.model_dump(mode="json"))
+        [row] = await self._engine.database.fetch(sql, {**names, **files, "manifest": text})
+        return await self._engine.catalog.version(row["id"])
+
+
+def _refusal(skill: SkillVersion, arguments: dict[str, Any]) -> str | None:
+    try:
+        skill.input.check(arguments)
+    except Rejection as rejection:
+        return f"A real call would be refused. {rejection}"
+    return None

@@ -1,0 +1,72 @@
+"""The kinds of value that a manifest is made of."""
+
+import re
+from collections.abc import Callable
+from types import UnionType
+from typing import Annotated, Any, Self, Union, cast, get_args, get_origin
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictStr
+
+from skillyard.errors import Invalid
+from skillyard.sdk.jsonvalues import shorten, storable
+
+NAME = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
+BUILTIN_PREFIX = "skillyard_"
+YEAR = 365 * 86_400
+
+
+def rule(check: Callable[[Any], object]) -> AfterValidator:
+    def validate(value: Any) -> Any:
+        try:
+            check(value)
+        except Invalid as error:
+            raise ValueError(str(error)) from None
+        return value
+
+    return AfterValidator(validate)
+
+
+def form(pattern: str, advice: str) -> AfterValidator:
+    def check(text: str) -> None:
+        if not re.fullmatch(pattern, text):
+            raise Invalid(f"{shorten(text, 70)!r} is not allowed; {advice}")
+
+    return rule(check)
+
+
+def check_text(text: str) -> None:
+    if not text.strip():
+        raise Invalid("is empty")
+    if storable(text) != text:
+        raise Invalid("holds a NUL character or a lone surrogate, which is not text")
+
+
+Text = Annotated[StrictStr, Field(max_length=10_000), rule(check_text)]
+Label = Annotated[StrictStr, Field(max_length=200), rule(check_text)]
+Name = Annotated[StrictStr, form(NAME, "use up to 64 letters, digits, _ and -, starting with a letter")]
+OwnName = Annotated[
+    Name, form(f"(?!{BUILTIN_PREFIX}).*", f"names that start with {BUILTIN_PREFIX} are for built-in tools")
+]
+Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]
+Seconds = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0, le=YEAR)]
+Period = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=0, le=YEAR)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        """Reads what was checked when it was published. Today's rules may be stricter, and must not strand it."""
+        values = {name: cls._stored_field(name, stored[name]) for name in cls.model_fields if name in stored}
+        return cast(Self, cls.model_construct(**values))
+
+    @classmethod
+    def _stored_field(cls, name: str, value: Any) -> Any:
+        declared = cls.model_fields[name].annotation
+        for kind in get_args(declared) if get_origin(declared) in (Union, UnionType) else [declared]:
+            if isinstance(value, list) and get_origin(kind) is tuple:
+                return tuple(value)
+            if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, Section):
+                return kind.from_stored(value)
+        return value

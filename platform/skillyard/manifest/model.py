@@ -1,0 +1,165 @@
+"""What a skill declares about itself, checked the same way wherever it came from."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    StrictBool,
+    StrictStr,
+    field_validator,
+    model_validator,
+)
+
+from skillyard.errors import Invalid
+from skillyard.manifest import conditions, semver
+from skillyard.manifest.fields import (
+    NAME,
+    Count,
+    Label,
+    OwnName,
+    Period,
+    Seconds,
+    Section,
+    Text,
+    check_text,
+    rule,
+)
+from skillyard.manifest.runtimes import RUNTIMES, read_execute
+from skillyard.manifest.runtimes.execute import Execute
+from skillyard.manifest.schemas.soundness import Misplaced, check_input_schema, check_schema
+from skillyard.sdk.jsonvalues import shorten
+
+Effects = Literal["none", "idempotent", "once"]
+
+
+def _check_use(use: str) -> None:
+    name, at, versions = use.partition("@")
+    if not re.fullmatch(NAME, name):
+        raise Invalid(f"{shorten(use, 70)!r} is not a skill's name; write NAME or NAME@^1.2")
+    if at:
+        semver.check_range(versions)
+
+
+class Approval(Section):
+    when: Annotated[StrictStr, Field(max_length=1000), rule(check_text), rule(conditions.check)] | None = None
+    expires_seconds: Period = 86_400.0
+
+
+class RetryPolicy(Section):
+    attempts: int = Field(3, strict=True, ge=1, le=100)
+    backoff_seconds: Seconds = 0.5
+
+
+class Breaker(Section):
+    failures: Count = 5
+    cooldown_seconds: Period = 60.0
+
+
+class RateLimit(Section):
+    calls: Count
+    per_seconds: Period = 1.0
+
+
+class Cache(Section):
+    fresh_seconds: Seconds = 0.0
+    stale_seconds: Seconds = 0.0
+
+    @model_validator(mode="after")
+    def _keeps_something(self) -> Self:
+        if not (self.fresh_seconds or self.stale_seconds):
+            raise ValueError("keeps nothing; set fresh_seconds or stale_seconds, or remove it")
+        return self
+
+
+class Sla(Section):
+    p95_seconds: Period | None = None
+    success_rate: float | None = Field(None, strict=True, gt=0, le=1)
+    alert_after_seconds: Seconds = 600.0
+    window_seconds: float | None = Field(None, strict=True, ge=60, le=86_400)
+    min_calls: Count = 10
+
+    @property
+    def window(self) -> timedelta:
+        """By default half of `alert_after_seconds`, so that a short burst leaves it before it can alert."""
+        return timedelta(seconds=self.window_seconds or 60 * min(max(self.alert_after_seconds // 120, 1), 60))
+
+    @model_validator(mode="after")
+    def _promises_something(self) -> Self:
+        if self.p95_seconds is None and self.success_rate is None:
+            raise ValueError("promises nothing; set p95_seconds or success_rate, or remove it")
+        return self
+
+
+class Manifest(Section):
+    name: OwnName
+    version: Annotated[StrictStr, rule(semver.parse)]
+    description: Annotated[Text, AfterValidator(str.strip)]
+    examples: tuple[Text, ...] = ()
+    owner: Label | None = None
+    category: Label | None = None
+    exposure: Literal["hot", "cold", "internal"] = "cold"
+    input_schema: Annotated[dict[str, Any], AfterValidator(check_input_schema)]
+    output_schema: Annotated[dict[str, Any], AfterValidator(check_schema)] | None = None
+    uses: tuple[Annotated[StrictStr, rule(_check_use)], ...] = ()
+    effects: Effects = "once"
+    approval: Approval | None = None
+    retry: RetryPolicy = RetryPolicy()
+    breaker: Breaker | None = Breaker()
+    rate_limit: RateLimit | None = None
+    max_concurrency: Count | None = None
+    cache: Cache | None = None
+    sla: Sla | None = None
+    polling: StrictBool = False
+    execute: Annotated[SerializeAsAny[Execute], BeforeValidator(read_execute)]
+
+    @property
+    def dependencies(self) -> dict[str, str | None]:
+        """Each skill that this one may call, with its version range if it has one."""
+        return {name: versions or None for name, _, versions in (use.partition("@") for use in self.uses)}
+
+    @property
+    def has_children(self) -> bool:
+        return bool(self.uses or self.execute.parts)
+
+    @classmethod
+    def _stored_field(cls, name: str, value: Any) -> Any:
+        if name == "execute":
+            return RUNTIMES[value["runtime"]].from_stored(value)
+        return super()._stored_field(name, value)
+
+    @field_validator("approval", "breaker", mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        return {True: {}, False: None}[value] if isinstance(value, bool) else value
+
+    @model_validator(mode="after")
+    def _agrees_with_its_runtime(self) -> Self:
+        try:
+            self.execute.check_against(self.input_schema)
+        except Misplaced as error:
+            raise Misplaced(("execute", *error.path), error.cause) from None
+        if (calls := self.execute.derived_uses) is None:
+            return self
+        # It does nothing itself, so it can always be replayed.
+        derived = {"uses": tuple(sorted(set(calls))), "effects": "none"}
+        for key, value in derived.items():
+            if key in self.model_fields_set and getattr(self, key) != value:
+                raise Misplaced((key,), "is worked out from the steps; remove it")
+        return self.model_copy(update=derived)
+
+    @model_validator(mode="after")
+    def _agrees_with_itself(self) -> Self:
+        if len(self.dependencies) < len(self.uses):
+            raise Misplaced(("uses",), "names a skill twice; keep one")
+        if self.uses and "effects" not in self.model_fields_set:
+            raise Misplaced(
+                ("uses",), "needs `effects` beside it; a skill that only calls others has effects: none"
+            )
+        if self.cache and self.effects != "none":
+            raise Misplaced(("cache",), f"needs effects: none, and this skill has effects: {self.effects}")
+        return self

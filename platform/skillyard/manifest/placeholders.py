@@ -1,0 +1,73 @@
+"""`${args.city}` and its kin, in the manifests of skills that have no code of their own.
+
+A template is split once, as written. What fills it is never read again, so no argument can name a secret.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from skillyard.errors import Invalid
+from skillyard.sdk.jsonvalues import dumps, shorten
+
+CONTEXT = ("call_id", "request_id", "session_id", "user_id", "idempotency_key")
+
+# By placeholder, such as `args.city`. What is null or not given is missing.
+Values = Mapping[str, Any]
+Encode = Callable[[str, str], str]
+
+_MARK = re.compile(r"\$\$\{|\$\{(?:([^{}]*)\})?")
+
+
+class Template:
+    """`literals` has one item more than `names`, and the two alternate."""
+
+    def __init__(self, text: str) -> None:
+        self.literals: list[str] = [""]
+        self.names: list[str] = []
+        position = 0
+        for mark in _MARK.finditer(text):
+            self.literals[-1] += text[position : mark.start()]
+            position = mark.end()
+            if mark[0] == "$${":
+                self.literals[-1] += "${"
+            elif mark[1] is None:
+                unclosed = shorten(text[mark.start() :], 40)
+                raise Invalid(f"{unclosed!r} is not closed; add }}, or write $${{ for a plain ${{")
+            else:
+                self.names.append(mark[1].strip())
+                self.literals.append("")
+        self.literals[-1] += text[position:]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is one placeholder and nothing else."""
+        return self.literals == ["", ""]
+
+    def text(self, values: Values, encode: Encode = lambda _name, text: text) -> str | None:
+        """None if a value is missing. `encode` is given each placeholder's name and text."""
+        if any(name not in values for name in self.names):
+            return None
+        filled = [encode(name, as_text(values[name])) for name in self.names]
+        return "".join(piece for pair in zip(self.literals, [*filled, ""], strict=True) for piece in pair)
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)  # A schema takes 5.0 for an integer, as Gemini may write it. A program does not.
+    return value if isinstance(value, str) else dumps(value)
+
+
+def is_argument(name: str) -> bool:
+    return name.partition(".")[0] == "args"
+
+
+def for_each_item(names: list[str], values: Values) -> Iterator[Values]:
+    """The values once for each item of the list among `names`, or just once if there is none."""
+    listed = next((name for name in names if isinstance(values.get(name), list)), None)
+    if listed is None:
+        yield values
+        return
+    used = {name: values[name] for name in names if name in values}
+    for item in values[listed]:
+        yield used | {listed: item}

@@ -1,0 +1,94 @@
+"""What `execute` holds under every runtime: limits, grants and requirements."""
+
+import re
+from ipaddress import ip_network
+from pathlib import PurePosixPath
+from typing import Annotated, Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from pydantic import Field, SerializerFunctionWrapHandler, StrictBool, StrictStr, model_serializer
+
+from skillyard.errors import Invalid
+from skillyard.manifest.fields import Label, Section, Text, form, rule
+from skillyard.sdk.jsonvalues import shorten
+
+
+def _check_requirement(text: str) -> None:
+    advice = "write a package's name and versions, such as icalendar>=6, with no option, path or URL"
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        raise Invalid(f"is not a requirement; {advice}") from None
+    # An installer takes a name that ends like an archive for a local file.
+    is_archive = re.search(r"\.(whl|zip|tar|tgz|tbz|txz|tlz|tar\.\w+)$", requirement.name, re.IGNORECASE)
+    if requirement.url or is_archive or not text.isprintable() or re.search(r"[#$/\\]|\s-", text):
+        raise Invalid(f"is not allowed; {advice}")
+
+
+def _check_absolute(path: str) -> None:
+    if not path.startswith("/") or ".." in PurePosixPath(path).parts:
+        raise Invalid(f"{shorten(path, 70)!r} is not an absolute path; start it with / and leave out ..")
+
+
+def _check_network(text: str) -> None:
+    try:
+        ip_network(text)
+    except ValueError:
+        raise Invalid(
+            f"{shorten(text, 70)!r} is not an IP address or network; write one such as 10.0.0.7 or 10.0.0.0/24"
+        ) from None
+
+
+Action = Annotated[StrictStr, form(r"[\w.:/-]{1,128}", "name one action, such as calendar.create")]
+Secret = Annotated[StrictStr, form(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "use letters, digits and _")]
+Queue = Annotated[StrictStr, form(r"[A-Za-z0-9_-]{1,64}", "use up to 64 letters, digits, _ and -")]
+AbsolutePath = Annotated[Text, rule(_check_absolute)]
+OutputBytes = Annotated[int, Field(strict=True, ge=1, le=1024**3)]
+
+DEFAULT_OUTPUT_BYTES = 8 * 1024 * 1024
+
+
+class Execute(Section):
+    """Each runtime adds its own keys in a subclass."""
+
+    runtime: str
+    timeout_seconds: float = Field(30.0, strict=True, allow_inf_nan=False, gt=0, le=86_400)
+    memory_mb: int = Field(512, strict=True, ge=16, le=1_048_576)
+    scratch_mb: int = Field(1024, strict=True, ge=1, le=16_777_216)
+    max_processes: int = Field(256, strict=True, ge=1, le=65_536)
+    allowed_actions: tuple[Action, ...] = ()
+    secrets: tuple[Secret, ...] = ()
+    optional_secrets: tuple[Secret, ...] = ()
+    requirements: tuple[Annotated[Label, rule(_check_requirement)], ...] = ()
+    queue: Queue = "default"
+    network: StrictBool = True
+    allow_addresses: tuple[Annotated[StrictStr, rule(_check_network)], ...] = ()
+    read_paths: tuple[AbsolutePath, ...] = ()
+    write_paths: tuple[AbsolutePath, ...] = ()
+
+    @property
+    def needed_files(self) -> tuple[str, ...]:
+        """The paths that its bundle must hold."""
+        return ()
+
+    @property
+    def derived_uses(self) -> tuple[str, ...] | None:
+        """The skill of each call written in it, if the runtime can tell without `uses`."""
+        return None
+
+    @property
+    def parts(self) -> dict[str, dict[str, Any]]:
+        """The manifests of calls that it makes to pieces of itself, each with `effects` of its own."""
+        return {}
+
+    def check_against(self, input_schema: dict[str, Any]) -> None:
+        """Raises `Misplaced`, with a path below `execute`, where the two disagree."""
+
+    @model_serializer(mode="wrap")
+    def _own_keys_first(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """As people write it. The order is part of a version's digest."""
+        keys = serialize(self)
+        return {key: keys[key] for key in sorted(keys, key=lambda key: key in _SHARED)}
+
+
+_SHARED = Execute.model_fields.keys() - {"runtime"}

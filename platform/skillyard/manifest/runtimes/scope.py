@@ -1,0 +1,92 @@
+"""Which placeholders a manifest's templates may use, so that a mistake is found at publish."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Annotated, Any
+
+from pydantic import StrictStr
+
+from skillyard.errors import Invalid
+from skillyard.manifest.fields import form
+from skillyard.manifest.placeholders import CONTEXT, Template
+from skillyard.manifest.runtimes.execute import Execute
+from skillyard.manifest.schemas.masking import Masks
+from skillyard.manifest.schemas.nodes import Node, Path
+from skillyard.manifest.schemas.soundness import Misplaced
+from skillyard.sdk.jsonvalues import shorten, storable
+
+Variable = Annotated[StrictStr, form(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "use letters, digits and _")]
+
+
+class Scope:
+    """Without a schema only secrets are in scope: for what outlives a call, such as a server."""
+
+    def __init__(self, execute: Execute, input_schema: dict[str, Any] | None, *more: str) -> None:
+        self._root = root = Node(input_schema or {})
+        self._fields = {
+            f"args.{name}": node for part in root.possible for name, node in part.properties.items()
+        }
+        self._always = {*more, *(f"secrets.{name}" for name in execute.secrets)}
+        self._known = {*self._fields, *(f"secrets.{name}" for name in execute.optional_secrets)}
+        if input_schema:
+            self._known |= {f"ctx.{name}" for name in CONTEXT}
+            self._always |= {"args", "ctx.call_id", "ctx.request_id", "ctx.idempotency_key"}
+            self._always |= {f"args.{name}" for name in _always_given(root)}
+        self._known |= self._always
+
+    def template(self, text: str, place: Path) -> Template:
+        if storable(text) != text:
+            raise Misplaced(place, "holds a NUL character or a lone surrogate, which is not text")
+        try:
+            template = Template(text)
+        except Invalid as error:
+            raise Misplaced(place, str(error)) from None
+        for name in template.names:
+            if name not in self._known:
+                raise Misplaced(place, f"${{{shorten(name, 60)}}} is unknown; {self._advice(name)}")
+        return template
+
+    def setting(self, text: str, place: Path) -> Template:
+        """A template that is left out when its value is missing, so it must not take others with it."""
+        template = self.template(text, place)
+        if len(set(template.names)) > 1:
+            self.insist(template, place, "give it a place of its own")
+        return template
+
+    def insist(self, template: Template, place: Path, otherwise: str) -> None:
+        for name in template.names:
+            if self.is_optional(name):
+                raise Misplaced(
+                    place, f"${{{name}}} may be missing; make it required, give it a default, or {otherwise}"
+                )
+
+    def is_optional(self, name: str) -> bool:
+        return name not in self._always
+
+    def is_list(self, name: str) -> bool:
+        return name in self._fields and self._fields[name].types - {"null"} == {"array"}
+
+    def is_secret(self, name: str) -> bool:
+        node = self._root if name == "args" else self._fields.get(name)
+        return Masks().holds_secret(node) if node else name.startswith("secrets.")
+
+    def _advice(self, name: str) -> str:
+        if nearest := get_close_matches(name[:100], self._known, n=1, cutoff=0.85):
+            return f"did you mean ${{{nearest[0]}}}?"
+        if name.startswith("secrets."):
+            return "add it to execute.secrets"
+        if f"args.{name}" in self._known:
+            return f"write ${{args.{name}}}"
+        known = shorten(", ".join(sorted(self._known)), 300)
+        return f"{f'use one of {known}, or ' if known else ''}write $${{ for a plain ${{"
+
+
+def _always_given(root: Node) -> Iterator[str]:
+    """Null counts as missing, but a field that merely states no type is not taken to be nullable."""
+    fields = {name: node for part in root.certain for name, node in part.properties.items()}
+    for name in {*root.required, *fields}:
+        field = fields.get(name, Node({}))
+        default = field.keywords.get("default")
+        is_nullable = "null" in field.types and field.types != Node({}).types
+        if not is_nullable and (name in root.required or (default is not None and field.accepts(default))):
+            yield name

@@ -1,0 +1,51 @@
+"""`runtime: workflow`: steps that call other skills, with no code of their own."""
+
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StrictStr
+
+from skillyard.errors import Invalid
+from skillyard.manifest.runtimes.execute import Execute
+from skillyard.manifest.runtimes.http import Host
+from skillyard.manifest.schemas.soundness import MAX_BYTES, MAX_NESTING, Misplaced
+from skillyard.manifest.workflow import form, requests
+from skillyard.manifest.workflow import steps as written
+from skillyard.sdk import jsonvalues
+
+# A package would be code, and the others would only widen the sandbox.
+_FOR_CODE = ("requirements", "read_paths", "write_paths", "allow_addresses", "optional_secrets")
+
+
+class WorkflowExecute(Execute):
+    runtime: Literal["workflow"]
+    hosts: tuple[Host, ...] = ()
+    steps: Annotated[list[Any], Field(min_length=1)]
+    # Set by the platform for a draft's test run, and refused anywhere else.
+    test_run: dict[StrictStr, Any] | None = None
+
+    @cached_property
+    def derived_uses(self) -> tuple[str, ...]:
+        return tuple(use for _, action in written.actions(self.steps) for use in written.uses_of(action))
+
+    @cached_property
+    def parts(self) -> dict[str, dict[str, Any]]:
+        shared = self.model_dump(include={"queue", "timeout_seconds", "network"})
+        return {
+            name: requests.Split(action["http"]).manifest(**shared, hosts=self.hosts)
+            for name, action in written.actions(self.steps)
+            if "http" in action
+        }
+
+    def check_against(self, input_schema: dict[str, Any]) -> None:
+        for key in _FOR_CODE:
+            if getattr(self, key):
+                raise Misplaced((key,), "is not for a workflow; remove it")
+        try:
+            jsonvalues.encode(self.steps, "it", max_bytes=MAX_BYTES, max_nesting=MAX_NESTING)
+        except Invalid as error:
+            raise Misplaced(("steps",), str(error)) from None
+        for place, cause in form.faults(self.steps):
+            raise Misplaced(("steps", *place), cause)
+        if self.parts and not self.network:
+            raise Misplaced(("network",), "is needed by the http steps; remove this line")

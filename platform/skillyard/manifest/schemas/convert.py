@@ -1,0 +1,103 @@
+"""Reads arguments as a model meant them, where the schema leaves only one meaning."""
+
+import json
+import math
+import re
+from typing import Any
+
+from skillyard.errors import Invalid
+from skillyard.manifest.schemas.nodes import Node, Path, spell, type_of
+from skillyard.sdk import jsonvalues
+
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,4299})(?P<inexact>(\.[0-9]+)?([eE][+-]?[0-9]+)?)")
+_MAX_NESTING = 100
+_MOST_HOPELESS = 20
+
+
+class Conversion:
+    """One pass over one call's arguments, which are left as they are."""
+
+    def __init__(self) -> None:
+        # Items, and keys that the schema does not name, share one note: they are many, and may be data.
+        self._notes: dict[tuple[Path, str], None] = {}
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{spell(path)}: {_note(kind)}" for path, kind in self._notes]
+
+    def apply(self, nodes: list[Node], value: Any, path: Path = ()) -> Any:
+        """The value, converted for all the nodes at once: one at a time would be exponential in its depth."""
+        if all(node.accepts(value) for node in nodes):
+            return value
+        if isinstance(value, str):
+            read = _read(
+                value, frozenset.intersection(*(node.types for node in nodes)), _MAX_NESTING - len(path)
+            )
+            if read is not None:
+                self._notes[path, type_of(read)] = None
+                value = read
+        if not isinstance(value, dict | list):
+            return value
+        parts = list(dict.fromkeys(part for node in nodes for part in node.applying(value)))
+        return (
+            self._fields(parts, value, path) if isinstance(value, dict) else self._items(parts, value, path)
+        )
+
+    def _items(self, parts: list[Node], items: list[Any], path: Path) -> list[Any]:
+        converted, hopeless = list(items), 0
+        for index, item in enumerate(items):
+            nodes = [child for part in parts for child in part.children(index)]
+            if all(node.accepts(item) for node in nodes):
+                continue
+            converted[index] = self.apply(nodes, item, (*path, "*"))
+            hopeless += not all(node.accepts(converted[index]) for node in nodes)
+            if hopeless > _MOST_HOPELESS:
+                break  # The call is refused anyway, and its error lists fewer items than these.
+        return converted
+
+    def _fields(self, parts: list[Node], fields: dict[str, Any], path: Path) -> dict[str, Any]:
+        required = {name for part in parts for name in part.required}
+        converted = {}
+        for name, value in fields.items():
+            nodes = [child for part in parts for child in part.children(name)]
+            is_declared = any(name in part.properties for part in parts)
+            if value is not None:
+                converted[name] = self.apply(nodes, value, (*path, name if is_declared else "*"))
+            elif is_declared and name not in required and not all(node.accepts(None) for node in nodes):
+                self._notes[(*path, name), "null"] = None
+            else:
+                converted[name] = None
+        return converted
+
+
+def _note(kind: str) -> str:
+    if kind == "null":
+        return "dropped null for an optional field"
+    return f"read a string as {'an' if kind[0] in 'aio' else 'a'} {kind}"
+
+
+def _read(text: str, types: frozenset[str], levels: int) -> Any:
+    """The one value of these types that the text spells, or None."""
+    if "string" in types:
+        return None
+    if number := _NUMBER.fullmatch(text):
+        if not number["inexact"]:
+            return int(text) if "integer" in types else None
+        return float(text) if "number" in types and math.isfinite(float(text)) else None
+    if "boolean" in types and text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if {"{": "object", "[": "array"}.get(text.lstrip()[:1]) not in types:
+        return None
+    try:
+        value = json.loads(text, object_pairs_hook=_unambiguous)
+        jsonvalues.encode(value, "", max_bytes=8 * len(text), max_nesting=max(levels, 0))
+    except (ValueError, RecursionError, Invalid):
+        return None
+    return value
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError("a key is given twice")
+    return fields

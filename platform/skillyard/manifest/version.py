@@ -1,0 +1,45 @@
+"""One immutable version of a skill."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.schemas import InputSchema, OutputSchema
+
+# A part has no row. Its id is negative, and made of its version's id and its position, which is below this.
+MAX_PARTS = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class SkillVersion:
+    id: int
+    name: str
+    version: str
+    manifest: Manifest
+    bundle_digest: str
+    lock: str | None
+
+    @cached_property
+    def input(self) -> InputSchema:
+        return InputSchema(self.manifest.input_schema)
+
+    @cached_property
+    def output(self) -> OutputSchema | None:
+        schema = self.manifest.output_schema
+        return None if schema is None else OutputSchema(schema)
+
+    @cached_property
+    def parts(self) -> dict[str, "SkillVersion"]:
+        """Pieces that only this version can call, such as a workflow's HTTP steps, by the name that it uses."""
+        shared = self.manifest.model_dump(include={"name", "version", "description", "owner"})
+        return {
+            f".{name}": SkillVersion(
+                -(self.id * MAX_PARTS + position),
+                f"{self.name}.{name}",
+                self.version,
+                Manifest.from_stored({**shared, "exposure": "internal", **part}),
+                self.bundle_digest,
+                None,
+            )
+            for position, (name, part) in enumerate(self.manifest.execute.parts.items())
+        }

@@ -1,0 +1,1 @@
+"""The workflow language: its steps, its expressions and their checks."""

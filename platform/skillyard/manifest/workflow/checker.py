@@ -1,0 +1,260 @@
+"""Finds what would go wrong in a workflow, from its manifest and the schemas of the skills that it calls."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from skillyard.manifest.schemas.nodes import spell
+from skillyard.manifest.workflow import expressions, form, requests, shapes, steps
+from skillyard.manifest.workflow.expressions import Path
+from skillyard.manifest.workflow.scopes import CONTEXT, TEXT, Reader, Scope
+from skillyard.manifest.workflow.shapes import Shape
+from skillyard.manifest.workflow.steps import Step
+from skillyard.sdk.jsonvalues import dumps, shorten
+
+STEPS = ("execute", "steps")
+_ERROR = Shape(["object"], {"code": TEXT, "message": TEXT})
+
+
+@dataclass(frozen=True)
+class Callee:
+    input_schema: dict[str, Any]
+    output_schema: dict[str, Any] | None
+    actions: Collection[str]  # its own, and those of all that it can reach
+
+
+@dataclass(frozen=True)
+class Callees:
+    by_use: Mapping[str, Callee]
+    names: Collection[str]  # to suggest from
+    remedy: str = "publish it first"
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a workflow says of itself beside its steps."""
+
+    input_schema: dict[str, Any]
+    output_schema: dict[str, Any] | None
+    actions: Collection[str]
+    hosts: Collection[str]
+    secrets: Collection[str]
+
+
+class Finding(NamedTuple):
+    place: Path  # in the manifest
+    step: str | None
+    message: str
+
+
+@dataclass
+class Checked:
+    findings: list[Finding] = field(default_factory=list)
+    # By step id, and by `ID.undo`, `ID.fallback`, `ID.fallback.undo` and `ID.collect`.
+    scopes: dict[str, Scope] = field(default_factory=dict)
+
+
+def check(written: list[Any], declared: Declared, callees: Callees) -> Checked:
+    """The steps need not be sound: one that is not is reported, and the others are still checked."""
+    return _Checker(written, declared, callees).run()
+
+
+def finding_at(written: list[Any], place: Path, cause: str) -> Finding:
+    """`place` is below `execute.steps`."""
+    holders = [(at, step) for at, step in steps.walk(written) if place[: len(at)] == at]
+    at, step = holders[-1]
+    name, inner = form.id_of(step), spell(place[len(at) :])
+    where = f"step {name}" if name else spell(("steps", *at))
+    return Finding((*STEPS, *place), name, ": ".join(filter(None, (where, inner, cause))))
+
+
+class _Checker:
+    def __init__(self, written: list[Any], declared: Declared, callees: Callees) -> None:
+        self._written, self._declared, self._callees = written, declared, callees
+        self._ids = {name for _, step in steps.walk(written) if (name := form.id_of(step))}
+        self._faults: dict[form.Fault, None] = dict.fromkeys(form.faults(written))
+        self._scopes: dict[str, Scope] = {}
+
+    def run(self) -> Checked:
+        if sum(1 for _ in steps.walk(self._written)) <= form.MAX_STEPS:
+            arguments = shapes.of_arguments(self._declared.input_schema)
+            arguments.required = {*arguments.required, *arguments.defaulted}
+            goes_on = self._steps(self._written, (), Scope({"args": arguments, "ctx": CONTEXT}))
+            result = shapes.of_result(self._declared.output_schema)
+            if goes_on and self._written and "null" not in result.types:
+                cause = "the workflow can end here with no result, which output_schema needs; add a `return`"
+                self._report((len(self._written) - 1,), cause)
+        faults = list(self._faults)[:200]
+        return Checked([finding_at(self._written, *fault) for fault in faults], self._scopes)
+
+    def _report(self, place: Path, cause: str) -> None:
+        self._faults[place, cause] = None
+
+    def _read(self, value: Any, place: Path, scope: Scope) -> Shape:
+        return Reader(scope, self._report, self._ids).value(value, place)
+
+    def _steps(self, written: list[Any], place: Path, scope: Scope) -> Scope | None:
+        """The scope after them, or None if they always return."""
+        has_returned = False
+        for index, step in enumerate(written):
+            at, name = (*place, index), form.id_of(step)
+            if has_returned:
+                self._report(at, "can never run, since a `return` comes before it")
+            if name:
+                self._scopes[name] = scope
+            output, after = (Shape(), scope) if form.of_step(step) else self._step(step, at, scope)
+            has_returned |= after is None
+            scope = (after or scope).with_values({("steps", name): output} if name else {})
+        return None if has_returned else scope
+
+    def _step(self, step: Step, at: Path, scope: Scope) -> tuple[Shape, Scope | None]:
+        match steps.kind_of(step):
+            case "set":
+                values = self._read(step["set"], (*at, "set"), scope)
+                return values, scope.with_values({("vars", name): one for name, one in values.fields.items()})
+            case "if":
+                return Shape(["boolean"]), self._branch(step, at, scope)
+            case "for_each":
+                return self._loop(step, at, scope)
+            case "parallel":
+                return Shape(["null"]), self._parallel(step, at, scope)
+            case "return":
+                self._fit(
+                    step["return"], shapes.of_result(self._declared.output_schema), (*at, "return"), scope
+                )
+                return Shape(), None
+        output = self._action(step, step["id"], at, scope)
+        if "fallback" in step:
+            name, scope_of_it = f"{step['id']}.fallback", scope.with_roots({"error": _ERROR})
+            output = output.either(self._action(step["fallback"], name, (*at, "fallback"), scope_of_it))
+        return output, scope
+
+    def _branch(self, step: Step, at: Path, scope: Scope) -> Scope | None:
+        self._control(step, "if", "boolean", at, scope)
+        condition = expressions.split(step["if"]).whole if isinstance(step["if"], str) else None
+        guarded = scope.sure_of(expressions.guards(condition or ""))
+        then, otherwise = (self._steps(step.get(key, []), (*at, key), guarded) for key in ("then", "else"))
+        after = then.either(otherwise) if then and otherwise else then or otherwise
+        if after and then and otherwise:
+            return replace(after, doubtful=after.doubtful | (scope.doubtful - guarded.doubtful))
+        return after
+
+    def _loop(self, step: Step, at: Path, scope: Scope) -> tuple[Shape, Scope]:
+        items = self._control(step, "for_each", "array", at, scope)
+        # A later round sees what an earlier one set, which may be of any type.
+        changed = {path: Shape() for path in _set_in(step["steps"]) if path in scope.values}
+        before = replace(scope, values=scope.values | changed)
+        inside = before.with_roots({step["as"]: items.item, f"{step['as']}_index": Shape(["integer"])})
+        inside = self._steps(step["steps"], (*at, "steps"), inside) or inside
+        self._scopes[f"{step['id']}.collect"] = inside
+        collected = self._read(step.get("collect"), (*at, "collect"), inside)
+        kept = {path: one for path, one in inside.values.items() if path[0] == "vars" or path in scope.values}
+        return Shape(["array"], item=collected), scope.either(Scope(scope.roots, kept, scope.doubtful))
+
+    def _parallel(self, step: Step, at: Path, scope: Scope) -> Scope:
+        after, set_already = scope, set[Path]()
+        for index, branch in enumerate(step["parallel"]):
+            place = (*at, "parallel", index)
+            for inner, one in steps.walk(branch, place):
+                if isinstance(one, dict) and "return" in one:
+                    self._report(inner, "cannot return from inside `parallel`; return after it")
+            for path in set_already & _set_in(branch):
+                self._report(
+                    place, f"sets {path[1]}, as another branch does; give each a variable of its own"
+                )
+            set_already |= _set_in(branch)
+            ended = self._steps(branch, place, scope) or scope
+            new = {path: one for path, one in ended.values.items() if scope.values.get(path) is not one}
+            after = after.with_values(new)
+            after = replace(after, doubtful=after.doubtful | (ended.doubtful & new.keys()))
+        return after
+
+    def _control(self, step: Step, key: str, wanted: str, at: Path, scope: Scope) -> Shape:
+        shape = self._read(step[key], (*at, key), scope)
+        if isinstance(step[key], str) and not expressions.split(step[key]).whole:
+            self._report((*at, key), "is plain text; write one expression, inside ${ and }")
+        elif cause := shapes.mismatch(shape, Shape([wanted])):
+            self._report((*at, key), cause)
+        return shape
+
+    def _action(self, action: Step, name: str, at: Path, scope: Scope) -> Shape:
+        self._scopes[name] = scope
+        if "value" in action:
+            return self._read(action["value"], (*at, "value"), scope)
+        output = (
+            self._call(action, at, scope)
+            if "call" in action
+            else self._request(action["http"], (*at, "http"), scope)
+        )
+        if "undo" in action:
+            self._scopes[f"{name}.undo"] = scope = scope.with_roots({"result": output})
+            self._call(action["undo"], (*at, "undo"), scope)
+            for place, text in expressions.texts(action["undo"].get("with"), (*at, "undo", "with")):
+                named = (
+                    path
+                    for one in expressions.split(text).expressions
+                    for path in expressions.references(one)
+                )
+                if any(path[0] == "result" for path in named) and not expressions.whole_path(text):
+                    self._report(place, "can take `result` only as a whole value, as in ${result.id}")
+        return output
+
+    def _call(self, action: Step, at: Path, scope: Scope) -> Shape:
+        use, given = action["call"], action.get("with", {})
+        if (callee := self._callees.by_use.get(use)) is None:
+            others = [name for name in self._callees.names if name != steps.skill_name(use)]
+            self._report(
+                (*at, "call"), f"there is no skill {use}; {form.nearest(use, others, self._callees.remedy)}"
+            )
+            self._read(given, (*at, "with"), scope)
+            return Shape()
+        if missing := sorted(set(callee.actions).difference(self._declared.actions)):
+            self._report(
+                (*at, "call"), f"{use} needs {', '.join(missing)}; add that to execute.allowed_actions"
+            )
+        wanted = shapes.of_arguments(callee.input_schema)
+        for name in given if wanted.is_closed else ():
+            if name not in wanted.fields:
+                self._report(
+                    (*at, "with", name), f"{use} has no such argument; {form.nearest(name, wanted.fields)}"
+                )
+        self._fit(given, wanted, (*at, "with"), scope)
+        return shapes.of_result(callee.output_schema)
+
+    def _fit(self, value: Any, wanted: Shape, place: Path, scope: Scope) -> None:
+        if isinstance(value, dict) and "object" in wanted.types:
+            for name in wanted.required:
+                if name not in value:
+                    self._report(place, f"{name} is required; add it")
+            for name, item in value.items():
+                self._fit(item, wanted.fields.get(name, Shape()), (*place, name), scope)
+        elif isinstance(value, list) and "array" in wanted.types:
+            for index, item in enumerate(value):
+                self._fit(item, wanted.item, (*place, index), scope)
+        elif cause := shapes.mismatch(self._read(value, place, scope), wanted):
+            self._report(place, f"{shorten(value if isinstance(value, str) else dumps(value), 60)} {cause}")
+        elif not (isinstance(value, str) and "${" in value) and not wanted.accepts(value):
+            self._report(place, f"{shorten(dumps(value), 60)} is not a value that its schema allows")
+
+    def _request(self, request: requests.Request, at: Path, scope: Scope) -> Shape:
+        if (host := host_of(request)) not in self._declared.hosts:
+            self._report((*at, "url"), f"{host} is not declared; add it to execute.hosts")
+        reader = Reader(scope, self._report, self._ids)
+        for place, text in expressions.texts({key: request.get(key) for key in requests.TEMPLATES}, at):
+            for expression in expressions.split(text).expressions:
+                path = expressions.as_path(expression) or ()
+                if not requests.is_left_to_the_request(expression):
+                    reader.expression(expression, place)
+                elif path[0] == "secrets" and path[1] not in self._declared.secrets:
+                    self._report(place, f"the secret {path[1]} is not declared; add it to execute.secrets")
+        return Shape()
+
+
+def host_of(request: requests.Request) -> str:
+    return urlsplit(expressions.split(request["url"]).literals[0]).hostname or ""
+
+
+def _set_in(written: list[Any]) -> set[Path]:
+    sets = (step.get("set") for _, step in steps.walk(written) if isinstance(step, dict))
+    return {("vars", name) for values in sets if isinstance(values, dict) for name in values}

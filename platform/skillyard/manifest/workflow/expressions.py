@@ -1,0 +1,141 @@
+"""Tells a workflow's literal text from its `${expressions}`, and finds the values that those name."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from skillyard.errors import Invalid
+from skillyard.manifest import cel
+from skillyard.sdk.jsonvalues import shorten
+
+Path = tuple[str | int, ...]
+
+MAX_LENGTH = 2000
+NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_LITERALS = ("true", "false", "null")
+
+_KEY = rf"""\.({NAME})|\[([0-9]{{1,9}})\]|\["([^"\\]*)"\]|\['([^'\\]*)'\]"""
+_PATH = rf"(?P<root>{NAME})(?P<keys>(?:{_KEY})*)"
+_BRACE = re.compile(rf"{cel.STRING}|[{{}}]")
+_OPENING = re.compile(r"\$?\$\{")
+
+
+class Template(NamedTuple):
+    """`literals` has one item more than `expressions`, and the two alternate."""
+
+    literals: list[str]
+    expressions: list[str]
+
+    @property
+    def whole(self) -> str | None:
+        """The expression, if there is one and nothing else. A block's last line break does not count."""
+        return self.expressions[0] if self.literals in (["", ""], ["", "\n"]) else None
+
+
+@lru_cache(maxsize=4096)
+def split(text: str) -> Template:
+    template, position = Template([""], []), 0
+    while opening := _OPENING.search(text, position):
+        template.literals[-1] += text[position : opening.start()]
+        if opening[0] == "$${":
+            template.literals[-1] += "${"
+            position = opening.end()
+            continue
+        position = _closing(text, opening.end())
+        template.expressions.append(text[opening.end() : position - 1].strip())
+        template.literals.append("")
+    template.literals[-1] += text[position:]
+    return template
+
+
+@lru_cache(maxsize=4096)
+def as_path(expression: str) -> Path | None:
+    """The keys of an expression that only names a value, as `steps.order.items[0]` does."""
+    match = re.fullmatch(_PATH, expression)
+    return _path(match) if match and match["root"] not in _LITERALS else None
+
+
+def whole_path(value: Any) -> Path | None:
+    """The path, if this is text that holds one and nothing else."""
+    whole = split(value).whole if isinstance(value, str) else None
+    return as_path(whole) if whole else None
+
+
+def references(expression: str) -> list[Path]:
+    """The paths that it names, apart from its macros' own variables. Empty if it does not parse."""
+    return [path for path, _ in _references(expression)]
+
+
+def guards(expression: str) -> set[Path]:
+    """The paths that it tests with `has`."""
+    return {path for path, is_guard in _references(expression) if is_guard}
+
+
+def texts(value: Any, place: Path = ()) -> Iterator[tuple[Path, str]]:
+    """Every string in a value, with its place. Keys are always literal."""
+    if isinstance(value, str):
+        yield place, value
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from texts(item, (*place, key))
+
+
+def written(path: Path) -> str:
+    """The expression that names this path."""
+    root, *keys = path
+    return str(root) + "".join(
+        f".{key}" if re.fullmatch(NAME, str(key)) else f"[{json.dumps(key, ensure_ascii=False)}]"
+        for key in keys
+    )
+
+
+def _references(expression: str) -> Iterator[tuple[Path, bool]]:
+    try:
+        pending = [(cel.parse(expression), frozenset[str]())]
+    except cel.CelError:
+        return
+    while pending:
+        whole, bound = pending.pop()
+        node, keys = _selections(whole)
+        if node.kind == "name" and node.value not in bound:
+            yield (node.value.removeprefix("."), *keys), whole.kind == "has"
+        inner = bound | {node.value[1]} if node.kind == "macro" else bound
+        pending += reversed([(one, inner if index else bound) for index, one in enumerate(node.operands)])
+
+
+def _selections(node: cel.Node) -> tuple[cel.Node, Path]:
+    """Takes the constant keys off the end of `x.a[0]["b"]`, and gives what is left with them."""
+    keys = []
+    while True:
+        if node.kind in ("select", "has"):
+            keys.append(node.value)
+        elif node.kind == "index" and (key := node.operands[1]).kind == "constant":
+            if type(key.value) not in (str, int):
+                break
+            keys.append(key.value)
+        else:
+            break
+        node = node.operands[0]
+    return node, tuple(reversed(keys))
+
+
+def _closing(text: str, start: int) -> int:
+    depth = 1
+    for mark in _BRACE.finditer(text, start, start + MAX_LENGTH + 1):
+        depth += {"{": 1, "}": -1}.get(mark[0], 0)
+        if depth == 0:
+            return mark.end()
+    raise Invalid(
+        f"{shorten(text[start - 2 :], 40)!r} is not closed within {MAX_LENGTH:,} characters; "
+        "add }, or write $${ for a plain ${"
+    )
+
+
+def _path(match: re.Match[str]) -> Path:
+    keys = (
+        int(key[2]) if key[2] else key[1] or key[3] or key[4] or ""
+        for key in re.finditer(_KEY, match["keys"])
+    )
+    return (match["root"], *keys)

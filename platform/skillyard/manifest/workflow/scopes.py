@@ -1,0 +1,153 @@
+"""What a step's expressions may name, and the shape of what they give."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from itertools import chain, islice
+from typing import Any
+
+from skillyard.manifest import cel
+from skillyard.manifest.workflow import expressions, form, shapes
+from skillyard.manifest.workflow.expressions import Path
+from skillyard.manifest.workflow.shapes import Shape
+from skillyard.sdk.jsonvalues import shorten
+
+Report = Callable[[Path, str], None]
+
+TEXT = Shape(["string"])
+CONTEXT = Shape(
+    ["object"],
+    {"call_id": TEXT, "request_id": TEXT, "idempotency_key": TEXT}
+    | dict.fromkeys(("session_id", "user_id"), Shape(["string", "null"])),
+)
+_ELSEWHERE = {
+    "secrets": "a secret can only stand alone, as ${secrets.NAME}, in an http step",
+    "result": "`result` can only be a whole value in an undo, as in ${result.id}",
+    "error": "`error` is known only in a fallback",
+}
+_DEEPEST_LISTED = 3
+_MOST_OF_A_VALUE = 100
+_MOST_LISTED = 400
+
+
+@dataclass(frozen=True)
+class Scope:
+    roots: dict[str, Shape]
+    # By ("steps", id) and ("vars", name).
+    values: dict[Path, Shape] = field(default_factory=dict)
+    # Those of them that only some branches give.
+    doubtful: frozenset[Path] = frozenset()
+
+    def with_roots(self, roots: dict[str, Shape]) -> "Scope":
+        return replace(self, roots=self.roots | roots)
+
+    def with_values(self, values: dict[Path, Shape]) -> "Scope":
+        return replace(self, values=self.values | values, doubtful=self.doubtful - values.keys())
+
+    def sure_of(self, paths: set[Path]) -> "Scope":
+        return replace(self, doubtful=self.doubtful - paths)
+
+    def either(self, other: "Scope") -> "Scope":
+        values = other.values | self.values
+        values |= {
+            path: shape.either(other.values[path])
+            for path, shape in self.values.items()
+            if path in other.values
+        }
+        return Scope(
+            self.roots, values, self.doubtful | other.doubtful | (self.values.keys() ^ other.values.keys())
+        )
+
+    def listing(self) -> list[dict[str, Any]]:
+        """For an editor to offer: each value before its fields, and the latest steps before earlier ones."""
+        named = [*(((name,), shape) for name, shape in self.roots.items()), *reversed(self.values.items())]
+        each = (
+            islice(_entries(path, shape, path in self.doubtful), _MOST_OF_A_VALUE) for path, shape in named
+        )
+        return list(islice(chain.from_iterable(each), _MOST_LISTED))
+
+
+class Reader:
+    """Reports what is wrong with written values in a scope, and gives their shapes."""
+
+    def __init__(self, scope: Scope, report: Report, step_ids: set[str]) -> None:
+        self._scope, self._report, self._step_ids = scope, report, step_ids
+
+    def value(self, value: Any, place: Path) -> Shape:
+        if isinstance(value, dict):
+            return Shape(["object"], {key: self.value(item, (*place, key)) for key, item in value.items()})
+        if isinstance(value, list):
+            items = [self.value(item, (*place, index)) for index, item in enumerate(value)]
+            return Shape(["array"], item=reduce(Shape.either, items) if items else None)
+        if not isinstance(value, str):
+            return shapes.of_constant(value)
+        template = expressions.split(value)
+        found = [self.expression(expression, place) for expression in template.expressions]
+        return found[0] if template.whole else TEXT
+
+    def expression(self, expression: str, place: Path) -> Shape:
+        if path := expressions.as_path(expression):
+            return self._path(path, place, self._scope)
+        try:
+            tree = cel.parse(expression)
+        except cel.CelError as error:
+            self._report(place, f"${{{shorten(expression, 60)}}} is not a CEL expression ({error})")
+            return Shape()
+        for name in dict.fromkeys(node.value for node in tree.walk() if node.kind == "call"):
+            if name.isidentifier() and name not in cel.FUNCTIONS:  # the others are operators
+                self._report(place, f"there is no function {name}; {form.nearest(name, cel.FUNCTIONS)}")
+        scope = self._scope.sure_of(expressions.guards(expression))
+        for path in dict.fromkeys(expressions.references(expression)):
+            if path[0] in scope.roots or path[0] not in cel.TYPES:
+                self._path(path, place, scope)
+        return Shape()
+
+    def _path(self, path: Path, place: Path, scope: Scope) -> Shape:
+        start = path[:2] if path[0] in ("steps", "vars") else path[:1]
+        shape = scope.values.get(start) or scope.roots.get(str(path[0]))
+        if shape is None:
+            self._report(place, self._absence(start))
+            return Shape()
+        if start in scope.doubtful:
+            named = expressions.written(start)
+            self._report(
+                place, f"{named} comes from a branch that may not have run; test it with has({named})"
+            )
+        for count in range(len(start), len(path)):
+            key, holder = path[count], expressions.written(path[:count])
+            if ("array" if isinstance(key, int) else "object") not in shape.types:
+                self._report(place, f"{holder} is {shape.name}, so it has no {shorten(str(key), 60)}")
+                return Shape()
+            if isinstance(key, str) and shape.is_closed and key not in shape.fields:
+                advice = form.nearest(key, shape.fields, "" if shape.fields else "declare it in the schema")
+                self._report(place, f"{holder} has no {shorten(key, 60)}; {advice}")
+                return Shape()
+            shape = shape.item if isinstance(key, int) else shape.fields.get(key, Shape())
+        return shape
+
+    def _absence(self, start: Path) -> str:
+        root, name = str(start[0]), shorten(str(start[-1]), 64)
+        known = [str(path[1]) for path in self._scope.values if path[0] == root]
+        if root in ("steps", "vars") and len(start) == 1:
+            return f"name one of the {root}, as in {root}.NAME"
+        if root == "steps" and name in self._step_ids:
+            return f"step {name} has not run here: it comes later, inside a loop or in another branch"
+        if root == "steps":
+            return f"there is no step {name}; {form.nearest(name, known, 'name an earlier one')}"
+        if root == "vars":
+            return f"no earlier step sets {name}; {form.nearest(name, known, 'add a `set` step')}"
+        advice = form.nearest(name, [*self._scope.roots, "steps", "vars"])
+        return _ELSEWHERE.get(root) or f"there is no variable {name}; {advice}"
+
+
+def _entries(
+    path: Path, shape: Shape, is_optional: bool, depth: int = _DEEPEST_LISTED
+) -> Iterator[dict[str, Any]]:
+    yield {
+        "expression": expressions.written(path),
+        "type": shape.name,
+        "optional": is_optional,
+        "description": shape.description,
+    }
+    for name, inner in shape.fields.items() if depth else ():
+        yield from _entries((*path, name), inner, is_optional or name not in shape.required, depth - 1)

@@ -1,0 +1,138 @@
+"""What is known of a value before a workflow runs: enough to find plain mistakes, and never to guess."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from skillyard.manifest.schemas.nodes import ALL_TYPES, Node, type_of
+
+_MOST_COMPARED = 200  # schemas may refer to themselves
+
+
+class Shape:
+    """`fields` are an object's known keys. If it `is_closed`, it has no others."""
+
+    def __init__(
+        self,
+        types: Iterable[str] = ALL_TYPES,
+        fields: Mapping[str, "Shape"] | None = None,
+        item: "Shape | None" = None,
+    ) -> None:
+        self.types = frozenset(types)
+        self.is_closed = fields is not None
+        self.required: Iterable[str] = fields or ()
+        self.description: str | None = None
+        self._fields, self._item = fields or {}, item
+
+    @property
+    def fields(self) -> Mapping[str, "Shape"]:
+        return self._fields
+
+    @property
+    def item(self) -> "Shape":
+        return self._item or Shape()
+
+    @property
+    def name(self) -> str:
+        if self.types == ALL_TYPES:
+            return "any"
+        return " or ".join(sorted(self.types - {"integer"} if "number" in self.types else self.types))
+
+    def accepts(self, constant: Any) -> bool:
+        return True
+
+    def either(self, other: "Shape") -> "Shape":
+        """For a value that comes from one of two places."""
+        if other is self:
+            return self
+        is_alike = self.types == other.types
+        fields = {**other.fields, **self.fields} if is_alike else {}
+        shared = {
+            name: Shape(fields[name].types | other.fields[name].types)
+            for name in fields
+            if name in other.fields
+        }
+        merged = Shape(self.types | other.types, fields | shared)
+        merged.is_closed = is_alike and self.is_closed and other.is_closed
+        merged.required = set(self.required) & set(other.required)
+        return merged
+
+
+class SchemaShape(Shape):
+    """Read as it is needed, since a schema may refer to itself."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.types)
+        self._node = node
+        self.required = node.required
+        self.description = next(
+            (part.keywords["description"] for part in node.certain if "description" in part.keywords), None
+        )
+        self.is_closed = any(part.properties for part in node.possible) and not self._allows_extras
+
+    @cached_property
+    def fields(self) -> Mapping[str, Shape]:
+        found: dict[str, Shape] = {}
+        for part in self._node.possible:
+            for name, node in part.properties.items():
+                shape = SchemaShape(node)
+                found[name] = found[name].either(shape) if name in found else shape
+        return found | {name: Shape() for name in self.required if name not in found}
+
+    @cached_property
+    def item(self) -> Shape:
+        nodes = [node for part in self._node.possible for node in part.one("items")]
+        is_uniform = len(nodes) == 1 and not any(part.listed("prefixItems") for part in self._node.possible)
+        return SchemaShape(nodes[0]) if is_uniform else Shape()
+
+    @property
+    def defaulted(self) -> set[str]:
+        properties = (item for part in self._node.certain for item in part.properties.items())
+        return {name for name, node in properties if any("default" in one.keywords for one in node.certain)}
+
+    def accepts(self, constant: Any) -> bool:
+        return self._node.accepts(constant)
+
+    @property
+    def _allows_extras(self) -> bool:
+        return any(
+            part.patterns
+            or any(
+                extras.schema is not False
+                for extras in part.one("additionalProperties", "unevaluatedProperties")
+            )
+            for part in self._node.possible
+        )
+
+
+def of_result(schema: dict[str, Any] | None) -> Shape:
+    return Shape() if schema is None else SchemaShape(Node(schema))
+
+
+def of_arguments(schema: dict[str, Any]) -> SchemaShape:
+    """Admission refuses an argument that is not declared, even where none is."""
+    shape = SchemaShape(Node(schema))
+    shape.is_closed = not shape._allows_extras
+    return shape
+
+
+def of_constant(value: Any) -> Shape:
+    is_whole = isinstance(value, float) and value.is_integer()
+    return Shape(["number", "integer"] if is_whole else [type_of(value)])
+
+
+def mismatch(value: Shape, needed: Shape) -> str | None:
+    """Why no value of the one shape can fit the other, or None if one might."""
+    pairs = [(value, needed, "")]
+    for given, wanted, where in islice(pairs, _MOST_COMPARED):  # grows as it is read
+        shared = given.types & wanted.types
+        # Two values that could both be null agree on nothing else by that.
+        if not shared or (shared == {"null"} and given.types != {"null"}):
+            return f"{where}is {given.name}, where {wanted.name} is needed"
+        if shared - {"null"} == {"array"}:
+            pairs.append((given.item, wanted.item, f"{where}has an item that "))
+        if shared - {"null"} == {"object"} and len(pairs) < _MOST_COMPARED:
+            names = (name for name in given.fields if name in wanted.fields)
+            pairs += [(given.fields[n], wanted.fields[n], f"{where}has a field {n} that ") for n in names]
+    return None

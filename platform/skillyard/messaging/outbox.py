@@ -1,0 +1,106 @@
+"""Delivers the outbox, signed as Standard Webhooks prescribe. A resent message keeps its `webhook-id`."""
+
+import asyncio
+import base64
+import random
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Self
+
+import httpx
+import structlog
+from standardwebhooks.webhooks import Webhook as Signer
+
+from skillyard.common.settings import Settings
+from skillyard.errors import Invalid
+from skillyard.store.database import Queries, Row
+
+AT_ONCE = 8
+TIMEOUT_SECONDS = 15
+MAX_PAUSE_SECONDS = 600
+GIVE_UP_AFTER = timedelta(days=3)
+_SECRET_BYTES = 24
+
+log = structlog.get_logger()
+
+# Moving `due_at` past the timeout is the claim: if this process dies, another sends the message again.
+# A recovery waits for its alert, and a flood of approvals holds up nothing else.
+_CLAIM = f"""
+    UPDATE outbox SET attempts = attempts + 1, due_at = now() + interval '{TIMEOUT_SECONDS * 2} seconds'
+    WHERE id = ANY(ARRAY(
+        SELECT o.id FROM outbox o JOIN alerts a ON a.id = o.alert_id
+        WHERE due_at <= now()
+          AND NOT EXISTS (SELECT FROM outbox WHERE alert_id = o.alert_id AND id < o.id AND due_at IS NOT NULL)
+        ORDER BY kind = 'approval', o.id LIMIT {AT_ONCE} FOR UPDATE OF o SKIP LOCKED))
+    RETURNING id, alert_id, event, body, attempts"""
+
+_CONCLUDE = """
+    UPDATE outbox SET problem = %(problem)s, delivered_at = CASE WHEN %(problem)s::text IS NULL THEN now() END,
+        due_at = CASE WHEN %(problem)s::text IS NOT NULL AND created_at > now() - %(patience)s
+            THEN now() + make_interval(secs => %(pause)s) END
+    WHERE id = %(id)s AND delivered_at IS NULL RETURNING due_at"""
+
+
+class Webhook:
+    def __init__(self, url: httpx.URL, secret: bytes) -> None:
+        self._url = url
+        self._signer = Signer(secret)
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self | None:
+        """Neither value is repeated in an error: such URLs often hold a token."""
+        if settings.webhook_url is None:
+            return None
+        url, secret = httpx.URL(), b""
+        with suppress(httpx.InvalidURL):
+            url = httpx.URL(settings.webhook_url.strip())
+        if url.scheme not in ("http", "https") or not url.host:
+            raise Invalid("SKILLYARD_WEBHOOK_URL must look like https://HOST/PATH.")
+        with suppress(ValueError):
+            encoded = (settings.webhook_secret or "").strip().removeprefix("whsec_").rstrip("=")
+            secret = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
+        if len(secret) < _SECRET_BYTES:
+            raise Invalid(
+                f"A webhook needs SKILLYARD_WEBHOOK_SECRET: whsec_ and at least {_SECRET_BYTES} bytes in base64. "
+                'Make one with: echo "whsec_$(openssl rand -base64 32)"'
+            )
+        return cls(url, secret)
+
+    async def deliver(self, queries: Queries) -> None:
+        """Sends what is due. A batch that fails whole ends the round, so a dead receiver is not hammered."""
+        if not (messages := await queries.fetch(_CLAIM)):
+            return
+        async with httpx.AsyncClient(timeout=None) as client:
+            while messages:
+                problems = await asyncio.gather(*(self._send(client, message) for message in messages))
+                for message, problem in zip(messages, problems, strict=True):
+                    await _conclude(queries, message, problem)
+                messages = [] if all(problems) else await queries.fetch(_CLAIM)
+
+    async def _send(self, client: httpx.AsyncClient, message: Row) -> str | None:
+        """What went wrong, if anything did."""
+        name, now = f"msg_{message['alert_id'].hex}_{message['event']}", datetime.now(UTC)
+        headers = {
+            "content-type": "application/json",
+            "webhook-id": name,
+            "webhook-timestamp": str(int(now.timestamp())),
+            "webhook-signature": self._signer.sign(name, now, message["body"]),
+        }
+        try:
+            async with (
+                asyncio.timeout(TIMEOUT_SECONDS),
+                client.stream("POST", self._url, content=message["body"].encode(), headers=headers) as reply,
+            ):
+                return None if reply.is_success else f"it answered {reply.status_code}"
+        except TimeoutError:
+            return f"it gave no answer in {TIMEOUT_SECONDS} s"
+        except httpx.HTTPError as error:
+            return f"it could not be reached ({type(error).__name__})"
+
+
+async def _conclude(queries: Queries, message: Row, problem: str | None) -> None:
+    pause = min(2 ** min(message["attempts"] - 1, 10), MAX_PAUSE_SECONDS) * random.uniform(0.8, 1.2)
+    parameters = {"id": message["id"], "problem": problem, "pause": pause, "patience": GIVE_UP_AFTER}
+    if (row := await queries.fetch_one(_CONCLUDE, parameters)) and problem:
+        event = "webhook_failed" if row["due_at"] else "webhook_given_up"
+        log.warning(event, alert_id=str(message["alert_id"]), attempts=message["attempts"], problem=problem)

@@ -1,0 +1,1 @@
+"""Statistics, alerts and `doctor`."""

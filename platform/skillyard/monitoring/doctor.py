@@ -1,0 +1,177 @@
+"""Checks an installation part by part. A part that cannot be reached does not hide the state of the others."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+import httpx
+
+from skillyard.client.address import proxy_for
+from skillyard.common.settings import Settings
+from skillyard.errors import SkillyardError, Unavailable
+from skillyard.messaging.broker import check_broker
+from skillyard.messaging.outbox import Webhook
+from skillyard.monitoring.statistics import load, slas
+from skillyard.store.database import Database, Row
+from skillyard.store.schema import connect, require_current_schema
+
+T = TypeVar("T")
+State = Literal["ok", "warning", "failed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    name: str
+    state: State
+    detail: str
+
+
+def diagnose(settings: Settings) -> list[Check]:
+    checks = [_attempt("postgres", _reach_postgres, settings)]
+    if checks[-1].state == "ok":
+        checks.append(_attempt("schema", _schema, settings))
+    if checks[-1].state == "ok" and (writing := _attempt("postgres", _write, settings)).state != "ok":
+        checks[0] = writing
+    # Workers report through Postgres, so while it fails they would only seem to be missing.
+    is_usable = all(check.state == "ok" for check in checks)
+    checks.append(_attempt("redis", _reach_redis, settings))
+    with suppress(SkillyardError):  # A worker's machine need not know the API's address.
+        settings.address("url")
+        checks.append(_attempt("api", _reach_api, settings))
+    if settings.webhook_url:
+        checks.append(_attempt("webhook", _webhook, settings))
+    return checks + (_in_database(settings, _of_the_work) if is_usable else [])
+
+
+def diagnose_own_worker(settings: Settings) -> list[Check]:
+    async def look(database: Database) -> list[Check]:
+        host = socket.gethostname()
+        if own := [worker for worker in await load.workers(database) if worker["name"].endswith(f"@{host}")]:
+            # A liveness probe: restarting a worker that has paused would cut off the calls that it still runs.
+            pauses = [replace(check, state="warning") for check in _of_pauses(own)]
+            return [Check("worker", "ok", f"A worker on {host} is alive."), *pauses]
+        await database.check()  # If it cannot write, that is the cause.
+        return [Check("worker", "failed", f"No worker on {host} has reported lately. Read its log.")]
+
+    require_current_schema(settings.address("database_url"))
+    return _in_database(settings, look)
+
+
+def _attempt(name: str, check: Callable[[Settings], str], settings: Settings) -> Check:
+    try:
+        return Check(name, "ok", check(settings))
+    except SkillyardError as error:
+        return Check(name, "failed", str(error))
+
+
+def _in_database(settings: Settings, look: Callable[[Database], Awaitable[T]]) -> T:
+    async def run() -> T:
+        async with Database(settings.address("database_url"), connections=1) as database:
+            return await look(database)
+
+    return asyncio.run(run())
+
+
+def _reach_postgres(settings: Settings) -> str:
+    with connect(settings.address("database_url")) as connection:
+        [(version, used, limit)] = connection.execute("""
+            SELECT current_setting('server_version'), sum(numbackends), current_setting('max_connections')
+            FROM pg_stat_database""")
+    return f"PostgreSQL {version}, with {used} of {limit} connections in use."
+
+
+def _write(settings: Settings) -> str:
+    _in_database(settings, Database.check)
+    return "It can write."
+
+
+def _schema(settings: Settings) -> str:
+    require_current_schema(settings.address("database_url"))
+    return "It is the revision that this Skillyard expects."
+
+
+def _reach_redis(settings: Settings) -> str:
+    check_broker(url := settings.address("broker_url"))
+    return "It answers over TLS, with a verified certificate." if url.startswith("rediss:") else "It answers."
+
+
+def _reach_api(settings: Settings) -> str:
+    try:
+        url = httpx.URL(f"{settings.address('url').strip().rstrip('/')}/readyz")
+        with httpx.Client(transport=httpx.HTTPTransport(proxy=proxy_for(url)), timeout=10) as client:
+            reply = client.get(url)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        cause = type(error).__name__
+        raise Unavailable(f"No answer ({cause}). Check SKILLYARD_URL, or run `skillyard serve`.") from None
+    if reply.status_code != 200:
+        reason = "Read the orchestrator's log."
+        with suppress(ValueError, LookupError, TypeError):  # a proxy's reply
+            reason = reply.json()["error"]["message"]
+        raise Unavailable(f"/readyz answers {reply.status_code}. {reason}")
+    return "It is ready for calls."
+
+
+def _webhook(settings: Settings) -> str:
+    Webhook.of(settings)
+    return "Its address and secret are well formed."
+
+
+async def _of_the_work(database: Database) -> list[Check]:
+    queues = await load.queues(database, slas.needed_queues(await slas.live_skills(database)))
+    [behind] = await database.fetch("""
+        SELECT (SELECT count(*) FROM endings WHERE is_first AND finished_at < now() - interval '1 minute') AS calls,
+            count(*) AS messages, max(problem) AS problem
+        FROM outbox WHERE due_at IS NOT NULL AND problem IS NOT NULL""")
+    workers = await load.workers(database)
+    return [*_of_queues(queues), *_of_pauses(workers), *_of_sandboxes(workers), *_of_upkeep(behind)]
+
+
+def _of_queues(queues: list[load.Queue]) -> Iterator[Check]:
+    if not queues:
+        yield Check("queues", "warning", "There is no worker, and no skill yet. Run `skillyard worker`.")
+    for queue in queues:
+        name, waiting = f"queue {queue.name}", f"queued calls: {queue.backlog + queue.held:,}"
+        if queue.workers:
+            yield Check(
+                name,
+                "ok",
+                f"Workers: {queue.workers}; slots in use: {queue.busy} of {queue.slots}; {waiting}.",
+            )
+        else:
+            yield Check(
+                name, "failed", f"No worker; {waiting}. Run `skillyard worker --queues {queue.name}`."
+            )
+
+
+def _of_pauses(workers: list[Row]) -> list[Check]:
+    return [
+        Check("worker", "failed", f"{worker['name']} takes no calls: {worker['paused_for']}")
+        for worker in workers
+        if worker["paused_for"]
+    ]
+
+
+def _of_sandboxes(workers: list[Row]) -> Iterator[Check]:
+    """Each worker reports what its own kernel and settings leave out."""
+    by_gaps: dict[str, list[str]] = {}
+    for worker in workers:
+        by_gaps.setdefault("; ".join(worker["unenforced"]), []).append(worker["name"])
+    for gaps, names in by_gaps.items():
+        where = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+        if not gaps:
+            yield Check("sandbox", "ok", f"It is whole on {where}.")
+        else:
+            remedy = "It needs SKILLYARD_SANDBOX on, and a recent Linux with Landlock and seccomp."
+            yield Check("sandbox", "warning", f"Not enforced on {where}: {gaps}. {remedy}")
+
+
+def _of_upkeep(behind: Row) -> Iterator[Check]:
+    if behind["calls"]:
+        detail = f"{behind['calls']:,} calls ended over a minute ago and are not rolled up. Is an orchestrator running?"
+        yield Check("statistics", "warning", detail)
+    if behind["messages"]:
+        detail = f"{behind['messages']:,} are undelivered: {behind['problem']}. Check SKILLYARD_WEBHOOK_URL."
+        yield Check("alerts", "warning", detail)

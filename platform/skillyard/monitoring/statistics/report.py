@@ -1,0 +1,97 @@
+"""What `skillyard stats` shows: each version's figures, each SLA, and each rollout's two sides."""
+
+import math
+from datetime import timedelta
+from typing import Any
+
+from skillyard.errors import NotFound
+from skillyard.monitoring.statistics import slas
+from skillyard.monitoring.statistics.summaries import Summary, summarize
+from skillyard.sdk.jsonvalues import shorten, storable
+from skillyard.store.database import Queries
+
+Document = dict[str, Any]
+
+ENOUGH_TO_COMPARE = 20
+_Z = 1.96
+_SLOWER_BY = 1.25
+_SLOWER_BY_MS = 10
+
+
+async def report(queries: Queries, window: timedelta, skill: str | None = None) -> Document:
+    names = None if skill is None else [storable(skill)]
+    if names and not await queries.fetch(
+        "SELECT 1 FROM skills WHERE name = ANY(%(names)s)", {"names": names}
+    ):
+        raise NotFound(f"There is no skill {shorten(names[0], 70)!r}. See `skillyard skills list`.")
+    live = await slas.live_skills(queries, skill)
+    versions = await summarize(queries, window, ["skill", "version"], skills=names)
+    standings = await slas.standings(queries, live)
+    return {
+        "window_seconds": window.total_seconds(),
+        "versions": [{"skill": one.skill, "version": one.version, **_figures(one)} for one in versions],
+        "slas": [_standing(one) for one in standings.values()],
+        "rollouts": [await compare_rollout(queries, one, window) for one in live if one.candidate],
+    }
+
+
+async def compare_rollout(queries: Queries, skill: slas.LiveSkill, window: timedelta) -> Document:
+    """Both sides over the same stretch: `window`, or since the rollout began if that is shorter."""
+    sql = """
+        SELECT now() - min(created_at) AS age FROM releases r JOIN revisions ON id = revision
+        WHERE skill = %(skill)s AND NOT EXISTS (
+            SELECT FROM releases WHERE skill = r.skill AND revision >= r.revision AND candidate IS DISTINCT FROM
+                (SELECT id FROM skill_versions WHERE skill = r.skill AND version = %(candidate)s))"""
+    [rollout] = await queries.fetch(sql, {"skill": skill.name, "candidate": skill.candidate})
+    stretch = min(window, rollout["age"] or window)
+    found = {one.version: one for one in await summarize(queries, stretch, ["version"], skills=[skill.name])}
+    live, candidate = found.get(skill.version, Summary()), found.get(skill.candidate, Summary())
+    return {
+        "skill": skill.name,
+        "percent": skill.percent,
+        "live": {"version": skill.version, **_figures(live)},
+        "candidate": {"version": skill.candidate, **_figures(candidate)},
+        "verdict": verdict(live, candidate),
+    }
+
+
+def verdict(live: Summary, candidate: Summary) -> str:
+    """About the candidate. Success rates differ only if their 95% intervals do not overlap."""
+    if min(one.succeeded + one.faults for one in (live, candidate)) < ENOUGH_TO_COMPARE:
+        return "too few calls to tell"
+    (live_low, live_high), (low, high) = _wilson_interval(live), _wilson_interval(candidate)
+    findings = {
+        "fails more": high < live_low,
+        "fails less": low > live_high,
+        "is slower": _is_slower(candidate, live),
+        "is faster": _is_slower(live, candidate),
+    }
+    return " and ".join(finding for finding, holds in findings.items() if holds) or "no clear difference"
+
+
+def _wilson_interval(summary: Summary) -> tuple[float, float]:
+    good, count = summary.succeeded, summary.succeeded + summary.faults
+    middle, spread = good + _Z**2 / 2, _Z * math.sqrt(good * summary.faults / count + _Z**2 / 4)
+    return (middle - spread) / (count + _Z**2), (middle + spread) / (count + _Z**2)
+
+
+def _is_slower(one: Summary, other: Summary) -> bool:
+    if one.p95_ms is None or other.p95_ms is None or min(one.timed, other.timed) < ENOUGH_TO_COMPARE:
+        return False
+    return one.p95_ms > max(other.p95_ms * _SLOWER_BY, other.p95_ms + _SLOWER_BY_MS)
+
+
+def _standing(standing: slas.Standing) -> Document:
+    return {
+        "skill": standing.skill,
+        "owner": standing.owner,
+        "state": standing.state,
+        "misses": standing.misses,
+        "sla": {**standing.sla.model_dump(), "window_seconds": standing.sla.window.total_seconds()},
+        **_figures(standing.recent),
+    }
+
+
+def _figures(summary: Summary) -> Document:
+    counted = {name: getattr(summary, name) for name in ("calls", "succeeded", "faults", "p50_ms", "p95_ms")}
+    return {**counted, "success_rate": summary.success_rate, "sla_success_rate": summary.sla_success_rate}

@@ -1,0 +1,75 @@
+"""Moves the ends of calls into tallies and counters. Any number of orchestrators may try at once."""
+
+from skillyard.monitoring.statistics.summaries import MINUTES_KEPT
+from skillyard.store.database import Queries, Row
+
+BATCH = 5000
+
+# Counters keep a call under its first outcome, so that settling it later takes nothing away.
+# Waiting for a person is not waiting in a queue.
+_COUNTED = """
+    SELECT name, subject, label, count(*) AS count, coalesce(sum(ms), 0) AS total_ms
+    FROM (
+        SELECT e.*, coalesce(s.name, '') AS known,
+            date_part('epoch', finished_at - started_at) * 1000 AS ran_ms,
+            date_part('epoch', started_at - coalesce(
+                (SELECT decided_at FROM approvals WHERE call_id = e.call_id), created_at)) * 1000 AS queued_ms
+        FROM {endings} e LEFT JOIN skills s ON s.name = e.skill WHERE weight > 0
+    ) e, LATERAL (
+        SELECT 'calls', known, status || ' ' || coalesce(history.failure_class(error_code), ''), NULL::float8
+        WHERE is_first
+        UNION ALL SELECT 'settled', known, status, NULL WHERE NOT is_first
+        UNION ALL SELECT 'duration', known, ((bucket(ran_ms) + 15) / 16)::text, ran_ms
+        WHERE is_first AND started_at IS NOT NULL
+        UNION ALL SELECT 'queue_wait', split_part(coalesce(lane, ''), '.', 1),
+            ((bucket(queued_ms) + 15) / 16)::text, queued_ms
+        WHERE is_first AND started_at IS NOT NULL
+    ) counted (name, subject, label, ms)
+    GROUP BY name, subject, label"""
+
+# One statement, so that an ending is always on exactly one side and a frozen process holds no lock.
+_ROLL_UP = f"""
+    WITH taken AS (
+        DELETE FROM endings WHERE ctid = ANY(ARRAY(
+            SELECT ctid FROM endings WHERE (SELECT pg_try_advisory_xact_lock(hashtext('skillyard.roll_up')))
+            LIMIT {BATCH}))
+        RETURNING ctid AS ending, *
+    ), tallied AS (
+        INSERT INTO tallies AS t
+        SELECT grain, at, skill, version, status, error_code, bucket, sum(calls), sum(total_ms)
+        FROM fresh_tallies
+        WHERE ending = ANY(ARRAY(SELECT ending FROM taken)) AND (grain <> 'minute' OR at >= now() - %(kept)s)
+        GROUP BY grain, at, skill, version, status, error_code, bucket
+        ON CONFLICT (grain, at, skill, version, status, error_code, bucket)
+        DO UPDATE SET calls = t.calls + excluded.calls, total_ms = t.total_ms + excluded.total_ms
+    ), counted AS (
+        INSERT INTO counters AS c {_COUNTED.format(endings="taken")}
+        ON CONFLICT (name, subject, label)
+        DO UPDATE SET count = c.count + excluded.count, total_ms = c.total_ms + excluded.total_ms
+    )
+    SELECT count(*) AS endings FROM taken"""
+
+
+async def roll_up(queries: Queries) -> None:
+    """Returns when there is nothing left, or another process is at it."""
+    while await queries.fetch_one("SELECT 1 FROM endings LIMIT 1"):
+        [row] = await queries.fetch(_ROLL_UP, {"kept": MINUTES_KEPT})
+        if row["endings"] < BATCH:
+            return
+
+
+async def counters(queries: Queries) -> list[Row]:
+    """Rolled up or not, every ended call is in them."""
+    return await queries.fetch(f"""
+        SELECT name, subject, label, sum(count)::bigint AS count, sum(total_ms) AS total_ms
+        FROM (TABLE counters UNION ALL {_COUNTED.format(endings="endings")}) each GROUP BY name, subject, label""")
+
+
+async def drop_old_minutes(queries: Queries) -> None:
+    sql = f"""
+        DELETE FROM tallies WHERE ctid = ANY(ARRAY(
+            SELECT ctid FROM tallies WHERE grain = 'minute' AND at < date_trunc('minute', now() - %(kept)s)
+            LIMIT {BATCH} FOR UPDATE SKIP LOCKED))
+        RETURNING 1"""
+    while len(await queries.fetch(sql, {"kept": MINUTES_KEPT})) == BATCH:
+        pass

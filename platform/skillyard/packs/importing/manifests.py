@@ -1,0 +1,136 @@
+"""The skill.yaml of each imported tool."""
+
+import io
+import json
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from skillyard.errors import Conflict, Invalid
+from skillyard.packs import manifests, yamlfile
+from skillyard.packs.importing.schemas import publishable
+from skillyard.sdk.jsonvalues import shorten, storable
+
+_HINTS = ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
+_LONGEST_DESCRIPTION = 10_000
+
+Tool = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Imported:
+    name: str
+    tool: str
+    effects: str
+    hinted_effects: str
+    left_out: list[str]
+    file: Path
+    text: str
+
+
+def choose(tools: list[Tool], wanted: Sequence[str]) -> list[Tool]:
+    offered = {tool["name"]: tool for tool in tools}
+    if not offered:
+        raise Invalid("The server offers no tools.")
+    for name in (name for name in wanted if name not in offered):
+        nearest = get_close_matches(name, offered, n=1)
+        advice = f"Did you mean {nearest[0]}?" if nearest else "See them with --list."
+        raise Invalid(f"The server has no tool {name}. {advice}")
+    return [offered[name] for name in dict.fromkeys(wanted or offered)]
+
+
+def skill_names(tools: list[Tool], prefix: str) -> dict[str, str]:
+    """By tool. A name that had to be cut, or that two tools would share, ends in a checksum of the tool's."""
+    prefix += "_" if prefix[-1:].isalnum() else ""
+    names: dict[str, str] = {}
+    taken: set[str] = set()
+    for tool in sorted({tool["name"] for tool in tools}, key=lambda name: (_plain(name) != name, name)):
+        name = _plain(prefix + tool)
+        if len(name) > 64 or name.lower() in taken:  # Some file systems ignore case.
+            name = f"{name[:55]}_{zlib.crc32(tool.encode()):08x}"
+        taken.add(name.lower())
+        names[tool] = name
+    return names
+
+
+def hinted_effects(tool: Tool) -> str:
+    hints = tool.get("annotations", {})
+    return "none" if hints.get("readOnlyHint") else "idempotent" if hints.get("idempotentHint") else "once"
+
+
+def describe(tool: Tool, file: Path, execute: dict[str, Any], *, version: str, effects: str) -> Imported:
+    try:
+        schema, left_out = publishable(tool["inputSchema"])
+    except Invalid as error:
+        raise Invalid(f"{tool['name']} cannot be imported: {error}. Choose the others with --tool.") from None
+    description = tool.get("description", "").strip() or tool.get("title", "").strip() or tool["name"]
+    manifest = {
+        "name": file.parent.name,
+        "version": version,
+        "description": shorten(storable(description), _LONGEST_DESCRIPTION),
+        "input_schema": schema,
+        "effects": effects,
+        "execute": {"runtime": "mcp", "tool": tool["name"], **execute},
+    }
+    comments = {
+        "input_schema": [f"Left for the server to check: {place}" for place in left_out],
+        "effects": _hints(tool),
+    }
+    lines = []
+    for key, value in manifest.items():
+        lines += [f"# {comment}\n" for comment in comments.get(key, ())]
+        lines.append(_yaml(file, {key: value}))
+    text = "".join(lines)
+    manifests.validate(yamlfile.parse(file, text))
+    return Imported(file.parent.name, tool["name"], effects, hinted_effects(tool), left_out, file, text)
+
+
+def write(skills: list[Imported], *, force: bool) -> None:
+    try:
+        changed = [one for one in skills if one.file.exists() and one.file.read_bytes() != one.text.encode()]
+        if changed and not force:
+            listed = "".join(f"\n  {one.file}" for one in changed)
+            raise Conflict(
+                f"Nothing was written, because these exist and differ:{listed}\n"
+                "Choose another --out or --prefix, or replace them with --force."
+            )
+        for skill in skills:
+            skill.file.parent.mkdir(parents=True, exist_ok=True)
+        for skill in skills:
+            skill.file.write_bytes(skill.text.encode())
+    except OSError as error:
+        raise Invalid(f"Cannot write {error.filename}: {error.strerror}. Choose another --out.") from None
+
+
+def _plain(name: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
+    return name if name[:1].isalpha() else f"tool_{name.lstrip('_')}"
+
+
+def _hints(tool: Tool) -> list[str]:
+    hints = tool.get("annotations", {})
+    said = ", ".join(f"{hint}: {json.dumps(hints[hint])}" for hint in _HINTS if hint in hints)
+    if not said:
+        return ["The server gives no hints about what this tool changes."]
+    return [f"The server's hints: {said}.", f"If you trust them, effects is {hinted_effects(tool)}."]
+
+
+def _yaml(file: Path, value: dict[str, Any]) -> str:
+    """Block style for people, or JSON, which is YAML too, for the rare text that would not read back."""
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.default_flow_style, writer.width, writer.sort_base_mapping_type_on_output = False, 110, False  # type: ignore[assignment]
+    writer.indent(mapping=2, sequence=4, offset=2)
+    writer.dump(value, text)
+    try:
+        if yamlfile.parse(file, text.getvalue()).value == value:
+            return text.getvalue()
+    except Invalid:
+        pass
+    [(key, item)] = value.items()
+    return f"{key}: {json.dumps(item)}\n"

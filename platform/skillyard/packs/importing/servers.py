@@ -1,0 +1,101 @@
+"""From the importer's options to the `execute` keys that reach a server, with no credential among them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from skillyard.errors import Invalid
+from skillyard.manifest.placeholders import Template
+from skillyard.manifest.runtimes.mcp import McpExecute
+from skillyard.manifest.schemas.soundness import Misplaced
+from skillyard.packs.importing import grants
+
+_TIMEOUT_SECONDS = 60  # A call may have to start the server first.
+_CREDENTIAL = r"(?:token|secret|passw(?:or)?d|(?:api|access|private)[_-]?key|\bkey|_key|authorization|cookie)"
+_NAMES_CREDENTIAL = re.compile(rf"{_CREDENTIAL}$", re.IGNORECASE)
+_HOLDS_CREDENTIAL = re.compile(
+    rf"{_CREDENTIAL}(?:=|: )(?!\$\{{)|://[^/\s:@]*:(?!\$\{{)[^/\s@]+@|(?:^|\s)--[\w-]*?{_CREDENTIAL}\s+[^-\s]",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    command: Sequence[str]
+    url: str | None
+    env: Sequence[str]
+    secrets: Sequence[str]
+    headers: Sequence[str]
+    read: Sequence[Path]
+    write: Sequence[Path]
+
+
+def execute_for(options: Options, cache: Path) -> dict[str, Any]:
+    if bool(options.command) == bool(options.url):
+        raise Invalid("Give either the server's command after --, or its address with --url.")
+    if options.url and options.secrets:
+        raise Invalid(
+            "With --url, name a secret where it goes: --header 'Authorization: Bearer ${secrets.TOKEN}'."
+        )
+    env = _pairs(options.env, "=", "--env NAME=VALUE")
+    env |= {name: f"${{secrets.{name}}}" for name in _names(options.secrets)}
+    headers = _pairs(options.headers, ":", "--header 'NAME: VALUE'")
+    _refuse_credentials(options, env | headers)
+    found = grants.work_out(options.command, options.read, options.write, cache)
+    templates = map(Template, [options.url or "", *env.values(), *headers.values()])
+    names = [name for template in templates for name in template.names if name.startswith("secrets.")]
+    execute = {
+        "runtime": "mcp",
+        "command": [word.replace("${", "$${") for word in found.command],
+        "env": found.env | env,
+        "url": options.url,
+        "headers": headers,
+        "timeout_seconds": _TIMEOUT_SECONDS,
+        "secrets": sorted({name.removeprefix("secrets.") for name in names}),
+        "read_paths": sorted(map(str, found.read)),
+        "write_paths": sorted(map(str, found.write)),
+    }
+    execute = {key: value for key, value in execute.items() if value}
+    try:
+        McpExecute.model_validate(execute | {"tool": "any"}).check_against({})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Invalid(f"{first['loc'][0]}: {first['msg'].removeprefix('Value error, ')}") from None
+    except Misplaced as error:
+        raise Invalid(str(error)) from None
+    return execute
+
+
+def _names(secrets: Sequence[str]) -> Sequence[str]:
+    if not all(name.isidentifier() for name in secrets):
+        raise Invalid("--secret takes a variable's name, never its value. Put the value in the environment.")
+    return secrets
+
+
+def _pairs(given: Sequence[str], separator: str, form: str) -> dict[str, str]:
+    if not all(separator in text for text in given):
+        raise Invalid(f"Write {form}.")
+    return {name.strip(): text.strip() for name, text in (one.split(separator, 1) for one in given)}
+
+
+def _refuse_credentials(options: Options, settings: dict[str, str]) -> None:
+    remedy = "which would be written into the manifests"
+    for name, text in settings.items():
+        if (_NAMES_CREDENTIAL.search(name) and "${secrets." not in text) or _HOLDS_CREDENTIAL.search(text):
+            raise Invalid(
+                f"{name} looks like a credential, {remedy}. Use --secret NAME, or write ${{secrets.NAME}} "
+                "for its value, in single quotes so that the shell leaves it alone."
+            )
+    if _HOLDS_CREDENTIAL.search(options.url or ""):
+        raise Invalid(
+            f"The address seems to hold a credential, {remedy}. Write ${{secrets.NAME}} in its place."
+        )
+    if _HOLDS_CREDENTIAL.search(" ".join(options.command)):
+        raise Invalid(
+            f"The command seems to hold a credential, {remedy} and shown by ps. "
+            "Give it to the server as a variable, with --secret NAME."
+        )

@@ -1,0 +1,65 @@
+"""Checks a workflow against the skills that are published. This is the check that counts."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+
+from skillyard.manifest.model import Manifest
+from skillyard.manifest.runtimes.workflow import WorkflowExecute
+from skillyard.manifest.workflow import checker
+from skillyard.manifest.workflow.checker import Callee, Callees, Declared, Finding
+from skillyard.registry.catalog import Catalog, Pin, Resolved
+from skillyard.registry.submissions import Submission
+from skillyard.store.database import Transaction
+
+
+def check_manifest(manifest: Manifest, callees: Callees) -> list[Finding]:
+    execute = manifest.execute
+    assert isinstance(execute, WorkflowExecute)
+    declared = Declared(
+        manifest.input_schema, manifest.output_schema, execute.allowed_actions, execute.hosts, execute.secrets
+    )
+    return checker.check(execute.steps, declared, callees).findings + reserved_keys(execute.test_run)
+
+
+def reserved_keys(test_run: object) -> list[Finding]:
+    finding = Finding(("execute", "test_run"), None, "execute.test_run: is the platform's own; remove it")
+    return [] if test_run is None else [finding]
+
+
+async def resolve_uses(catalog: Catalog, uses: Iterable[str], pin: Pin | None = None) -> dict[str, Resolved]:
+    """Those that exist under the pin. Without one: those that exist now and, of two in a rollout, the newer."""
+    index, pin, found = catalog.index, pin or Pin(catalog.revision), {}
+    for use in uses:
+        name, _, versions = use.partition("@")
+        newest = index.possibilities(name, pin, versions or None)[-1]
+        if outline := index.choose(name, pin, versions or None) if pin.seed else newest:
+            found[use] = outline
+    return dict(zip(found, await catalog.expand(list(found.values()), pin), strict=True))
+
+
+async def callees_in(
+    catalog: Catalog, uses: Iterable[str], may_use: Callable[[Resolved], bool] = lambda _: True
+) -> Callees:
+    by_use = {
+        use: Callee(one.skill.manifest.input_schema, one.skill.manifest.output_schema, one.actions)
+        for use, one in (await resolve_uses(catalog, uses)).items()
+        if may_use(one)
+    }
+    return Callees(by_use, catalog.names(Pin(catalog.revision)))
+
+
+async def problems(transaction: Transaction, submissions: Sequence[Submission]) -> list[str]:
+    """Of the workflows among these, in the revision that the transaction has written."""
+    workflows = [one for one in submissions if isinstance(one.manifest.execute, WorkflowExecute)]
+    if not workflows:
+        return []
+    catalog = Catalog(transaction)
+    await catalog.refresh()
+    callees = await callees_in(catalog, {use for one in workflows for use in one.manifest.uses})
+    return await asyncio.to_thread(
+        lambda: [
+            f"{one.name}: {finding.message}"
+            for one in workflows
+            for finding in check_manifest(one.manifest, callees)
+        ]
+    )

@@ -1,5 +1,0 @@
-"""Checks arguments and results against a skill's JSON Schemas."""
-
-from skillyard.registry.schemas.checks import InputSchema, OutputSchema
-
-__all__ = ["InputSchema", "OutputSchema"]

@@ -1,0 +1,298 @@
+"""`ctx`: all that a running skill can ask of the platform."""
+
+import json
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import partialmethod
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+
+from skillyard.errors import CallFailed, Code, Invalid, SkillyardError
+from skillyard.sdk.models import encode_with_models
+from skillyard.sdk.undo import Undo
+
+T = TypeVar("T")
+Message = dict[str, Any]
+Scope = Literal["user", "session", "caller"]
+# An operation is written once, as requests and their replies; each kind of context does the waiting.
+Exchange = Generator[Message, Message, T]
+
+
+class Child(NamedTuple):
+    """One of the calls of a `gather`. A plain tuple of the first two or three will do."""
+
+    skill: str
+    arguments: Mapping[str, Any]
+    undo: Undo | None = None
+    step: str | None = None  # keeps identical calls apart on a replay, in whatever order they are made
+
+
+Calls = Iterable[Child | tuple[str, Mapping[str, Any]] | tuple[str, Mapping[str, Any], Undo | None]]
+
+
+class Line(Protocol):
+    """The way to the supervisor, for one attempt. Safe to use from any thread."""
+
+    def ask(self, request: Message, on_reply: Callable[[Message], object]) -> None: ...
+
+    def progress(self, request: Message) -> None: ...
+
+
+@dataclass(frozen=True)
+class Attempt:
+    call_id: str
+    request_id: str
+    session_id: str | None
+    user_id: str | None
+    idempotency_key: str
+    attempt: int
+    deadline: float
+    secrets: Mapping[str, str] = field(repr=False)
+    max_arguments_bytes: int
+    max_result_bytes: int
+    max_nesting: int
+
+
+class Log:
+    """Writes to the attempt's log, as `ctx.log("text", key=value)` or `ctx.log.warning(...)`."""
+
+    def _write(self, level: str, message: object, /, *values: object, **fields: object) -> None:
+        try:
+            text = str(message) % values if values else str(message)
+        except (TypeError, ValueError):
+            text = " ".join(map(str, (message, *values)))
+        # Not repr: an escaped secret would no longer be recognised, and so not scrubbed.
+        pairs = "".join(f" {name}={value}" for name, value in fields.items())
+        sys.stderr.write(f"[{level}] {text}{pairs}\n")
+
+    __call__ = info = partialmethod(_write, "info")
+    debug = partialmethod(_write, "debug")
+    warning = partialmethod(_write, "warning")
+    error = partialmethod(_write, "error")
+    critical = partialmethod(_write, "critical")
+
+    def exception(self, message: object, /, *values: object, **fields: object) -> None:
+        self.error(message, *values, **fields)
+        traceback.print_exc()
+
+
+class _Operations:
+    def __init__(self, attempt: Attempt, line: Line) -> None:
+        self.call_id = attempt.call_id
+        self.request_id = attempt.request_id
+        self.session_id = attempt.session_id
+        self.user_id = attempt.user_id
+        self.idempotency_key = attempt.idempotency_key
+        self.attempt = attempt.attempt
+        self.deadline = datetime.fromtimestamp(attempt.deadline, UTC)
+        self.log = Log()
+        self._attempt = attempt
+        self._line = line
+
+    def require(self, action: str) -> None:
+        """Raise `CallFailed` unless the manifest declares the action and the caller's key grants it."""
+        self._block(_require(action))
+
+    def secret(self, name: str) -> str:
+        """The value of a secret that the manifest declares; empty for an optional one that is not set."""
+        if name not in self._attempt.secrets:
+            message = f"The secret {name} is not declared. Add it to execute.secrets."
+            raise CallFailed(Code.FORBIDDEN, message, status="rejected")
+        return self._attempt.secrets[name]
+
+    def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        """Tell waiting callers how far the work is. Call it as often as you like: the latest is sent."""
+        request = {"op": "progress", "done": done, "total": total, "message": message}
+        self._line.progress(self._json(request, "progress"))
+
+    def _gather(self, calls: Calls, return_errors: bool) -> Exchange[list[Any]]:
+        children = [self._child(Child(*call)) for call in calls]
+        if not children:
+            return []
+        ended = yield from _ask({"op": "call", "calls": children, "return_errors": return_errors})
+        outcomes = [_failure(call) if call.get("error") else call["result"] for call in ended]
+        failures = [outcome for outcome in outcomes if isinstance(outcome, CallFailed)]
+        if failures and not return_errors:
+            # An unknown outcome must not hide behind a sibling's plain failure.
+            raise min(failures, key=lambda failure: failure.status != "outcome_unknown")
+        return outcomes
+
+    def _child(self, child: Child) -> Message:
+        if not isinstance(child.undo, Undo | None):
+            raise TypeError("Only an Undo may follow a skill's name. Pass its arguments as keywords.")
+        limit = self._attempt.max_arguments_bytes
+        named = {"skill": child.skill} | ({"step": child.step} if child.step else {})
+        try:
+            checked = {"arguments": self._json(dict(child.arguments), "arguments", limit)}
+            if child.undo:
+                checked["undo"] = self._json(child.undo.plan(), "undo", limit)
+        except Invalid as problem:
+            return {**named, "problem": str(problem)}
+        return named | checked
+
+    def _record(self, name: str, occurrence: int, value: Any) -> Exchange[Any]:
+        # The first run gets the value as JSON too, so that a replay sees no difference.
+        value = self._json(value, f"The value of step {name}")
+        yield from _ask({"op": "record_step", "name": name, "occurrence": occurrence, "value": value})
+        return value
+
+    def _memory(self, action: str, scope: Scope, **fields: Any) -> Exchange[Any]:
+        checked = {name: self._json(value, f"The memory's {name}") for name, value in fields.items()}
+        return _ask({"op": "memory", "action": action, "scope": scope, **checked})
+
+    def _json(self, value: Any, name: str, max_bytes: int | None = None) -> Any:
+        limit = max_bytes or self._attempt.max_result_bytes
+        return json.loads(encode_with_models(value, name, limit, self._attempt.max_nesting))
+
+    def _block(self, exchange: Exchange[T]) -> T:
+        replies: list[Message] = []
+        arrived = threading.Semaphore(0)
+
+        def deliver(reply: Message) -> None:
+            replies.append(reply)
+            arrived.release()
+
+        try:
+            request = next(exchange)
+            while True:
+                self._line.ask(request, deliver)
+                arrived.acquire()
+                request = exchange.send(replies.pop())
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+    async def _wait(self, exchange: Exchange[T]) -> T:
+        import asyncio  # costs 30 ms, which a sync skill does not pay
+
+        loop = asyncio.get_running_loop()
+        replies: asyncio.Queue[Message] = asyncio.Queue()
+
+        def deliver(reply: Message) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(replies.put_nowait, reply)
+
+        try:
+            request = next(exchange)
+            while True:
+                self._line.ask(request, deliver)
+                request = exchange.send(await replies.get())
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+
+class Context(_Operations):
+    """What a sync skill is given. Its threads may share it."""
+
+    @property
+    def memory(self) -> "Memory":
+        return Memory(self)
+
+    def call(self, name: str, undo: Undo | None = None, /, **arguments: Any) -> Any:
+        """The result of a skill listed in `uses`, or `CallFailed`. `undo` runs if this call then fails."""
+        return self.gather([(name, arguments, undo)])[0]
+
+    def gather(self, calls: Calls, return_errors: bool = False) -> list[Any]:
+        """Run children in parallel and wait for all. With `return_errors`, failures are items of the list."""
+        return self._block(self._gather(calls, return_errors))
+
+    def step(self, name: str, function: Callable[[], Any]) -> Any:
+        """The function's value, recorded so that a replay gets the same one. Not for effects."""
+        found = self._block(_ask({"op": "step", "name": name}))
+        if found["recorded"]:
+            return found["value"]
+        return self._block(self._record(name, found["occurrence"], function()))
+
+
+class AsyncContext(_Operations):
+    """What an async skill is given: `Context`, with `call`, `gather`, `step` and `memory` awaited."""
+
+    @property
+    def memory(self) -> "AsyncMemory":
+        return AsyncMemory(self)
+
+    async def call(self, name: str, undo: Undo | None = None, /, **arguments: Any) -> Any:
+        return (await self.gather([(name, arguments, undo)]))[0]
+
+    async def gather(self, calls: Calls, return_errors: bool = False) -> list[Any]:
+        return await self._wait(self._gather(calls, return_errors))
+
+    async def step(self, name: str, function: Callable[[], Any]) -> Any:
+        found = await self._wait(_ask({"op": "step", "name": name}))
+        if found["recorded"]:
+            return found["value"]
+        value = function()
+        if isinstance(value, Awaitable):
+            value = await value
+        return await self._wait(self._record(name, found["occurrence"], value))
+
+
+class Memory:
+    """A small durable store of JSON values, kept for this skill and this user or session."""
+
+    def __init__(self, context: _Operations) -> None:
+        self._do, self._memory = context._block, context._memory
+
+    def get(self, key: str, default: Any = None, *, scope: Scope = "user") -> Any:
+        entry = self._do(self._memory("get", scope, key=key))
+        return entry["value"] if entry["found"] else default
+
+    def set(self, key: str, value: Any, *, scope: Scope = "user") -> None:
+        self._do(self._memory("set", scope, key=key, value=value))
+
+    def delete(self, key: str, *, scope: Scope = "user") -> bool:
+        """Whether there was such a key."""
+        return bool(self._do(self._memory("delete", scope, key=key)))
+
+    def search(self, text: str, limit: int = 10, *, scope: Scope = "user") -> list[dict[str, Any]]:
+        """Matching entries, each with `key` and `value`."""
+        return list(self._do(self._memory("search", scope, text=text, limit=limit)))
+
+
+class AsyncMemory:
+    """`Memory`, awaited."""
+
+    def __init__(self, context: _Operations) -> None:
+        self._do, self._memory = context._wait, context._memory
+
+    async def get(self, key: str, default: Any = None, *, scope: Scope = "user") -> Any:
+        entry = await self._do(self._memory("get", scope, key=key))
+        return entry["value"] if entry["found"] else default
+
+    async def set(self, key: str, value: Any, *, scope: Scope = "user") -> None:
+        await self._do(self._memory("set", scope, key=key, value=value))
+
+    async def delete(self, key: str, *, scope: Scope = "user") -> bool:
+        return bool(await self._do(self._memory("delete", scope, key=key)))
+
+    async def search(self, text: str, limit: int = 10, *, scope: Scope = "user") -> list[dict[str, Any]]:
+        return list(await self._do(self._memory("search", scope, text=text, limit=limit)))
+
+
+def _ask(request: Message) -> Exchange[Any]:
+    reply = yield request
+    if "refused" in reply:
+        raise SkillyardError(reply["refused"])
+    return reply["value"]
+
+
+def _require(action: str) -> Exchange[None]:
+    reply = yield {"op": "require", "action": action}
+    if "refused" in reply:
+        raise CallFailed(Code.FORBIDDEN, reply["refused"], status="rejected")
+
+
+def _failure(call: Message) -> CallFailed:
+    error = call["error"]
+    return CallFailed(
+        error["code"],
+        error["message"],
+        retryable=error["retryable"],
+        details=error["details"],
+        status=call["status"],
+        call_id=call["id"],
+    )

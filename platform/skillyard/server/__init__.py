@@ -1,0 +1,1 @@
+"""Puts the parts of a server process together, and runs its periodic tasks."""

@@ -1,0 +1,200 @@
+"""A call as the database holds it."""
+
+import json
+import os
+import time
+from dataclasses import dataclass, field, fields
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Self
+from uuid import UUID
+
+from skillyard.errors import Code, Rejection
+from skillyard.sdk.jsonvalues import dumps, shorten, storable
+from skillyard.sdk.statuses import Status
+from skillyard.store.database import Row
+
+MAX_MESSAGE_LENGTH = 4000
+
+
+class Undoing(StrEnum):
+    ARMED = "armed"  # a child names an undo
+    UNDER_WAY = "under_way"  # its code is over, and its outcome is held until the undos below it have run
+    PAUSED = "paused"  # for a person
+    OVER = "over"
+
+
+@dataclass(frozen=True, slots=True)
+class Error:
+    code: Code
+    message: str
+    retryable: bool = False
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rejection: Rejection) -> Self:
+        return cls(rejection.code, str(rejection), rejection.retryable, rejection.details)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        stored = json.loads(text)
+        return cls(Code(stored["code"]), stored["message"], stored["retryable"], stored["details"])
+
+    def text(self) -> str:
+        message = shorten(storable(self.message), MAX_MESSAGE_LENGTH)
+        stored = {"code": self.code, "message": message, "retryable": self.retryable, "details": self.details}
+        # Details may quote a model's field names, lone surrogates and all.
+        return dumps(stored).encode(errors="replace").decode()
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How a call ends."""
+
+    status: Status
+    result: str | None = None
+    error: Error | None = None
+    stale: bool = False
+    is_fault: bool = False  # the skill's own, which counts against its breaker
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        status, result, error, stale = json.loads(text)
+        return cls(Status(status), result, error and Error.parse(error), stale)
+
+    def text(self) -> str:
+        return dumps([self.status, self.result, self.error and self.error.text(), self.stale])
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptEnd:
+    """What is written down about one run of an attempt."""
+
+    error_code: Code | None = None
+    traceback: str | None = None
+    log: str = ""
+    runner_stopped: bool = True  # False when nobody saw it stop
+
+
+@dataclass(slots=True, kw_only=True)
+class Call:
+    id: UUID
+    request_id: UUID
+    session_id: UUID | None
+    ancestors: list[UUID]
+    caller: str
+    key_id: UUID
+    user_id: str | None
+    skill: str
+    traceparent: str
+    fingerprint: bytes
+    arguments_digest: bytes
+    created_at: datetime
+    read_at: datetime  # the database's clock when this was read
+    occurrence: int = 1
+    step: str | None = None  # where in its parent it was made, if the parent says
+    undoes: UUID | None = None  # the step whose undo this call is, or is a part of
+    resend_of: UUID | None = None  # the earlier call whose idempotency key this one runs under
+    sent_digest: bytes | None = None  # of the arguments before defaults and edits, if it has effects
+    version_id: int | None = None
+    version: str | None = None
+    effects: str | None = None
+    read_only: bool = False
+    timeout_seconds: float | None = None
+    repairs: list[str] | None = None
+    cache_key: bytes | None = None
+
+    status: Status = Status.QUEUED
+    lane: str | None = None
+    limited: bool = False
+    held_for: str | None = None
+    run_at: datetime | None = None
+    published_at: datetime | None = None
+    start_by: datetime | None = None
+    deadline: datetime | None = None
+    progress: str | None = None
+    undoing: str | None = None
+    held_outcome: str | None = None
+
+    claims: int = 0
+    attempts: int = 0
+    worker: str | None = None
+    resuming: bool = False
+    code_started: bool = False
+    cut_off: bool = False  # an earlier attempt may have taken effect
+    lease_until: datetime | None = None
+    stops_by: datetime | None = None
+
+    error: Error | None = None
+    stale: bool = False
+    cached: bool = False
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+    # These may be large, and are read only where they are needed.
+    arguments: str | None = None
+    secrets: str | None = None
+    result: str | None = None
+    needs_approval: bool = False
+
+    @classmethod
+    def from_row(cls, row: Row) -> Self:
+        row["status"] = Status(row["status"])
+        row["error"] = row["error"] and Error.parse(row["error"])
+        return cls(**row)
+
+    @property
+    def parent_id(self) -> UUID | None:
+        return self.ancestors[-1] if self.ancestors else None
+
+    @property
+    def root_id(self) -> UUID:
+        return self.ancestors[0] if self.ancestors else self.id
+
+    @property
+    def depth(self) -> int:
+        return len(self.ancestors) + 1
+
+    @property
+    def queue(self) -> str | None:
+        return self.lane and self.lane.partition(".")[0]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.finished_at is not None
+
+    @property
+    def last_start(self) -> datetime:
+        """The latest moment at which an attempt may begin."""
+        return min(moment for moment in (self.start_by, self.deadline) if moment)
+
+    @property
+    def is_due(self) -> bool:
+        return self.status == Status.QUEUED and self.seconds_until(self.run_at) <= 0
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether ending it now would leave nobody knowing if its effect happened."""
+        return self.effects != "none" and (self.code_started or self.cut_off or self.resuming)
+
+    def seconds_until(self, moment: datetime | None) -> float:
+        return (moment - self.read_at).total_seconds() if moment else 0.0
+
+
+_ON_DEMAND = {"arguments", "secrets", "result", "needs_approval", "read_at"}
+
+COLUMNS = ", ".join(
+    [
+        *(f"c.{item.name}" for item in fields(Call) if item.name not in _ON_DEMAND),
+        "clock_timestamp() AS read_at",
+    ]
+)
+"""What makes a `Call`, from `calls AS c`."""
+
+
+def new_id() -> UUID:
+    """A version 7 UUID: new rows land together at the end of an index, and sort by age."""
+    milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
+    fraction = nanoseconds * 4096 // 1_000_000
+    randomness = int.from_bytes(os.urandom(8)) >> 2
+    return UUID(int=milliseconds << 80 | 7 << 76 | fraction << 64 | 2 << 62 | randomness)

@@ -1,0 +1,487 @@
+"""Every change of a call's status. Each is guarded by the status it leaves and fenced by `claims`.
+
+                 ┌── await_approval ──┐
+                 │                    ▼
+    admit ──▶ queued ◀── approve ── awaiting_approval ◀── admit
+              │  ▲ ▲
+        claim │  │ └── a child ends ── waiting
+              ▼  │ requeue               ▲
+             running ───── suspend ──────┘
+
+    any of those ── end ──▶ succeeded · failed · rejected · cancelled · outcome_unknown
+    outcome_unknown ── settle ──▶ succeeded · failed · cancelled
+
+A parent with steps to undo takes the long way. `undoing` is in brackets:
+
+    queued · running · waiting ── hold_outcome ──▶ waiting (under_way) ── end ──▶ as above (over)
+                                                      │ end
+                                                      ▼
+                 outcome_unknown (paused) ◀── set_undoing ──▶ outcome_unknown (under_way) ── settle ──▶
+
+Rows are locked from the root down, and a request's row after its calls'.
+"""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from skillyard.calls.policies import approval, breaker, twins
+from skillyard.calls.requests import Request
+from skillyard.messaging.notifications import CHANGES, ROOTS_ENDED, SUCCESS_NOTICE, brief_result
+from skillyard.sdk.statuses import Status
+from skillyard.store.database import Queries, Row, Transaction
+from skillyard.store.records import COLUMNS, AttemptEnd, Call, Outcome, Undoing
+
+_OPEN_REQUEST = """
+    INSERT INTO requests (id, caller, session_id, user_id, revision, max_calls, max_depth, deadline_seconds,
+                          traceparent, calls_used, rejections)
+    VALUES (%(request_id)s, %(caller)s, %(session_id)s, %(user_id)s, %(revision)s, %(max_calls)s,
+            %(max_depth)s, %(deadline_seconds)s, %(traceparent)s, %(cost)s::int, 1 - %(cost)s::int)
+    RETURNING id"""
+
+_CHARGE_REQUEST = """
+    UPDATE requests SET calls_used = calls_used + %(cost)s::int, rejections = rejections + 1 - %(cost)s::int,
+        calls_reserved = calls_reserved + %(reserve)s::int
+    WHERE id = %(request_id)s
+      AND CASE WHEN %(cost)s::int = 1 THEN calls_used + calls_reserved + %(reserve)s::int < max_calls
+               ELSE %(is_undo)s OR rejections < %(max_rejections)s END
+      AND (%(parent_id)s::uuid IS NULL OR EXISTS (
+          SELECT FROM calls WHERE id = %(parent_id)s AND claims = %(parent_claims)s
+            AND CASE WHEN %(is_undo)s THEN undoing = 'under_way' ELSE status = 'running' END
+          FOR NO KEY UPDATE))
+    RETURNING id"""
+
+_INSERT = """
+    INSERT INTO calls (
+        id, request_id, session_id, parent_id, ancestors, caller, key_id, user_id, skill, version_id, version,
+        effects, read_only, traceparent, arguments, secrets, repairs, arguments_digest, fingerprint,
+        occurrence, idempotency_key, cache_key, status, lane, limited, start_by, result, error_code, error,
+        cached, timeout_seconds, step, undoes, resend_of, sent_digest, deadline, run_at, published_at,
+        finished_at)
+    SELECT %(id)s, request.id, %(session_id)s, %(parent_id)s, %(ancestors)s, %(caller)s, %(key_id)s,
+        %(user_id)s, %(skill)s, %(version_id)s, %(version)s, %(effects)s, %(read_only)s, %(traceparent)s,
+        %(arguments)s, %(secrets)s, %(repairs)s, %(arguments_digest)s, %(fingerprint)s, %(occurrence)s,
+        %(idempotency_key)s, %(cache_key)s, %(status)s::text, %(lane)s, %(limited)s, %(start_by)s,
+        coalesce(%(result)s, (SELECT result FROM cached_results WHERE %(cached)s AND key = %(cache_key)s)),
+        %(error_code)s, %(error)s, %(cached)s, %(timeout_seconds)s, %(step)s, %(undoes)s,
+        %(resend_of)s, %(sent_digest)s,
+        coalesce(%(deadline)s, now() + make_interval(secs => %(deadline_seconds)s)),
+        now() + make_interval(secs => %(approval_seconds)s),
+        CASE WHEN %(status)s::text = 'queued' THEN now() END,
+        CASE WHEN %(status)s::text IN ('rejected', 'succeeded') THEN now() END
+    FROM request
+    RETURNING created_at, deadline, run_at, published_at, finished_at"""
+
+_ADMIT_WITH_NEW_REQUEST = f"WITH request AS ({_OPEN_REQUEST}) {_INSERT}"
+_ADMIT = f"WITH request AS ({_CHARGE_REQUEST}) {_INSERT}"
+
+
+async def admit(
+    queries: Queries,
+    call: Call,
+    request: Request,
+    parent: Call | None,
+    *,
+    idempotency_key: str | None = None,
+    approval_seconds: float | None = None,
+    max_rejections: int = 0,
+    reserve: int = 0,
+) -> bool:
+    """Charge the request and record the call, or do neither. `reserve` is kept back for its undo.
+
+    False means that the budget is spent, that the request holds enough rejections already, or that the
+    parent's attempt is over.
+    """
+    parameters: dict[str, Any] = {name: getattr(call, name) for name in Call.__slots__}
+    parameters.update(
+        _error_columns(Outcome(call.status, call.result, call.error)),
+        parent_id=call.parent_id,
+        parent_claims=parent and parent.claims,
+        revision=request.pin.revision,
+        max_calls=request.max_calls,
+        max_depth=request.max_depth,
+        deadline_seconds=request.deadline_seconds,
+        cost=int(call.status != Status.REJECTED),
+        idempotency_key=idempotency_key,
+        approval_seconds=approval_seconds,
+        max_rejections=max_rejections,
+        reserve=reserve,
+        is_undo=parent is not None and call.undoes != parent.undoes,
+    )
+    row = await queries.fetch_one(_ADMIT if request.is_stored else _ADMIT_WITH_NEW_REQUEST, parameters)
+    if row is None:
+        return False
+    for name, moment in row.items():
+        setattr(call, name, moment)
+    call.read_at = call.created_at
+    return True
+
+
+_CLAIM = f"""
+    UPDATE calls c SET
+        status = 'running', claims = claims + 1, attempts = attempts + (NOT resuming)::int, resuming = false,
+        worker = %(worker)s, code_started = true, held_for = NULL, run_at = NULL, published_at = NULL,
+        claimed_at = clock_timestamp(), started_at = coalesce(started_at, clock_timestamp()),
+        lease_until = clock_timestamp() + make_interval(secs => %(lease)s),
+        stops_by = clock_timestamp() + make_interval(secs => %(lease)s + timeout_seconds)
+    WHERE c.id = %(id)s AND (c.status = 'queued') IS NOT FALSE  -- so put, it is found by id, not by status
+      AND coalesce(c.run_at <= clock_timestamp(), true)
+      AND least(c.start_by, c.deadline) > clock_timestamp()
+      AND NOT EXISTS (SELECT FROM skills WHERE name = c.skill AND disabled)
+      AND EXISTS (SELECT FROM api_keys WHERE id = c.key_id AND revoked_at IS NULL)
+      AND (%(policies_agree)s OR NOT (
+          c.limited OR {breaker.APPLIES} OR {twins.APPLIES} OR {approval.GUARDED_BY_LIVE}))
+    RETURNING {COLUMNS}, c.arguments, c.secrets"""
+
+
+async def claim(
+    queries: Queries, call_id: UUID, worker: str, lease: float, *, policies_agree: bool = False
+) -> Call | None:
+    """Take a queued call. Of any number of deliveries, one succeeds."""
+    parameters = {"id": call_id, "worker": worker, "lease": lease, "policies_agree": policies_agree}
+    return _call(await queries.fetch_one(_CLAIM, parameters))
+
+
+async def mark_resend(transaction: Transaction, call: Call, first: UUID) -> None:
+    await transaction.fetch(
+        "UPDATE calls SET resend_of = %(first)s WHERE id = %(id)s", {"id": call.id, "first": first}
+    )
+
+
+async def hold(transaction: Transaction, call: Call, reason: str, until: datetime | None) -> Call | None:
+    """Keep a queued call back until a moment or, with none, until it is released."""
+    sql = f"""
+        UPDATE calls c SET held_for = %(reason)s, run_at = %(until)s, published_at = NULL
+        WHERE id = %(id)s AND status = 'queued' RETURNING {COLUMNS}"""
+    return _call(await transaction.fetch_one(sql, {"id": call.id, "reason": reason, "until": until}))
+
+
+_HELD = "id = %(id)s AND status = 'running' AND claims = %(claims)s"
+
+
+async def mark_code_started(queries: Queries, call: Call, started: bool, lease: float) -> bool:
+    """A claim assumes that the code starts at once. A worker that must load it first says so, and again after."""
+    sql = f"""
+        UPDATE calls c SET code_started = %(started)s,
+            lease_until = now() + make_interval(secs => %(lease)s),
+            stops_by = now() + make_interval(secs => %(lease)s + timeout_seconds)
+        WHERE {_HELD} RETURNING 1"""
+    parameters = {**_fence(call), "started": started, "lease": lease}
+    return await queries.fetch_one(sql, parameters) is not None
+
+
+async def disown(queries: Queries, call_id: UUID, worker: str) -> None:
+    """A claim whose answer was lost may have been committed. Its code never started, so it can be tried again."""
+    sql = "UPDATE calls SET code_started = false WHERE id = %(id)s AND status = 'running' AND worker = %(worker)s"
+    await queries.fetch(sql, {"id": call_id, "worker": worker})
+
+
+async def report_progress(queries: Queries, call: Call, progress: str) -> None:
+    sql = f"UPDATE calls SET progress = %(progress)s WHERE {_HELD} RETURNING pg_notify('{CHANGES}', id::text)"
+    await queries.fetch(sql, {**_fence(call), "progress": progress})
+
+
+# An attempt that suspends has several runs, whose logs are joined. A late report fills in what a
+# reconciler could not know.
+_RECORD_ATTEMPT = """
+    INSERT INTO attempts AS a (call_id, number, worker, started_at, finished_at, error_code, traceback, log)
+    SELECT id, attempts, worker, claimed_at, CASE WHEN NOT resuming THEN clock_timestamp() END,
+           %(attempt_code)s, %(traceback)s, %(log)s
+    FROM changed WHERE %(ran)s
+    ON CONFLICT (call_id, number) DO UPDATE SET
+        worker = excluded.worker, finished_at = excluded.finished_at, error_code = excluded.error_code,
+        traceback = excluded.traceback, log = right(a.log || excluded.log, 1000000)"""
+
+_LEAVE_WORKER = "lease_until = NULL, code_started = false"
+
+_REQUEUE = f"""
+    WITH changed AS (
+        UPDATE calls SET status = 'queued', {_LEAVE_WORKER}, cut_off = %(cut_off)s,
+            run_at = now() + make_interval(secs => %(delay)s)
+        WHERE {_HELD} RETURNING *
+    ), attempt AS ({_RECORD_ATTEMPT})
+    SELECT {COLUMNS} FROM changed c"""
+
+
+async def requeue(
+    queries: Queries, call: Call, attempt: AttemptEnd, delay: float, cut_off: bool
+) -> Call | None:
+    """End an attempt, and try again after `delay`."""
+    parameters = {**_fence(call), **_attempt_columns(attempt), "delay": delay, "cut_off": cut_off}
+    return _call(await queries.fetch_one(_REQUEUE, parameters))
+
+
+# An attempt whose code has run, now or before it suspended, goes on under its number. Any other is forgotten.
+_HAND_BACK = f"""
+    WITH changed AS (
+        UPDATE calls SET status = 'queued', {_LEAVE_WORKER}, cut_off = cut_off OR %(ran)s,
+            run_at = now() + make_interval(secs => %(delay)s),
+            (resuming, attempts, started_at) = (
+                SELECT has_run, attempts - (NOT has_run)::int, CASE WHEN has_run OR attempts > 1 THEN started_at END
+                FROM (SELECT %(ran)s OR EXISTS (
+                    SELECT FROM attempts a WHERE a.call_id = id AND a.number = calls.attempts) AS has_run) so_far)
+        WHERE {_HELD} RETURNING *
+    ), attempt AS ({_RECORD_ATTEMPT})
+    SELECT {COLUMNS} FROM changed c"""
+
+
+async def hand_back(queries: Queries, call: Call, started: bool, log: str, delay: float) -> Call | None:
+    """Like `requeue`, for a worker in trouble of its own: no attempt is spent."""
+    parameters = {
+        **_fence(call),
+        **_attempt_columns(AttemptEnd(log=log) if started else None),
+        "delay": delay,
+    }
+    return _call(await queries.fetch_one(_HAND_BACK, parameters))
+
+
+_SUSPEND = f"""
+    WITH children AS (
+        SELECT %(needed)s - count(finished_at) AS missing FROM calls WHERE id = ANY(%(awaited)s)
+    ), changed AS (
+        UPDATE calls SET {_LEAVE_WORKER}, resuming = true, awaited = missing,
+            status = CASE WHEN missing > 0 THEN 'waiting' ELSE 'queued' END,
+            published_at = CASE WHEN missing <= 0 THEN now() END
+        FROM children WHERE {_HELD} RETURNING calls.*
+    ), attempt AS ({_RECORD_ATTEMPT})
+    SELECT {COLUMNS} FROM changed c, pg_notify('{CHANGES}', c.id::text)"""
+
+
+async def suspend(
+    transaction: Transaction, call: Call, awaited: list[UUID], needed: int, log: str
+) -> Call | None:
+    """Wait, without a worker, until `needed` children have ended. If they have, queue up again at once."""
+    # A child takes this lock to end, so the next statement misses none that has.
+    await lock(transaction, [call.id])
+    parameters = {
+        **_fence(call),
+        **_attempt_columns(AttemptEnd(log=log)),
+        "awaited": awaited,
+        "needed": needed,
+    }
+    return _call(await transaction.fetch_one(_SUSPEND, parameters))
+
+
+async def await_approval(transaction: Transaction, call: Call, seconds: float) -> Call:
+    """For a queued call that this transaction has locked, and that a later version's approval now binds."""
+    sql = f"""
+        WITH changed AS (
+            UPDATE calls SET status = 'awaiting_approval', run_at = now() + make_interval(secs => %(seconds)s),
+                published_at = NULL, held_for = NULL, cache_key = NULL
+            WHERE id = %(id)s RETURNING *)
+        SELECT {COLUMNS} FROM changed c, pg_notify('{CHANGES}', c.id::text)"""
+    [row] = await transaction.fetch(sql, {"id": call.id, "seconds": seconds})
+    return Call.from_row(row)
+
+
+async def approve(transaction: Transaction, call: Call) -> Call | None:
+    """Queue a call that awaited approval, with the arguments that `call` now holds."""
+    sql = f"""
+        UPDATE calls c SET status = 'queued', run_at = NULL, published_at = now(), arguments = %(arguments)s,
+            secrets = %(secrets)s, arguments_digest = %(digest)s
+        WHERE id = %(id)s AND status = 'awaiting_approval' AND run_at > now()
+        RETURNING {COLUMNS}, c.arguments"""
+    edited = {"arguments": call.arguments, "secrets": call.secrets, "digest": call.arguments_digest}
+    return _call(await transaction.fetch_one(sql, {"id": call.id, **edited}))
+
+
+async def restart_clocks(transaction: Transaction, call: Call) -> None:
+    """Waiting for a person does not count: give the call and its ancestors the time that they had left."""
+    sql = """
+        UPDATE calls SET deadline = greatest(deadline, now() + (%(deadline)s - %(asked_at)s))
+        WHERE id = ANY(%(ids)s) AND finished_at IS NULL"""
+    parameters = {"ids": [*call.ancestors, call.id], "deadline": call.deadline, "asked_at": call.created_at}
+    await transaction.fetch(sql, parameters)
+
+
+async def arm(transaction: Transaction, parent: Call) -> None:
+    """Note that a child names an undo, so that whoever ends the parent sees to it."""
+    await transaction.fetch(f"UPDATE calls SET undoing = 'armed' WHERE {_HELD}", _fence(parent))
+
+
+_HOLD_OUTCOME = f"""
+    WITH changed AS (
+        UPDATE calls SET {_LEAVE_WORKER}, resuming = false, status = 'waiting', undoing = 'under_way',
+            held_outcome = %(outcome)s, secrets = NULL, run_at = NULL, published_at = NULL, held_for = NULL,
+            stops_by = CASE WHEN NOT %(runner_stopped)s THEN stops_by END
+        WHERE id = %(id)s AND status = %(was)s AND claims = %(claims)s AND held_outcome IS NULL RETURNING *
+    ), attempt AS ({_RECORD_ATTEMPT})
+    SELECT {COLUMNS} FROM changed c, pg_notify('{CHANGES}', c.id::text)"""
+
+
+async def hold_outcome(
+    transaction: Transaction, call: Call, outcome: Outcome, attempt: AttemptEnd | None
+) -> Call | None:
+    """The call's code will never run again, but it stays open while the steps below it are undone."""
+    parameters = {
+        **_fence(call),
+        **_attempt_columns(attempt),
+        "was": call.status,
+        "outcome": outcome.text(),
+        "runner_stopped": attempt is not None and attempt.runner_stopped,
+    }
+    return _call(await transaction.fetch_one(_HOLD_OUTCOME, parameters))
+
+
+async def set_undoing(transaction: Transaction, call: Call, undoing: Undoing) -> Call:
+    """For a call that this transaction has locked."""
+    sql = f"""
+        UPDATE calls c SET undoing = %(undoing)s::text,
+            held_outcome = CASE WHEN %(undoing)s::text <> 'over' THEN held_outcome END
+        WHERE id = %(id)s RETURNING {COLUMNS}"""
+    [row] = await transaction.fetch(sql, {"id": call.id, "undoing": undoing.value})
+    return Call.from_row(row)
+
+
+_END_CALL = f"""
+    changed AS (
+        UPDATE calls SET {_LEAVE_WORKER}, resuming = false, status = %(status)s,
+            result = coalesce(
+                %(result)s, (SELECT result FROM cached_results WHERE %(stale)s AND key = calls.cache_key)),
+            error_code = %(error_code)s, error = %(error)s, stale = %(stale)s, secrets = NULL,
+            run_at = NULL, published_at = NULL, held_for = NULL, finished_at = clock_timestamp(),
+            stops_by = CASE WHEN NOT %(runner_stopped)s THEN stops_by END
+        WHERE id = %(id)s AND status = %(was)s AND claims = %(claims)s
+          AND undoing IS DISTINCT FROM 'armed'
+          AND (SELECT count(*) FROM parent) >= 0  -- lock the parent first
+          AND NOT EXISTS (SELECT FROM calls WHERE parent_id = %(id)s AND finished_at IS NULL)
+        RETURNING id, attempts, worker, claimed_at, resuming, progress, undoing, started_at, finished_at
+    ), attempt AS ({_RECORD_ATTEMPT})"""
+
+_END_ALONE = f"""
+    WITH parent AS (SELECT), {_END_CALL}
+    SELECT finished_at, undoing, NULL AS parent_lane
+    FROM changed, pg_notify(%(channel)s, id::text || {SUCCESS_NOTICE})"""
+
+_END_AND_WAKE = f"""
+    WITH parent AS MATERIALIZED (
+        SELECT id, status, undoing FROM calls WHERE id = %(parent_id)s FOR NO KEY UPDATE
+    ), {_END_CALL}, woken AS (
+        -- If the parent suspended while we waited for its lock, Postgres first checks the constraints on a
+        -- row made from its running self, and only then starts over. So that row must hold no lease either.
+        UPDATE calls p SET awaited = p.awaited - 1, lease_until = NULL,
+            status = CASE WHEN p.awaited > 1 THEN 'waiting' ELSE 'queued' END,
+            published_at = CASE WHEN p.awaited <= 1 THEN now() END,
+            deadline = greatest(p.deadline, (
+                -- Its clock stands still while anything in its tree waits for a person.
+                SELECT now() + max(deadline - created_at) FROM calls
+                WHERE request_id = p.request_id AND status = 'awaiting_approval'
+                  AND ancestors[1] = coalesce(p.ancestors[1], p.id)))
+        FROM parent, changed
+        WHERE p.id = parent.id AND parent.status = 'waiting' AND parent.undoing IS DISTINCT FROM 'under_way'
+        RETURNING p.status, p.lane
+    )
+    SELECT finished_at, undoing, (SELECT lane FROM woken WHERE status = 'queued') AS parent_lane
+    FROM changed LEFT JOIN LATERAL (SELECT pg_notify(%(channel)s, id::text) WHERE %(notify)s) notice ON true"""
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    call: Call
+    parent_lane: str | None  # set if its parent was woken, and must be published there
+
+
+async def end(
+    queries: Queries,
+    call: Call,
+    outcome: Outcome,
+    attempt: AttemptEnd | None,
+    *,
+    wake_parent: bool = True,
+    notify: bool = True,
+) -> Ended | None:
+    """End a call that still stands as `call` has it, and has no open child and no undo to see to."""
+    by_its_worker = attempt is not None and attempt.runner_stopped
+    parameters = {
+        **_fence(call),
+        **_error_columns(outcome),
+        **_attempt_columns(attempt),
+        "was": call.status,
+        "stale": outcome.stale,
+        "parent_id": call.parent_id,
+        "notify": notify,
+        "brief_result": brief_result(outcome),
+        "runner_stopped": by_its_worker,
+        "channel": ROOTS_ENDED if by_its_worker and not call.ancestors else CHANGES,
+    }
+    sql = _END_AND_WAKE if call.parent_id and wake_parent else _END_ALONE
+    if (row := await queries.fetch_one(sql, parameters)) is None:
+        return None
+    ended = replace(
+        call, status=outcome.status, result=outcome.result, error=outcome.error, stale=outcome.stale
+    )
+    ended.finished_at, ended.undoing = row["finished_at"], row["undoing"] and Undoing(row["undoing"])
+    ended.code_started, ended.secrets = False, None
+    return Ended(ended, row["parent_lane"])
+
+
+_REPORT_LATE = f"""
+    WITH changed AS (
+        UPDATE calls SET stops_by = NULL
+        WHERE id = %(id)s AND claims = %(claims)s AND stops_by IS NOT NULL
+          AND (finished_at IS NOT NULL OR undoing = 'under_way')
+        RETURNING *
+    ) {_RECORD_ATTEMPT}"""
+
+
+async def report_late(queries: Queries, call: Call, attempt: AttemptEnd) -> None:
+    """Keep the log of an attempt whose call was ended for it, and note that its runner has stopped."""
+    await queries.fetch(_REPORT_LATE, {**_fence(call), **_attempt_columns(attempt)})
+
+
+async def settle(queries: Queries, call: Call, outcome: Outcome) -> Call | None:
+    """Replace an unknown outcome, once: by a person's word or by the attempt's late result."""
+    sql = f"""
+        UPDATE calls c SET status = %(status)s, result = %(result)s, error_code = %(error_code)s,
+            error = %(error)s
+        WHERE id = %(id)s AND status = 'outcome_unknown' AND claims = %(claims)s
+        RETURNING {COLUMNS}, c.arguments, c.result"""
+    return _call(await queries.fetch_one(sql, {**_fence(call), **_error_columns(outcome)}))
+
+
+async def lock(transaction: Transaction, ids: list[UUID]) -> list[Call]:
+    """Lock calls of one line of descent, from the top, and give them as they now stand."""
+    sql = f"SELECT {COLUMNS} FROM calls c WHERE id = ANY(%(ids)s) ORDER BY cardinality(ancestors) FOR NO KEY UPDATE"
+    return [Call.from_row(row) for row in await transaction.fetch(sql, {"ids": ids})]
+
+
+async def lock_open_children(transaction: Transaction, parent: Call) -> list[Call]:
+    sql = f"SELECT {COLUMNS} FROM calls c WHERE parent_id = %(id)s AND finished_at IS NULL FOR NO KEY UPDATE"
+    return [Call.from_row(row) for row in await transaction.fetch(sql, {"id": parent.id})]
+
+
+async def mark_published(queries: Queries, chosen: str, parameters: dict[str, Any]) -> list[Call]:
+    """Note that messages are about to be sent for the queued calls that the SQL `chosen` picks."""
+    sql = f"""
+        UPDATE calls c SET published_at = now(), run_at = NULL
+        WHERE id IN (SELECT id FROM calls WHERE status = 'queued' AND {chosen} FOR NO KEY UPDATE SKIP LOCKED)
+        RETURNING {COLUMNS}"""
+    return [Call.from_row(row) for row in await queries.fetch(sql, parameters)]
+
+
+def _call(row: Row | None) -> Call | None:
+    return Call.from_row(row) if row else None
+
+
+def _fence(call: Call) -> dict[str, Any]:
+    return {"id": call.id, "claims": call.claims}
+
+
+def _error_columns(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "status": outcome.status.value,
+        "result": outcome.result,
+        "error_code": outcome.error and outcome.error.code.value,
+        "error": outcome.error and outcome.error.text(),
+    }
+
+
+def _attempt_columns(attempt: AttemptEnd | None) -> dict[str, Any]:
+    run = attempt or AttemptEnd()
+    return {
+        "ran": attempt is not None,
+        "attempt_code": run.error_code,
+        "traceback": run.traceback,
+        "log": run.log,
+    }
