@@ -44,7 +44,7 @@ class Claims:
     async def take(self, call_id: UUID) -> Claim | None:
         """None if the call is not there to take: it is taken, not due, held back, or has just been refused."""
         began = time.monotonic()
-        if call := await transitions.claim(self._engine.express, call_id, self._worker, self._lease):
+        if call := await transitions.claim(self._engine.pipeline, call_id, self._worker, self._lease):
             return Claim(call, await self._skill_of(call), began + self._lease, has_policies=False)
         found = await lookups.where(
             self._engine.database, "id = %(id)s AND status = 'queued'", {"id": call_id}
@@ -91,7 +91,7 @@ class Claims:
         # A child whose parent waits here wakes no other process. Anyone else who watches it polls.
         notify = not engine.watchers.is_watched(call.id)
         if outcome.error or not (
-            ended := await transitions.end(engine.express, call, outcome, attempt, notify=notify)
+            ended := await transitions.end(engine.pipeline, call, outcome, attempt, notify=notify)
         ):
             return None
         engine.watchers.wake(call.id)

@@ -22,7 +22,7 @@ from skillyard.messaging.notifications import Watchers
 from skillyard.registry.catalog import Catalog
 from skillyard.store import lookups
 from skillyard.store.database import Database
-from skillyard.store.pipeline import Express
+from skillyard.store.pipeline import PipelinedConnection
 from skillyard.store.records import Call
 
 if TYPE_CHECKING:
@@ -35,13 +35,13 @@ class Engine:
     def __init__(self, settings: Settings, database: Database, broker: Broker, digests: Digests) -> None:
         self.settings = settings
         self.database = database
-        self.express = Express(database)
+        self.pipeline = PipelinedConnection(database)
         self.broker = broker
         self.digests = digests
         self.catalog = Catalog(database)
         self.keys = Keys(database)
         self.sessions = Sessions(database, self.catalog)
-        self.requests = Requests(self.express, self.catalog, self.sessions)
+        self.requests = Requests(self.pipeline, self.catalog, self.sessions)
         self.watchers = Watchers(database)
         self.traces = Traces()
         self.announcer = Announcer(broker, self.traces)
@@ -98,7 +98,7 @@ async def open_engine(settings: Settings) -> AsyncIterator[Engine]:
         engine = Engine(settings, database, broker, await Digests.of_installation(database))
         await engine.catalog.refresh()
         try:
-            async with engine.express:
+            async with engine.pipeline:
                 yield engine
         finally:
             await engine.traces.flush()

@@ -64,7 +64,7 @@ class _Order(NamedTuple):
     rows: asyncio.Future[list[Row]]
 
 
-class Express:
+class PipelinedConnection:
     """Like `Database`, for statements whose parameters' types Postgres can infer."""
 
     def __init__(self, database: Database) -> None:
@@ -145,7 +145,7 @@ class _Line:
     def _declare(self, sql: str) -> _Statement:
         names = list(dict.fromkeys(_PLACEHOLDER.findall(sql)))
         text = sql % {name: f"${number}" for number, name in enumerate(names, 1)}
-        name = f"express_{len(self._statements)}"
+        name = f"pipeline_{len(self._statements)}"
         self._statements[sql] = _Statement(name.encode(), text.encode(), names, Transformer(self._connection))
         return self._statements[sql]
 

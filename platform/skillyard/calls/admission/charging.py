@@ -23,7 +23,7 @@ async def record(case: Case) -> Call:
         if case.parent and case.parent.on_queueing and call.status == Status.QUEUED:
             case.parent.on_queueing(call)
         key = case.submission.idempotency_key
-        if not await transitions.admit(case.engine.express, call, case.request, parent, idempotency_key=key):
+        if not await transitions.admit(case.engine.pipeline, call, case.request, parent, idempotency_key=key):
             raise await why_not_charged(case)
     if call.has_ended:
         case.engine.announcer.ended(call)

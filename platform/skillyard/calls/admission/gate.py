@@ -49,7 +49,7 @@ class Admission:
             raise
 
     async def _accept(self, case: Case) -> Call:
-        call, express = case.call, self._engine.express
+        call, pipeline = case.call, self._engine.pipeline
         if case.request.window and not case.parent:  # first, so that a loop of bad calls counts too
             await windows.spend(self._engine.database, self._engine.settings, case.request)
         resolved = await checks.resolve(case)
@@ -61,8 +61,8 @@ class Admission:
         if case.request.is_spent:  # the rest of a long batch is refused without a query
             raise await charging.why_not_charged(case)
         if not manifest.polling:
-            await repeats.refuse_loop(express, call, case.request)
-        call.resend_of = await twins.check(express, call)
+            await repeats.refuse_loop(pipeline, call, case.request)
+        call.resend_of = await twins.check(pipeline, call)
         if manifest.cache and resolved.read_only:
             call.cache_key = cache.key_for(call, resolved)
         if case.submission.undo:
@@ -72,11 +72,11 @@ class Admission:
         if case.parent:
             call.lane = lane_of_child(call.lane, case.parent.call, case.parent.open_children)
         catalog, seconds = self._engine.catalog, self._engine.settings.condition_timeout_seconds
-        if rule := await approval.needed(catalog, express, call, resolved.skill, final, seconds):
+        if rule := await approval.needed(catalog, pipeline, call, resolved.skill, final, seconds):
             if not call.undoes:  # refusing an undo would leave its step standing
                 await self._backlog.place_for_approval(call.caller)
             return await charging.record_for_approval(case, rule.expires_seconds)
-        if call.cache_key and manifest.cache and (kept := await cache.fresh(express, call, manifest.cache)):
+        if call.cache_key and manifest.cache and (kept := await cache.fresh(pipeline, call, manifest.cache)):
             case.call = replace(call, status=Status.SUCCEEDED, result=kept.result, cached=True, secrets=None)
         elif not case.parent:
             call.lane = await self._backlog.place(call.caller, call.lane)

@@ -8,22 +8,22 @@ import pytest
 
 from skillyard.errors import Unavailable
 from skillyard.store.database import Database
-from skillyard.store.pipeline import MAX_VALUE_LENGTH, ORDERS_A_PLAN, Express
+from skillyard.store.pipeline import MAX_VALUE_LENGTH, ORDERS_A_PLAN, PipelinedConnection
 
 ADD = "INSERT INTO notes VALUES (%(n)s, %(text)s) RETURNING n, text, pg_current_xact_id()::text AS commit"
-IS_EXPRESS = "SELECT current_setting('enable_seqscan') = 'off' AS yes, pg_backend_pid() AS pid"
+IS_PIPELINED = "SELECT current_setting('enable_seqscan') = 'off' AS yes, pg_backend_pid() AS pid"
 
 
 @asynccontextmanager
 async def opened(url):
-    async with Database(url) as database, Express(database) as express:
+    async with Database(url) as database, PipelinedConnection(database) as pipeline:
         await database.fetch("CREATE TABLE notes (n int PRIMARY KEY, text text)")
-        await connected(express)
-        yield database, express
+        await connected(pipeline)
+        yield database, pipeline
 
 
-async def connected(express):
-    while not (row := await express.fetch_one(IS_EXPRESS))["yes"]:
+async def connected(pipeline):
+    while not (row := await pipeline.fetch_one(IS_PIPELINED))["yes"]:
         pass
     return row["pid"]
 
@@ -32,9 +32,9 @@ def test_statements_sent_at_once_share_commits_and_each_gets_its_own_rows(databa
     texts = [f"'; {n} 100% \\ 下" for n in range(ORDERS_A_PLAN + 10)] + ["x" * (MAX_VALUE_LENGTH + 1)]
 
     async def run():
-        async with opened(database_url) as (_, express):
+        async with opened(database_url) as (_, pipeline):
             return await asyncio.gather(
-                *(express.fetch_one(ADD, {"n": n, "text": t}) for n, t in enumerate(texts))
+                *(pipeline.fetch_one(ADD, {"n": n, "text": t}) for n, t in enumerate(texts))
             )
 
     rows = asyncio.run(run())
@@ -44,9 +44,9 @@ def test_statements_sent_at_once_share_commits_and_each_gets_its_own_rows(databa
 
 def test_one_failure_costs_its_neighbours_nothing(database_url):
     async def run():
-        async with opened(database_url) as (database, express):
-            adds = (express.fetch_one(ADD, {"n": n, "text": ""}) for n in (1, 2, 2, 3))
-            answers = await asyncio.gather(*adds, express.fetch("SELECT nonsense"), return_exceptions=True)
+        async with opened(database_url) as (database, pipeline):
+            adds = (pipeline.fetch_one(ADD, {"n": n, "text": ""}) for n in (1, 2, 2, 3))
+            answers = await asyncio.gather(*adds, pipeline.fetch("SELECT nonsense"), return_exceptions=True)
             return answers, await database.fetch("SELECT n FROM notes ORDER BY n")
 
     answers, kept = asyncio.run(run())
@@ -60,12 +60,12 @@ def test_one_failure_costs_its_neighbours_nothing(database_url):
 
 def test_a_wait_for_a_lock_holds_up_no_other_statement(database_url):
     async def run():
-        async with opened(database_url) as (database, express):
+        async with opened(database_url) as (database, pipeline):
             async with database.transaction() as holder:
                 await holder.fetch(ADD, {"n": 1, "text": ""})
-                blocked = asyncio.ensure_future(express.fetch_one(ADD, {"n": 1, "text": ""}))
+                blocked = asyncio.ensure_future(pipeline.fetch_one(ADD, {"n": 1, "text": ""}))
                 await asyncio.sleep(0)
-                assert (await express.fetch_one(ADD, {"n": 2, "text": ""}))["n"] == 2
+                assert (await pipeline.fetch_one(ADD, {"n": 2, "text": ""}))["n"] == 2
                 assert not blocked.done()
             with pytest.raises(psycopg.errors.UniqueViolation):
                 await blocked
@@ -75,34 +75,34 @@ def test_a_wait_for_a_lock_holds_up_no_other_statement(database_url):
 
 def test_a_statement_whose_connection_is_lost_is_not_sent_again_and_the_lane_comes_back(database_url):
     async def run():
-        async with opened(database_url) as (_, express):
-            first = await connected(express)
+        async with opened(database_url) as (_, pipeline):
+            first = await connected(pipeline)
             with pytest.raises(Unavailable):
-                await express.fetch(f"SELECT pg_terminate_backend({first})")
-            assert await connected(express) != first
+                await pipeline.fetch(f"SELECT pg_terminate_backend({first})")
+            assert await connected(pipeline) != first
 
     asyncio.run(run())
 
 
 def test_a_row_that_cannot_be_decoded_fails_only_its_own_statement(database_url):
     async def run():
-        async with opened(database_url) as (_, express):
-            line = await connected(express)
-            bad = express.fetch("SELECT 'infinity'::timestamptz")
-            adds = [express.fetch_one(ADD, {"n": n, "text": ""}) for n in (1, 2)]
+        async with opened(database_url) as (_, pipeline):
+            line = await connected(pipeline)
+            bad = pipeline.fetch("SELECT 'infinity'::timestamptz")
+            adds = [pipeline.fetch_one(ADD, {"n": n, "text": ""}) for n in (1, 2)]
             first, failure, second = await asyncio.gather(adds[0], bad, adds[1], return_exceptions=True)
             assert isinstance(failure, psycopg.DataError) and (first["n"], second["n"]) == (1, 2)
-            assert await connected(express) == line
+            assert await connected(pipeline) == line
 
     asyncio.run(asyncio.wait_for(run(), 30))
 
 
 def test_a_read_only_connection_is_replaced(database_url):
     async def run():
-        async with opened(database_url) as (_, express):
-            first = await connected(express)
-            await express.fetch("SET default_transaction_read_only = on")
-            assert (await express.fetch_one(ADD, {"n": 1, "text": ""}))["n"] == 1
-            assert await connected(express) != first
+        async with opened(database_url) as (_, pipeline):
+            first = await connected(pipeline)
+            await pipeline.fetch("SET default_transaction_read_only = on")
+            assert (await pipeline.fetch_one(ADD, {"n": 1, "text": ""}))["n"] == 1
+            assert await connected(pipeline) != first
 
     asyncio.run(run())
