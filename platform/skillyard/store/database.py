@@ -56,9 +56,10 @@ class Transaction:
         self.sent_much = False
 
     async def fetch(self, sql: Statement, parameters: Parameters = None) -> list[Row]:
-        if parameters and any(type(value) is str and len(value) > _MUCH for value in parameters.values()):
+        text, values = bind(sql, parameters)
+        if values and any(type(value) is str and len(value) > _MUCH for value in values.values()):
             self.sent_much = True
-        cursor = await self.connection.execute(*bind(sql, parameters))
+        cursor = await self.connection.execute(text, values)
         return await cursor.fetchall() if cursor.rownumber is not None else []
 
     async def fetch_one(self, sql: Statement, parameters: Parameters = None) -> Row | None:

@@ -1,33 +1,60 @@
-"""Turns SQLAlchemy Core statements into what the driver sends."""
+"""Turns SQLAlchemy Core statements into the SQL and values that psycopg sends."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import ClauseElement, ColumnClause, literal_column
+from sqlalchemy import JSON, ClauseElement, ColumnClause, Text, literal_column
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+from sqlalchemy.sql.compiler import SQLCompiler
+
+from skillyard.sdk.jsonvalues import dumps
 
 Statement = str | ClauseElement
 
+
+class _Compiled(NamedTuple):
+    sql: str
+    defaults: dict[str, Any]  # given to `bindparam`, and replaced by a parameter of that name
+    fixed: dict[str, Any]  # written into the statement, as in `values(status="queued")`
+    json_names: list[str]
+
+
 _DIALECT = PGDialect_psycopg()  # type: ignore[no-untyped-call]
-_compiled: WeakKeyDictionary[ClauseElement, tuple[str, dict[str, Any]]] = WeakKeyDictionary()
+_compiled: WeakKeyDictionary[ClauseElement, _Compiled] = WeakKeyDictionary()
 
 
 def bind(statement: Statement, parameters: Mapping[str, Any] | None) -> tuple[str, Mapping[str, Any] | None]:
-    """The SQL and its values. A statement that is kept in a constant is compiled only once."""
+    """The SQL and its values. A statement that is kept in a constant is compiled only once.
+
+    A JSON column takes a dict, a list, or a string that is already JSON.
+    """
     if isinstance(statement, str):
         return statement, parameters
-    if (known := _compiled.get(statement)) is None:
-        compiled = statement.compile(dialect=_DIALECT)
-        names = compiled.bind_names  # type: ignore[attr-defined]
-        known = _compiled[statement] = (
-            str(compiled),
-            {n: b.effective_value for b, n in names.items() if not b.required},
-        )
-    sql, values = known
-    return sql, {**(parameters or {}), **values}
+    if (compiled := _compiled.get(statement)) is None:
+        compiled = _compiled[statement] = _compile(statement)
+    values = {**compiled.defaults, **(parameters or {}), **compiled.fixed}
+    for name in compiled.json_names:
+        if isinstance(values.get(name), dict | list):
+            values[name] = dumps(values[name])
+    return compiled.sql, values
 
 
-def constant(word: str) -> ColumnClause[Any]:
-    """One of our own words, written into the SQL. A prepared statement can use a partial index only that way."""
-    return literal_column(f"'{word}'")
+def constant(word: str) -> ColumnClause[str]:
+    """A string written into the SQL itself. A prepared statement can use a partial index only that way."""
+    return literal_column("'{}'".format(word.replace("'", "''")), Text)
+
+
+def _compile(statement: ClauseElement) -> _Compiled:
+    compiler = statement.compile(dialect=_DIALECT)
+    assert isinstance(compiler, SQLCompiler)
+    if compiler.post_compile_params:
+        raise TypeError("`in_(values)` needs other SQL for each length of list. Write `== any_(values)`.")
+    compiled = _Compiled(str(compiler), {}, {}, [])
+    for parameter, name in compiler.bind_names.items():
+        name = compiler.escaped_bind_names.get(name, name)
+        if not parameter.required:
+            (compiled.fixed if parameter.unique else compiled.defaults)[name] = parameter.effective_value
+        if isinstance(parameter.type, JSON):
+            compiled.json_names.append(name)
+    return compiled

@@ -6,7 +6,6 @@ Users' JSON is `text`: `jsonb` would reorder keys and refuse NUL.
 from typing import Any
 
 from sqlalchemy import (
-    ARRAY,
     BigInteger,
     Boolean,
     CheckConstraint,
@@ -22,6 +21,7 @@ from sqlalchemy import (
     false,
     text,
 )
+from sqlalchemy.dialects.postgresql import ARRAY
 
 from skillyard.store.tables.columns import metadata, moment, required, stamped
 

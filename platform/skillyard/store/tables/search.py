@@ -1,7 +1,6 @@
 """Skills' vectors, and the routing log."""
 
 from sqlalchemy import (
-    ARRAY,
     BigInteger,
     Boolean,
     Column,
@@ -13,7 +12,7 @@ from sqlalchemy import (
     Uuid,
     text,
 )
-from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 
 from skillyard.store.tables.calls import requests
 from skillyard.store.tables.columns import metadata, moment, required, stamped
