@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
-import httpx
+import httpx2
 import psutil
 import typer
 
@@ -117,11 +117,11 @@ def pages(cluster: Cluster) -> list[str]:
     ]
 
 
-def sign_in(url: str, api_key: str) -> httpx.Client:
-    with httpx.Client(base_url=url, trust_env=False) as visitor:
+def sign_in(url: str, api_key: str) -> httpx2.Client:
+    with httpx2.Client(base_url=url, trust_env=False) as visitor:
         [csrf, *_] = re.findall(r'name="csrf" value="(\w+)"', visitor.get("/").text)
         visitor.post("/console/sign-in", data={"csrf": csrf, "key": api_key})
-    return httpx.Client(base_url=url, cookies=visitor.cookies, timeout=60, trust_env=False)
+    return httpx2.Client(base_url=url, cookies=visitor.cookies, timeout=60, trust_env=False)
 
 
 def _build(number: int, version: str) -> Build:
@@ -138,7 +138,7 @@ def _build(number: int, version: str) -> Build:
     return Build(Manifest.model_validate(manifest), pack({"run.py": code.encode()}), None)
 
 
-def _open(browser: httpx.Client, path: str) -> None:
+def _open(browser: httpx2.Client, path: str) -> None:
     if "Sign out" not in browser.get(path).raise_for_status().text:
         raise RuntimeError(f"{path} gave the sign-in page.")
 

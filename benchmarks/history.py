@@ -13,7 +13,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
-import httpx
+import httpx2
 import psutil
 import psycopg
 import typer
@@ -123,7 +123,7 @@ def _reads(cluster: Cluster, sample: Row) -> Iterator[tuple[str, Callable[[], ob
             yield query, partial(lambda sql: connection.execute(sql).fetchall(), query.format(**sample))
 
 
-def _get(http: httpx.Client, path: str) -> None:
+def _get(http: httpx2.Client, path: str) -> None:
     """A redirect to the sign-in page is an error too."""
     http.get(path).raise_for_status()
 

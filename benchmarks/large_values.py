@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Annotated, Any
 
-import httpx
+import httpx2
 import psutil
 import typer
 
@@ -26,13 +26,13 @@ _ARGUMENT_BYTES = MIB - 4096
 _SETTINGS = {"SKILLYARD_EMBEDDING_MODEL": "none", "SKILLYARD_MCP_WAIT_SECONDS": "300"}
 
 
-def gather(http: httpx.Client, kind: str, *, replay: bool = False) -> None:
+def gather(http: httpx2.Client, kind: str, *, replay: bool = False) -> None:
     arguments = {"kind": kind, "children": 14, "replay": replay}
     call = http.post("/v1/calls", json={"skill": "collect", "arguments": arguments, "wait": 300}).json()
     _require(call["status"] == "succeeded" and call["attempts"] == 1 + replay, call)
 
 
-def request(http: httpx.Client, kind: str) -> None:
+def request(http: httpx2.Client, kind: str) -> None:
     """25 results of 15 MiB, made eight at a time and then read as one tree."""
     request_id = http.post("/v1/requests", json={}).json()["id"]
 
@@ -45,7 +45,7 @@ def request(http: httpx.Client, kind: str) -> None:
     _download(http, "GET", f"/v1/requests/{request_id}", 25 * 14 * MIB)
 
 
-def listing(http: httpx.Client, kind: str) -> None:
+def listing(http: httpx2.Client, kind: str) -> None:
     """500 calls with 1 MiB of arguments, sent 32 at a time and then listed."""
     body = _compact(
         {"skill": "consume", "arguments": {"value": value_of(kind, _ARGUMENT_BYTES)}, "wait": 300}
@@ -55,7 +55,7 @@ def listing(http: httpx.Client, kind: str) -> None:
     _download(http, "GET", "/v1/calls?limit=500", 450 * MIB)
 
 
-def batch(http: httpx.Client, kind: str) -> None:
+def batch(http: httpx2.Client, kind: str) -> None:
     """A model's reply of 20 calls with 1 MiB of arguments, and 14 that give 15 MiB."""
     value = value_of(kind, _ARGUMENT_BYTES)
     calls = [{"name": "consume", "input": {"value": value[n:]}} for n in range(20)]
@@ -67,7 +67,7 @@ def batch(http: httpx.Client, kind: str) -> None:
     _require(len(results) == 34 and not any(result.get("is_error") for result in results), results)
 
 
-def mcp(http: httpx.Client, kind: str) -> None:
+def mcp(http: httpx2.Client, kind: str) -> None:
     """32 MCP calls at once, each of which sends 1 MiB and is given a preview of 15 MiB."""
     value = _compact(value_of(kind, _ARGUMENT_BYTES))
     headers = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
@@ -82,7 +82,7 @@ def mcp(http: httpx.Client, kind: str) -> None:
         list(threads.map(call, range(32)))
 
 
-SHAPES: dict[str, Callable[[httpx.Client, str], None]] = {
+SHAPES: dict[str, Callable[[httpx2.Client, str], None]] = {
     "gather": gather,
     "replay": partial(gather, replay=True),
     "request": request,
@@ -118,7 +118,7 @@ def _measure(servers: Servers, folder: Path, shape: str, kind: str) -> bool:
         # More slots than any load fills, so that the no-op waits for no slot.
         parts = [psutil.Process(part.pid) for part in (orchestrator, cluster.start_worker(concurrency=40))]
         heavy, neighbour = cluster.http(cluster.key("heavy")), cluster.client(cluster.key("neighbour"))
-        heavy.timeout = httpx.Timeout(400)
+        heavy.timeout = httpx2.Timeout(400)
         neighbour.call("noop", n=0)
         began, slowest, helper = time.monotonic(), 0.0, 0
         with ThreadPoolExecutor(1) as thread:
@@ -151,7 +151,7 @@ def _peak_mb(process: psutil.Process) -> int:
     return int(found[1]) * 1024 // 10**6 if found else 0
 
 
-def _download(http: httpx.Client, method: str, path: str, at_least: int, **options: Any) -> None:
+def _download(http: httpx2.Client, method: str, path: str, at_least: int, **options: Any) -> None:
     with http.stream(method, path, **options) as response:
         size = sum(map(len, response.iter_raw()))
     _require(response.status_code == 200 and size >= at_least, f"{response.status_code}, with {size:,} bytes")

@@ -11,7 +11,7 @@ from statistics import median, quantiles
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Annotated, Any, NamedTuple
 
-import httpx
+import httpx2
 import psutil
 import typer
 
@@ -29,7 +29,7 @@ Skill = dict[str, Any]
 
 
 class Served(NamedTuple):
-    http: httpx.Client
+    http: httpx2.Client
     orchestrator: psutil.Process
     publishing_seconds: float
     embedding_seconds: float
@@ -133,7 +133,7 @@ def _serving(servers: Servers, directory: Path, skills: list[Skill]) -> Iterator
         )
 
 
-def _ask(http: httpx.Client, cases: list[Case], **options: str) -> tuple[list[Outcome], list[float]]:
+def _ask(http: httpx2.Client, cases: list[Case], **options: str) -> tuple[list[Outcome], list[float]]:
     outcomes, milliseconds = [], []
     for case in cases:
         began = time.perf_counter()

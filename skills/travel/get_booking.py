@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import httpx
+import httpx2
 from lib.upstream import send
 from pydantic import BaseModel, Field
 
@@ -17,7 +17,7 @@ class Lookup(BaseModel):
 
 class GetBooking(BaseSkill):
     name = "get_booking"
-    version = "1.0.0"
+    version = "1.0.1"
     description = (
         "Look up a trip in the company's booking service by its reference, as in \"when does booking K7Q2ZP "
         'leave?". Not for making, changing or cancelling a booking.'
@@ -31,20 +31,20 @@ class GetBooking(BaseSkill):
     secrets = ("BOOKINGS_URL", "BOOKINGS_CLIENT_ID", "BOOKINGS_CLIENT_SECRET")
 
     def __init__(self) -> None:
-        self.client = httpx.Client()
+        self.client = httpx2.Client()
         self.token: str | None = None
 
     def execute(self, ctx: Context, input: Lookup) -> dict[str, Any]:
         reply = self._get(ctx, f"/bookings/{input.reference}")
-        if reply.status_code == httpx.codes.UNAUTHORIZED:
+        if reply.status_code == httpx2.codes.UNAUTHORIZED:
             # Once only: if a new token is refused too, its age was not the trouble.
             self.token = None
             reply = self._get(ctx, f"/bookings/{input.reference}")
-        if reply.status_code == httpx.codes.NOT_FOUND:
+        if reply.status_code == httpx2.codes.NOT_FOUND:
             raise SkillError(f"reference: there is no booking {input.reference}. Check it with the user.")
         return {"booking": reply.raise_for_status().json()}
 
-    def _get(self, ctx: Context, path: str) -> httpx.Response:
+    def _get(self, ctx: Context, path: str) -> httpx2.Response:
         self.token = self.token or self._new_token(ctx)
         return send(
             self.client, SERVICE, "GET", _url(ctx, path), headers={"Authorization": f"Bearer {self.token}"}

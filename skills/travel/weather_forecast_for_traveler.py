@@ -35,7 +35,7 @@ class Outlook(BaseModel):
 
 
 @skill(
-    version="1.0.0",
+    version="1.0.1",
     effects="none",
     uses=["get_weather@^1.0"],
     owner="travel-team",

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
 
-import httpx
+import httpx2
 import pytest
 import redis
 
@@ -73,7 +73,7 @@ def watched(module_cluster, tmp_path_factory):
         flower_url = flower.result().url
 
         def tasks():
-            return httpx.get(f"{flower_url}/api/tasks", trust_env=False).json()
+            return httpx2.get(f"{flower_url}/api/tasks", trust_env=False).json()
 
         http = module_cluster.http()
         wait_until(lambda: submit(http, "leaf")["id"] and tasks())  # Flower has subscribed

@@ -6,7 +6,7 @@ import uuid
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
 
 from chaos.faults import look
 from chaos.workload import LEAVES
@@ -29,7 +29,7 @@ class Desk:
         while time.monotonic() < give_up:
             try:
                 reply = self._http.request(method, next(self._urls) + path, json=body, timeout=3)
-            except httpx.TransportError:
+            except httpx2.TransportError:
                 pass
             else:
                 if (document := self._read(reply)) is not None:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from uuid import uuid4
 
-import httpx
+import httpx2
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
@@ -41,7 +41,7 @@ def pauses(monkeypatch):
         monotonic = staticmethod(lambda: sum(taken))
         time = staticmethod(lambda: 0)
 
-    for module in ("client.drivers", "client.api", "client.waiting", "retry_after"):
+    for module in ("client.drivers", "client.api", "client.waiting", "sdk.retry_after"):
         monkeypatch.setattr(f"skillyard.{module}.time", Clock)
     return taken
 
@@ -161,7 +161,7 @@ def test_a_proxy_carries_remote_traffic_and_never_loopback(monkeypatch):
     assert len(direct) == 1
     assert [request.path for request in proxied] == ["http://skills.test/prefix/v1/calls"]
     for host in ("localhost", "[::1]", "127.8.0.1", "0.0.0.0", "inside.test"):
-        assert proxy_for(httpx.URL(f"http://{host}:8000")) is None
+        assert proxy_for(httpx2.URL(f"http://{host}:8000")) is None
 
 
 def test_the_local_stack_is_found_in_its_home_and_its_key_stays_on_this_machine(tmp_path):

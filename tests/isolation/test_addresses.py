@@ -108,7 +108,7 @@ def port():
         "socket.socket(type=socket.SOCK_DGRAM).sendmsg([b'x'], [], 0, TARGET)",
         "socket.socket().sendto(b'x', socket.MSG_FASTOPEN, TARGET)",
         "__import__('urllib.request').request.urlopen('http://%s:%d' % TARGET)",
-        "__import__('asyncio').run(__import__('httpx').AsyncClient().get('http://%s:%d' % TARGET))",
+        "__import__('asyncio').run(__import__('httpx2').AsyncClient().get('http://%s:%d' % TARGET))",
     ],
 )
 def test_a_blocked_address_is_refused_and_the_key_is_named(tools, plain, port, code):

@@ -186,7 +186,7 @@ def test_network_false_cuts_connections(pool, plain, kind):
 @needs(4)
 def test_a_refusal_is_recognised_inside_a_librarys_own_exception(pool):
     skill = pool.skill(
-        "import httpx\nasync def run(ctx, url): await httpx.AsyncClient().get(url)", network=False
+        "import httpx2\nasync def run(ctx, url): await httpx2.AsyncClient().get(url)", network=False
     )
     with socket.create_server(("127.0.0.1", 0)) as server:
         report = pool.run(skill, {"url": f"http://127.0.0.1:{server.getsockname()[1]}"})
@@ -217,7 +217,7 @@ def test_ordinary_code_works_unchanged(pool):
             for method in ("fork", "spawn"):
                 with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as processes:
                     doubled.append(processes.submit(double, 1).result())
-            subprocess.run("echo a | cat >/dev/null; python -c 'import skillyard, httpx'", shell=True, check=True)
+            subprocess.run("echo a | cat >/dev/null; python -c 'import skillyard, httpx2'", shell=True, check=True)
             getpass.getuser(), mimetypes.guess_type("a.txt"), open("/etc/resolv.conf").read()
             return (
                 doubled,

@@ -4,7 +4,7 @@ import stat
 import subprocess
 from types import SimpleNamespace
 
-import httpx
+import httpx2
 import psycopg
 import pytest
 
@@ -64,7 +64,7 @@ def test_a_new_home_goes_on_with_the_old_keys_code_and_history(saved, tmp_path):
         LocalStack(
             Settings(home=tmp_path, embedding_model="none", database_url=None, broker_url=None)
         ) as stack,
-        httpx.Client(base_url=stack.addresses["url"], trust_env=False, timeout=90) as http,
+        httpx2.Client(base_url=stack.addresses["url"], trust_env=False, timeout=90) as http,
     ):
         http.headers["Authorization"] = f"Bearer {saved.cluster.api_key}"
         assert submit(http, "send", saved.sent["arguments"], idempotency_key="first") == saved.sent

@@ -9,7 +9,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-import httpx
+import httpx2
 import psycopg
 import pytest
 
@@ -179,7 +179,7 @@ def test_its_own_commands_and_environment_run_two_orchestrators_and_two_workers(
         access = {"SKILLYARD_URL": orchestrators[0].url, "SKILLYARD_API_KEY": key}
         assert containers.run("orchestrator", "skillyard", "publish", skill, **access).returncode == 0
         http = cleanup.enter_context(
-            httpx.Client(headers={"Authorization": f"Bearer {key}"}, trust_env=False, timeout=60)
+            httpx2.Client(headers={"Authorization": f"Bearer {key}"}, trust_env=False, timeout=60)
         )
 
         def call(orchestrator):
@@ -194,7 +194,7 @@ def test_its_own_commands_and_environment_run_two_orchestrators_and_two_workers(
                 "\nskillyard_workers 2.0" in http.get(f"{orchestrators[1].url}/metrics", headers=token).text
             )
         )
-        login = httpx.URL(services["flower"]["environment"]["SKILLYARD_FLOWER_URL"])
+        login = httpx2.URL(services["flower"]["environment"]["SKILLYARD_FLOWER_URL"])
         wait_until(
             lambda: (
                 "measure" in http.get(f"{flower.url}/api/tasks", auth=(login.username, login.password)).text

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
+import httpx2
 import pytest
 from ruamel.yaml import YAML
 
@@ -48,7 +48,7 @@ def prometheus(pair, http, tmp_path):
     server = Program("prometheus", tmp_path, command, {}).start()
 
     def query(expression):
-        with suppress(httpx.TransportError):
+        with suppress(httpx2.TransportError):
             reply = client.get("/api/v1/query", params={"query": expression})
             if reply.status_code != 503:
                 values = (one["value"][1] for one in reply.raise_for_status().json()["data"]["result"])
@@ -56,7 +56,7 @@ def prometheus(pair, http, tmp_path):
         return []
 
     try:
-        with httpx.Client(base_url=f"http://{address}", trust_env=False) as client:
+        with httpx2.Client(base_url=f"http://{address}", trust_env=False) as client:
             yield query
     finally:
         server.kill()
@@ -132,7 +132,7 @@ def test_an_invented_name_never_becomes_a_label(http):
 
 def test_figures_are_not_for_strangers_or_callers(pair, http):
     caller, token = pair.http(pair.key("m_agent")), pair.http(pair.env["SKILLYARD_METRICS_TOKEN"])
-    assert httpx.get(f"{pair.url}/metrics", trust_env=False).status_code == 401
+    assert httpx2.get(f"{pair.url}/metrics", trust_env=False).status_code == 401
     assert pair.http("a-wrong-token-for-prometheus").get("/metrics").status_code == 401
     assert [caller.get(path).status_code for path in ("/metrics", "/v1/stats")] == [403, 403]
     assert [token.get(path).status_code for path in ("/metrics", "/v1/calls")] == [200, 401]

@@ -2,7 +2,7 @@ import json
 import socket
 from base64 import b64encode
 
-import httpx
+import httpx2
 import pytest
 
 from skillyard import Retry, SkillError
@@ -39,9 +39,9 @@ def test_a_refused_connection_is_safe_to_retry():
     [
         ((429, {}, {"Retry-After": "7"}), Retry),
         ((404, {}), SkillError),
-        ((502, {}), httpx.HTTPStatusError),
-        ((302, {}, {"Location": "/elsewhere"}), httpx.HTTPStatusError),
-        (None, httpx.RemoteProtocolError),
+        ((502, {}), httpx2.HTTPStatusError),
+        ((302, {}, {"Location": "/elsewhere"}), httpx2.HTTPStatusError),
+        (None, httpx2.RemoteProtocolError),
     ],
 )
 def test_only_a_plain_refusal_is_reported_as_not_delivered(reply, raised):
@@ -102,6 +102,6 @@ def test_a_token_is_kept_between_calls_and_renewed_once_on_a_401():
         assert (skill.execute(ctx, lookup), service.issued) == ({"booking": {"to": "Oslo"}}, 2)
 
         service.accepting = False
-        with pytest.raises(httpx.HTTPStatusError):
+        with pytest.raises(httpx2.HTTPStatusError):
             skill.execute(ctx, lookup)
         assert service.issued == 3

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from http.client import HTTPResponse
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 import psutil
 import pytest
 
@@ -162,7 +162,7 @@ def test_slow_senders_are_cut_and_waits_streams_and_steady_uploads_are_not(serve
 
 def test_idle_connections_give_way_at_the_limit_and_waiting_callers_do_not(server, connect):
     def is_served():
-        return httpx.get(f"{server.url}/healthz", trust_env=False).status_code == 200
+        return httpx2.get(f"{server.url}/healthz", trust_env=False).status_code == 200
 
     idle = [connect(GET + b"\r\n") for _ in range(LIMIT)]
     assert [reply(client)[0] for client in idle] == [200] * LIMIT

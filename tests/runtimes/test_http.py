@@ -5,7 +5,7 @@ import time
 from email.utils import formatdate
 from urllib.parse import parse_qs, unquote
 
-import httpx
+import httpx2
 import pytest
 
 from skillyard.errors import SkillError
@@ -193,7 +193,7 @@ def test_a_write_that_was_taken_before_a_redirect_is_not_said_to_have_failed(web
 
 def test_with_a_list_of_hosts_a_redirect_may_go_to_one_but_carries_no_header(web):
     def send(hosts):
-        request = httpx.Request("GET", web.url, headers={"X-Key": "t0ps3cret"})
+        request = httpx2.Request("GET", web.url, headers={"X-Key": "t0ps3cret"})
         return Sender().send(
             request, {}, deadline=time.time() + 60, max_bytes=99, has_effects=False, hosts=hosts
         )

@@ -4,7 +4,7 @@ import socket
 import subprocess
 from urllib.parse import quote
 
-import httpx
+import httpx2
 import pytest
 
 from skillyard.common.settings import Settings
@@ -56,7 +56,7 @@ def test_a_call_runs_and_shows_in_flower(valkey, make_cluster, tmp_path):
     cluster.start_worker()
     flower = cluster.start_flower()
     assert cluster.http().post("/v1/calls", json={"skill": "over_tls"}).json()["result"] == 7
-    with httpx.Client(base_url=flower.url, trust_env=False, timeout=30) as http:
+    with httpx2.Client(base_url=flower.url, trust_env=False, timeout=30) as http:
         wait_until(lambda: "over_tls" in http.get("/api/tasks").text)
         # Flower reads the queues' lengths over a connection of another kind.
         assert {"name": "default", "messages": 0} in http.get("/api/queues/length").json()["active_queues"]

@@ -1,6 +1,6 @@
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 import pytest
 
 from skillyard.errors import Invalid
@@ -18,7 +18,7 @@ def test_flower_alone_is_on_loopback_behind_a_generated_password_and_read_only(m
     try:
         assert wait_until(lambda: listening_hosts(flower.pid)) == {"127.0.0.1"}
         password = (cluster.directory / "home" / "stack" / "flower-password").read_text()
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30) as http:
+        with httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30) as http:
             for path in ["/", "/tasks", "/broker", "/api/tasks", "/api/workers", "/metrics"]:
                 assert http.get(path).status_code == 401, path
                 assert http.get(path, auth=("skillyard", "guess")).status_code == 401, path
@@ -36,7 +36,7 @@ def test_flower_does_not_show_the_brokers_password(make_cluster):
     cluster = make_cluster()
     cluster.start_worker()
     flower = cluster.start_flower()
-    with httpx.Client(base_url=flower.url, trust_env=False, timeout=30) as http:
+    with httpx2.Client(base_url=flower.url, trust_env=False, timeout=30) as http:
         wait_until(lambda: "broker_url" in http.get("/api/workers?refresh=1").text)
         [worker] = http.get("/api/workers").json()
         pages = [http.get(path).text for path in ["/broker", f"/worker/{worker}", "/api/workers"]]

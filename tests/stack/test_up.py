@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 import psutil
 import psycopg
 import pytest
@@ -85,8 +85,8 @@ def terminal(tmp_path):
 
 def answers(url):
     try:
-        return httpx.get(url, trust_env=False).is_success
-    except httpx.TransportError:
+        return httpx2.get(url, trust_env=False).is_success
+    except httpx2.TransportError:
         return False
 
 

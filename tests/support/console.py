@@ -5,7 +5,7 @@ import re
 import shutil
 from contextlib import ExitStack, contextmanager
 
-import httpx
+import httpx2
 import pytest
 
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -61,7 +61,7 @@ class Tabs(ExitStack):
         return page
 
 
-class Visitor(httpx.Client):
+class Visitor(httpx2.Client):
     """What a browser without scripts would do."""
 
     def __init__(self, url):

@@ -5,12 +5,12 @@ from ipaddress import ip_address
 from pathlib import Path
 from urllib.request import getproxies, proxy_bypass
 
-import httpx
+import httpx2
 
 from skillyard.errors import Invalid, Unauthenticated
 
 
-def locate(url: str | None, api_key: str | None, home: str | Path | None) -> tuple[httpx.URL, str]:
+def locate(url: str | None, api_key: str | None, home: str | Path | None) -> tuple[httpx2.URL, str]:
     """What is given, else what the environment says, else what the local stack wrote in its home."""
     url = url or os.environ.get("SKILLYARD_URL")
     if api_key is None:
@@ -30,7 +30,7 @@ def locate(url: str | None, api_key: str | None, home: str | Path | None) -> tup
     return server, _check_key(settings.address("api_key") if api_key is None else api_key)
 
 
-def proxy_for(server: httpx.URL) -> str | None:
+def proxy_for(server: httpx2.URL) -> str | None:
     """The proxy that the environment names. It would see the key, and cannot reach our loopback anyway."""
     if _is_local(server.host) or proxy_bypass(server.netloc.decode()):
         return None
@@ -47,11 +47,11 @@ def _is_local(host: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def _parse_url(text: str) -> httpx.URL:
+def _parse_url(text: str) -> httpx2.URL:
     try:
-        url = httpx.URL(text.strip())
-    except httpx.InvalidURL:
-        url = httpx.URL()
+        url = httpx2.URL(text.strip())
+    except httpx2.InvalidURL:
+        url = httpx2.URL()
     if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query or url.fragment:
         # The text is not repeated, because a password or a key may have been put there.
         raise Invalid(

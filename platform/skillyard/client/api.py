@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
-import httpx
+import httpx2
 
 from skillyard import errors
 from skillyard.client.drivers import Awaitable, Blocking
@@ -23,7 +23,7 @@ LONGEST_PAUSE_SECONDS = 3
 # A server that has never been reached is more likely a wrong address than a restart.
 FIRST_CONTACT_SECONDS = 2
 
-_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+_NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 _TRY_LATER = (502, 503, 504)
 _ERRORS: dict[int, type[errors.SkillyardError]] = {
     400: errors.Invalid,
@@ -39,7 +39,7 @@ _ERRORS: dict[int, type[errors.SkillyardError]] = {
 
 class Api(Generic[Driver]):
     def __init__(
-        self, driver: Driver, server: httpx.URL, api_key: str, *, timeout: float, retry_seconds: float
+        self, driver: Driver, server: httpx2.URL, api_key: str, *, timeout: float, retry_seconds: float
     ) -> None:
         self.driver: Driver = driver
         self.url = str(server).rstrip("/")
@@ -67,7 +67,7 @@ class Api(Generic[Driver]):
         while True:
             try:
                 response = await self.driver.send(request, on_progress)
-            except httpx.TransportError as error:
+            except httpx2.TransportError as error:
                 sent = not isinstance(error, _NEVER_SENT)
                 self._reached |= sent
                 backoff = backoff or self._backoff()
@@ -86,9 +86,9 @@ class Api(Generic[Driver]):
 
     def _build(
         self, method: str, path: str, body: Any, params: Mapping[str, Any] | None, wait: float
-    ) -> httpx.Request:
+    ) -> httpx2.Request:
         timeouts = {"connect": CONNECT_SECONDS, "write": self._timeout, "read": self._timeout + wait}
-        return httpx.Request(
+        return httpx2.Request(
             method,
             f"{self.url}/{path.lstrip('/')}",
             params=given(**params) if params else None,
@@ -102,8 +102,8 @@ class Api(Generic[Driver]):
             self._retry_seconds if self._reached else min(self._retry_seconds, FIRST_CONTACT_SECONDS)
         )
 
-    def _read(self, response: httpx.Response) -> Any:
-        if response.status_code == httpx.codes.NO_CONTENT:
+    def _read(self, response: httpx2.Response) -> Any:
+        if response.status_code == httpx2.codes.NO_CONTENT:
             return None
         kind = _ERRORS.get(response.status_code, errors.SkillyardError)
         match document := _parse(response):
@@ -118,7 +118,7 @@ class Api(Generic[Driver]):
             "Check SKILLYARD_URL, and the logs of the server and of any proxy before it."
         )
 
-    def _unreachable(self, error: httpx.TransportError, in_doubt: bool) -> errors.Unavailable:
+    def _unreachable(self, error: httpx2.TransportError, in_doubt: bool) -> errors.Unavailable:
         remedy = (
             "What was asked may have been done: look before you ask again."
             if in_doubt
@@ -146,14 +146,14 @@ class _Backoff:
         return pause if time.monotonic() + pause < self._end else None
 
 
-def _parse(response: httpx.Response) -> Any:
+def _parse(response: httpx2.Response) -> Any:
     try:
         return json.loads(response.content)
     except ValueError:
         return None
 
 
-def _worth_retrying(response: httpx.Response) -> bool:
+def _worth_retrying(response: httpx2.Response) -> bool:
     if response.status_code not in _TRY_LATER:
         return False
     match _parse(response):
@@ -162,7 +162,7 @@ def _worth_retrying(response: httpx.Response) -> bool:
     return True
 
 
-def _retry_after(response: httpx.Response) -> float:
+def _retry_after(response: httpx2.Response) -> float:
     return max(0, seconds_to_wait(response.headers.get("retry-after")) or 0)
 
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any
 
-import httpx
+import httpx2
 
 from skillyard.client.address import proxy_for
 from skillyard.client.events import EVENT_STREAM, Events, is_stream
@@ -21,20 +21,20 @@ _VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 _PARSE_ERROR, _INTERNAL_ERROR = -32700, -32603
 _CHANGED = b'{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}'
 # The server sends a keep-alive every 15 s.
-_TIMEOUT = httpx.Timeout(60, connect=5, pool=None)
+_TIMEOUT = httpx2.Timeout(60, connect=5, pool=None)
 
 
-async def bridge(server: httpx.URL, api_key: str, context: dict[str, str]) -> None:
+async def bridge(server: httpx2.URL, api_key: str, context: dict[str, str]) -> None:
     """Runs until standard input ends."""
     headers = {"authorization": f"Bearer {api_key}", "accept": f"application/json, {EVENT_STREAM}", **context}
-    transport = httpx.AsyncHTTPTransport(proxy=proxy_for(server))
+    transport = httpx2.AsyncHTTPTransport(proxy=proxy_for(server))
     encoded = {name.encode(): value.encode() for name, value in headers.items()}
-    async with httpx.AsyncClient(transport=transport, headers=encoded, timeout=_TIMEOUT) as http:
+    async with httpx2.AsyncClient(transport=transport, headers=encoded, timeout=_TIMEOUT) as http:
         await _Bridge(http, f"{str(server).rstrip('/')}/mcp").run(_lines())
 
 
 class _Bridge:
-    def __init__(self, http: httpx.AsyncClient, url: str) -> None:
+    def __init__(self, http: httpx2.AsyncClient, url: str) -> None:
         self._http = http
         self._url = url
         self._open: dict[asyncio.Task[None], Any] = {}  # to the JSON-RPC id
@@ -67,7 +67,7 @@ class _Bridge:
             headers = {"content-type": "application/json", **_routing(message)}
             async with self._http.stream("POST", self._url, content=line, headers=headers) as response:
                 problem = await self._relay(response, message)
-        except httpx.HTTPError as error:
+        except httpx2.HTTPError as error:
             cause = str(error) or type(error).__name__
             problem = (
                 f"No answer from {self._url} ({cause}). Start it with `skillyard up`, or check SKILLYARD_URL."
@@ -75,7 +75,7 @@ class _Bridge:
         if problem and "id" in message and "method" in message:
             _fail(message["id"], _INTERNAL_ERROR, problem)
 
-    async def _relay(self, response: httpx.Response, sent: dict[str, Any]) -> str | None:
+    async def _relay(self, response: httpx2.Response, sent: dict[str, Any]) -> str | None:
         """Writes the reply out. Gives the reason if there was none."""
         problem: str | None = f"{self._url} gave no MCP reply (HTTP {response.status_code})."
         events = Events()
@@ -101,7 +101,7 @@ class _Bridge:
         """The older revision's stream of changes."""
         missed = False
         while True:
-            with suppress(httpx.HTTPError):
+            with suppress(httpx2.HTTPError):
                 async with self._http.stream("GET", self._url) as response:
                     if is_stream(response):
                         if missed:

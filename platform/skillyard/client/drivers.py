@@ -8,29 +8,29 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-import httpx
+import httpx2
 
 from skillyard.client.address import proxy_for
 from skillyard.client.events import OnProgress, Progress, is_stream
 
 T = TypeVar("T")
-Transport = TypeVar("Transport", httpx.HTTPTransport, httpx.AsyncHTTPTransport)
+Transport = TypeVar("Transport", httpx2.HTTPTransport, httpx2.AsyncHTTPTransport)
 
 MAX_IDLE_CONNECTIONS = 100
 # Less than the server's five seconds, so that it never closes a connection just as we use it.
-_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=4)
+_ONE_CONNECTION = httpx2.Limits(max_connections=1, keepalive_expiry=4)
 
 
 class Connections(Generic[Transport]):
     """Idle connections, one in each transport.
 
-    httpx's own pool scans every connection on each request, which doubles the cost of a call at 32 in flight.
+    httpx2's own pool scans every connection on each request, which doubles the cost of a call at 32 in flight.
     """
 
-    def __init__(self, kind: type[Transport], server: httpx.URL) -> None:
+    def __init__(self, kind: type[Transport], server: httpx2.URL) -> None:
         # Loading the trusted certificates takes 30 ms, and plain HTTP has no use for them.
         tls = (
-            httpx.create_ssl_context()
+            httpx2.create_ssl_context()
             if server.scheme == "https"
             else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         )
@@ -61,8 +61,8 @@ class Connections(Generic[Transport]):
 class Blocking:
     """Its coroutines block where they would suspend, so an operation ends in one step with no event loop."""
 
-    def __init__(self, server: httpx.URL) -> None:
-        self._connections = Connections(httpx.HTTPTransport, server)
+    def __init__(self, server: httpx2.URL) -> None:
+        self._connections = Connections(httpx2.HTTPTransport, server)
 
     def run(self, operation: Coroutine[Any, Any, T]) -> T:
         try:
@@ -72,7 +72,7 @@ class Blocking:
             return result
         raise RuntimeError("an operation awaited something other than its driver")
 
-    async def send(self, request: httpx.Request, on_progress: OnProgress | None = None) -> httpx.Response:
+    async def send(self, request: httpx2.Request, on_progress: OnProgress | None = None) -> httpx2.Response:
         idle = self._connections.idle(os.getpid())
         transport = self._connections.take(idle)
         try:
@@ -101,17 +101,17 @@ class Blocking:
 class Awaitable:
     """Leaves an operation to the caller's event loop."""
 
-    def __init__(self, server: httpx.URL) -> None:
+    def __init__(self, server: httpx2.URL) -> None:
         import asyncio  # Blocking programs do not pay for this import.
 
         self._loop = asyncio.get_running_loop
         self._sleep = asyncio.sleep
-        self._connections = Connections(httpx.AsyncHTTPTransport, server)
+        self._connections = Connections(httpx2.AsyncHTTPTransport, server)
 
     def run(self, operation: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         return operation
 
-    async def send(self, request: httpx.Request, on_progress: OnProgress | None = None) -> httpx.Response:
+    async def send(self, request: httpx2.Request, on_progress: OnProgress | None = None) -> httpx2.Response:
         idle = self._connections.idle(self._loop())
         transport = self._connections.take(idle)
         try:

@@ -4,14 +4,14 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import httpx
+import httpx2
 
 EVENT_STREAM = "text/event-stream"
 
 OnProgress = Callable[[dict[str, Any]], object]
 
 
-def is_stream(response: httpx.Response) -> bool:
+def is_stream(response: httpx2.Response) -> bool:
     return bool(response.headers.get("content-type", "").startswith(EVENT_STREAM))
 
 
@@ -50,8 +50,8 @@ class Progress:
             elif name == b"result":
                 self._result = data
 
-    def reply(self) -> httpx.Response:
+    def reply(self) -> httpx2.Response:
         """What the server would have sent without a stream."""
         if self._result is None:
-            raise httpx.ReadError("the stream ended before its result")
-        return httpx.Response(200, content=self._result)
+            raise httpx2.ReadError("the stream ended before its result")
+        return httpx2.Response(200, content=self._result)

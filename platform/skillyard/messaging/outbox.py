@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
-import httpx
+import httpx2
 import structlog
 from standardwebhooks.webhooks import Webhook as Signer
 
@@ -42,7 +42,7 @@ _CONCLUDE = """
 
 
 class Webhook:
-    def __init__(self, url: httpx.URL, secret: bytes) -> None:
+    def __init__(self, url: httpx2.URL, secret: bytes) -> None:
         self._url = url
         self._signer = Signer(secret)
 
@@ -51,9 +51,9 @@ class Webhook:
         """Neither value is repeated in an error: such URLs often hold a token."""
         if settings.webhook_url is None:
             return None
-        url, secret = httpx.URL(), b""
-        with suppress(httpx.InvalidURL):
-            url = httpx.URL(settings.webhook_url.strip())
+        url, secret = httpx2.URL(), b""
+        with suppress(httpx2.InvalidURL):
+            url = httpx2.URL(settings.webhook_url.strip())
         if url.scheme not in ("http", "https") or not url.host:
             raise Invalid("SKILLYARD_WEBHOOK_URL must look like https://HOST/PATH.")
         with suppress(ValueError):
@@ -70,14 +70,14 @@ class Webhook:
         """Sends what is due. A batch that fails whole ends the round, so a dead receiver is not hammered."""
         if not (messages := await queries.fetch(_CLAIM)):
             return
-        async with httpx.AsyncClient(timeout=None) as client:
+        async with httpx2.AsyncClient(timeout=None) as client:
             while messages:
                 problems = await asyncio.gather(*(self._send(client, message) for message in messages))
                 for message, problem in zip(messages, problems, strict=True):
                     await _conclude(queries, message, problem)
                 messages = [] if all(problems) else await queries.fetch(_CLAIM)
 
-    async def _send(self, client: httpx.AsyncClient, message: Row) -> str | None:
+    async def _send(self, client: httpx2.AsyncClient, message: Row) -> str | None:
         """What went wrong, if anything did."""
         name, now = f"msg_{message['alert_id'].hex}_{message['event']}", datetime.now(UTC)
         headers = {
@@ -94,7 +94,7 @@ class Webhook:
                 return None if reply.is_success else f"it answered {reply.status_code}"
         except TimeoutError:
             return f"it gave no answer in {TIMEOUT_SECONDS} s"
-        except httpx.HTTPError as error:
+        except httpx2.HTTPError as error:
             return f"it could not be reached ({type(error).__name__})"
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
-import httpx
+import httpx2
 
 from skillyard.client.address import proxy_for
 from skillyard.common.settings import Settings
@@ -100,10 +100,10 @@ def _reach_redis(settings: Settings) -> str:
 
 def _reach_api(settings: Settings) -> str:
     try:
-        url = httpx.URL(f"{settings.address('url').strip().rstrip('/')}/readyz")
-        with httpx.Client(transport=httpx.HTTPTransport(proxy=proxy_for(url)), timeout=10) as client:
+        url = httpx2.URL(f"{settings.address('url').strip().rstrip('/')}/readyz")
+        with httpx2.Client(transport=httpx2.HTTPTransport(proxy=proxy_for(url)), timeout=10) as client:
             reply = client.get(url)
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         cause = type(error).__name__
         raise Unavailable(f"No answer ({cause}). Check SKILLYARD_URL, or run `skillyard serve`.") from None
     if reply.status_code != 200:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from skillyard.errors import SkillyardError
 from skillyard.stack.part import Part
@@ -64,6 +64,6 @@ class Flower(Command):
 def _answers(url: str) -> bool:
     try:
         # Plain HTTP on loopback: no proxy, and no certificates to load at every poll.
-        return httpx.get(url, timeout=2, trust_env=False, verify=False).is_success
-    except httpx.TransportError:
+        return httpx2.get(url, timeout=2, trust_env=False, verify=False).is_success
+    except httpx2.TransportError:
         return False

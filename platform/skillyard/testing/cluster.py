@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import httpx
+import httpx2
 import psycopg
 from psycopg.rows import dict_row
 
@@ -157,9 +157,9 @@ class Cluster:
 
         return self._cleanup.enter_context(Client(self.url, api_key or self.api_key))
 
-    def http(self, api_key: str | None = None) -> httpx.Client:
+    def http(self, api_key: str | None = None) -> httpx2.Client:
         headers = {"Authorization": f"Bearer {api_key or self.api_key}"}
-        client = httpx.Client(base_url=self.url, headers=headers, timeout=90, trust_env=False)
+        client = httpx2.Client(base_url=self.url, headers=headers, timeout=90, trust_env=False)
         self._cleanup.callback(client.close)
         return client
 

@@ -1,8 +1,8 @@
-import httpx
+import httpx2
 
 from skillyard import Context, Retry, SkillError
 
-TIMEOUT = httpx.Timeout(10, connect=3)
+TIMEOUT = httpx2.Timeout(10, connect=3)
 
 
 def run(ctx: Context, project: str, message: str) -> dict[str, str]:
@@ -23,14 +23,14 @@ def _post(url: str, notification: dict[str, str]) -> None:
     which for a `once` skill means `outcome_unknown`: it is not sent again until a person has looked.
     """
     try:
-        reply = httpx.post(url, json=notification, timeout=TIMEOUT)
-    except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        reply = httpx2.post(url, json=notification, timeout=TIMEOUT)
+    except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
         raise Retry("The webhook could not be reached.") from error
-    except (httpx.InvalidURL, httpx.UnsupportedProtocol):
+    except (httpx2.InvalidURL, httpx2.UnsupportedProtocol):
         raise SkillError(
             "Nothing was sent: the operator must set PROJECT_WEBHOOK_URL to an HTTP URL."
         ) from None
-    if reply.status_code == httpx.codes.TOO_MANY_REQUESTS:
+    if reply.status_code == httpx2.codes.TOO_MANY_REQUESTS:
         wait = reply.headers.get("Retry-After", "")
         raise Retry("The webhook asked us to wait.", after=int(wait) if wait.isdecimal() else None)
     if reply.is_client_error:

@@ -1,5 +1,5 @@
 name: send_project_notification
-version: 1.0.0
+version: 1.0.1
 description: >
   Send a message to a project's team once a person has approved it, as in "tell the Atlas team that the
   review has moved". It goes to the webhook that the operator has set up, or else to the user's local

@@ -2,7 +2,7 @@ import datetime as dt
 import re
 from typing import Any
 
-import httpx
+import httpx2
 from lib.upstream import send
 
 from skillyard import Context, SkillError
@@ -37,7 +37,7 @@ CONDITIONS = {code: words for words, codes in WMO_CODES.items() for code in code
 def run(
     ctx: Context, city: str, country_code: str | None = None, region: str | None = None, days: int = 7
 ) -> dict[str, Any]:
-    with httpx.Client() as client:
+    with httpx2.Client() as client:
         geocoder = ctx.secret("OPEN_METEO_GEOCODING_URL") or GEOCODING_URL
         place, *others = _places(client, geocoder, city, country_code, region)
         daily = _get(
@@ -64,7 +64,7 @@ def run(
 
 
 def _places(
-    client: httpx.Client, url: str, city: str, country_code: str | None, region: str | None
+    client: httpx2.Client, url: str, city: str, country_code: str | None, region: str | None
 ) -> list[dict[str, Any]]:
     # The geocoder matches names in the language that it is asked in, and leaves out fields that are empty.
     language = "zh" if re.search(r"[\u4e00-\u9fff]", city) else "en"
@@ -78,7 +78,7 @@ def _places(
     return matching
 
 
-def _get(client: httpx.Client, base: str, path: str, **query: Any) -> Any:
+def _get(client: httpx2.Client, base: str, path: str, **query: Any) -> Any:
     given = {name: value for name, value in query.items() if value is not None}
     return send(client, "Open-Meteo", "GET", base.rstrip("/") + path, params=given).raise_for_status().json()
 

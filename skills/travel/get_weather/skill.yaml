@@ -1,5 +1,5 @@
 name: get_weather
-version: 1.0.0
+version: 1.0.1
 description: >
   Get a city's daily weather forecast from Open-Meteo, for today and up to 15 days more, as in "will it rain
   in Oslo tomorrow?". The result names the place that was found and others of that name, so check that it is the

@@ -9,7 +9,7 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
+import httpx2
 import uvicorn
 from starlette.background import BackgroundTask
 from starlette.requests import Request
@@ -39,13 +39,13 @@ SCENARIOS = {
 @contextmanager
 def proxy_with_key(cluster):
     """The suite cannot send a key. Everything else, Host and Origin included, passes as it came."""
-    upstream = httpx.AsyncHTTPTransport()
+    upstream = httpx2.AsyncHTTPTransport()
 
     async def forward(scope, receive, send):
         request = Request(scope, receive)
         headers = [(name, value) for name, value in scope["headers"] if name != b"transfer-encoding"]
         headers.append((b"authorization", f"Bearer {cluster.api_key}".encode()))
-        sent = httpx.Request(
+        sent = httpx2.Request(
             request.method, f"{cluster.url}/mcp", headers=headers, content=await request.body()
         )
         reply = await upstream.handle_async_request(sent)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import closing
 from typing import NamedTuple
 
-import httpx
+import httpx2
 
 from skillyard.errors import Retry, SkillError
 from skillyard.manifest.placeholders import Values
@@ -30,11 +30,11 @@ class Sender:
     """Keeps its connections between calls. It has no cookie jar, since those calls are different users'."""
 
     def __init__(self) -> None:
-        self._transport = httpx.HTTPTransport(limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS))
+        self._transport = httpx2.HTTPTransport(limits=httpx2.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS))
 
     def send(
         self,
-        request: httpx.Request,
+        request: httpx2.Request,
         values: Values,
         *,
         deadline: float,
@@ -61,19 +61,19 @@ class Sender:
                 if may_have_acted:
                     raise ToolFailed(f"The request was taken and redirected. {failure}") from None
                 raise
-            except httpx.RequestError as error:
+            except httpx2.RequestError as error:
                 raise ToolFailed(
                     f"The request was sent, but its reply was lost ({type(error).__name__})."
                 ) from error
         raise ToolFailed(f"The server redirected more than {_MOST_REDIRECTS} times.")
 
-    def _open(self, request: httpx.Request, deadline: float) -> httpx.Response:
+    def _open(self, request: httpx2.Request, deadline: float) -> httpx2.Response:
         # Giving up before the watchdog does keeps it known that nothing was sent.
         connect = max(min(_CONNECT_SECONDS, (deadline - time.time()) / 3), 0.001)
-        request.extensions["timeout"] = httpx.Timeout(None, connect=connect).as_dict()
+        request.extensions["timeout"] = httpx2.Timeout(None, connect=connect).as_dict()
         try:
             response = self._transport.handle_request(request)
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
             if is_blocked_address(error):
                 raise SkillError(BLOCKED_ADDRESS) from None
             raise Retry(f"The server could not be reached ({error}).") from None
@@ -89,11 +89,11 @@ def refusal(status: int, retry_after: str | None, message: str) -> Exception:
     return SkillError(message) if 400 <= status < 500 else ToolFailed(message, after=after)
 
 
-def _read(response: httpx.Response, values: Values, max_bytes: int) -> Reply:
+def _read(response: httpx2.Response, values: Values, max_bytes: int) -> Reply:
     if not response.is_success:
         try:
             said = quote(_body(response, _ERROR_BYTES).decode(errors="replace"), values)
-        except httpx.RequestError:  # The status has said what matters.
+        except httpx2.RequestError:  # The status has said what matters.
             said = ""
         message = f"The server answered {response.status_code}{f': {said}' if said else '.'}"
         raise refusal(response.status_code, response.headers.get("Retry-After"), message)
@@ -105,7 +105,7 @@ def _read(response: httpx.Response, values: Values, max_bytes: int) -> Reply:
     return Reply(media_type, response.encoding or "utf-8", body)
 
 
-def _body(response: httpx.Response, max_bytes: int) -> bytes:
+def _body(response: httpx2.Response, max_bytes: int) -> bytes:
     """It stops reading once it has more than `max_bytes`."""
     body = bytearray()
     for chunk in response.iter_bytes():
@@ -115,11 +115,11 @@ def _body(response: httpx.Response, max_bytes: int) -> bytes:
     return bytes(body)
 
 
-def _redirected(request: httpx.Request, response: httpx.Response, hosts: Collection[str]) -> httpx.Request:
+def _redirected(request: httpx2.Request, response: httpx2.Response, hosts: Collection[str]) -> httpx2.Request:
     status, here = response.status_code, request.url
     try:
         there = here.join(response.headers["Location"])
-    except (httpx.InvalidURL, ValueError):
+    except (httpx2.InvalidURL, ValueError):
         raise ToolFailed(f"The server answered {status} with an address that is not valid.") from None
     is_read = request.method in ("GET", "HEAD")
     if status < 303 and not is_read:
@@ -130,9 +130,9 @@ def _redirected(request: httpx.Request, response: httpx.Response, hosts: Collect
     is_upgrade = (here.scheme, here.port, there.scheme, there.port) == ("http", None, "https", None)
     if there.host == here.host and ((there.scheme, there.port) == (here.scheme, here.port) or is_upgrade):
         kept = [(name, text) for name, text in request.headers.raw if name.lower() != b"content-length"]
-        return httpx.Request(method, there, headers=kept, content=content)
+        return httpx2.Request(method, there, headers=kept, content=content)
     if there.host in hosts and there.scheme in (here.scheme, "https") and method in ("GET", "HEAD"):
-        return httpx.Request(method, there)  # Any header may hold a secret.
+        return httpx2.Request(method, there)  # Any header may hold a secret.
     message = (
         f"The server redirected to {there.scheme}://{there.netloc.decode()}, which this skill may not reach."
     )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
 
-import httpx
+import httpx2
 
 from skillyard.errors import Retry, SkillError
 from skillyard.manifest.placeholders import Template, Values, as_text, for_each_item
@@ -20,19 +20,19 @@ _CONTENT_TYPES = {
 _MISSING = object()
 
 
-def build_request(template: Mapping[str, Any], values: Values) -> httpx.Request:
+def build_request(template: Mapping[str, Any], values: Values) -> httpx2.Request:
     """`template` has method, url, query, headers, body and body_format, as a manifest does."""
     url = fill_url(template["url"], values)
     if query := _pairs(template["query"], values):
         url += ("&" if "?" in url else "?") + query
-    headers = httpx.Headers({"User-Agent": "skillyard"}, encoding="utf-8")
+    headers = httpx2.Headers({"User-Agent": "skillyard"}, encoding="utf-8")
     if (body := _body(template["body"], template["body_format"], values)) is not None:
         headers["Content-Type"] = _CONTENT_TYPES[template["body_format"]]
     for name, text in fill_headers(template["headers"], values).items():
         headers[name] = text
     try:
-        return httpx.Request(template["method"], url, headers=headers, content=body)
-    except httpx.InvalidURL:
+        return httpx2.Request(template["method"], url, headers=headers, content=body)
+    except httpx2.InvalidURL:
         raise SkillError("The arguments make the address too long. Send less at a time.") from None
 
 
@@ -68,9 +68,9 @@ def fill_headers(templates: Mapping[str, str], values: Values) -> dict[str, str]
 def _base(name: str, value: str, *, keep_slash: bool) -> str:
     """A URL may start with a secret, which the worker's operator sets."""
     try:
-        url = httpx.URL(value := value.strip())
+        url = httpx2.URL(value := value.strip())
         is_sound = url.scheme in ("http", "https") and url.host and not url.userinfo and "#" not in value
-    except httpx.InvalidURL:
+    except httpx2.InvalidURL:
         is_sound = False
     if not is_sound:
         raise Retry(f"The worker's {name} is not an http or https address without credentials or #.")

@@ -2,7 +2,7 @@
 
 import asyncio
 
-import httpx
+import httpx2
 import numpy as np
 
 from skillyard.search.lexical import Scores
@@ -16,13 +16,13 @@ _BATCH_SECONDS = 20
 class EndpointEncoder:
     def __init__(self, url: str, model: str | None, key: str | None) -> None:
         try:
-            given = httpx.URL(url)
-        except httpx.InvalidURL:
+            given = httpx2.URL(url)
+        except httpx2.InvalidURL:
             raise ModelFailed("SKILLYARD_EMBEDDING_MODEL is not a valid URL") from None
         self._url = given.copy_with(path=given.path.rstrip("/").removesuffix("/embeddings") + "/embeddings")
         self._shown = str(self._url.copy_with(userinfo=b"", query=None))
         self._model = {"model": model} if model else {}
-        self._http = httpx.AsyncClient(
+        self._http = httpx2.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else {}, timeout=None
         )
         self.identity = f"endpoint:{self._shown}#{model or ''}"
@@ -38,7 +38,7 @@ class EndpointEncoder:
         try:
             async with asyncio.timeout(_BATCH_SECONDS):
                 reply = await self._http.post(self._url, json={**self._model, "input": texts})
-        except (httpx.HTTPError, TimeoutError) as error:
+        except (httpx2.HTTPError, TimeoutError) as error:
             raise ModelFailed(f"{self._shown} did not answer ({type(error).__name__})") from None
         if not reply.is_success:
             failure = TextRefused if reply.status_code in (400, 413, 422) else ModelFailed

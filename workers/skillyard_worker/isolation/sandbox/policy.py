@@ -24,7 +24,7 @@ _SYSTEM = """
     /etc/mime.types /etc/magic /etc/fonts /var/cache/fontconfig /etc/python3* /etc/java* /etc/gitconfig
     /etc/resolv.conf /etc/hosts /etc/host.conf /etc/nsswitch.conf /etc/gai.conf /etc/services /etc/protocols
     /etc/ssl/certs /etc/ssl/cert.pem /etc/ssl/openssl.cnf /etc/ca-certificates /etc/crypto-policies
-    /etc/pki/ca-trust /etc/pki/tls/certs /etc/pki/tls/openssl.cnf
+    /etc/pki/ca-trust /etc/pki/tls/certs /etc/pki/tls/openssl.cnf /etc/ssl/ca-bundle.pem
     /proc /sys/devices/system /sys/fs/cgroup /sys/kernel/mm
 """
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
