@@ -17,8 +17,7 @@ import typer
 
 from benchmarks.report import describe_machine
 from skillyard.errors import SkillyardError
-from skillyard.search.cases import Case, read_cases
-from skillyard.search.evaluation import Outcome, summarise
+from skillyard.search.evaluation import Case, CaseResult, read_cases, summarise
 from skillyard.testing.cluster import Cluster, Servers
 
 SETS = {"bfcl": 92, "toole": 77, "toole+examples": 89, "acebench_zh": 91}  # With the least recall@5 allowed.
@@ -133,7 +132,7 @@ def _serving(servers: Servers, directory: Path, skills: list[Skill]) -> Iterator
         )
 
 
-def _ask(http: httpx2.Client, cases: list[Case], **options: str) -> tuple[list[Outcome], list[float]]:
+def _ask(http: httpx2.Client, cases: list[Case], **options: str) -> tuple[list[CaseResult], list[float]]:
     outcomes, milliseconds = [], []
     for case in cases:
         began = time.perf_counter()
@@ -141,7 +140,7 @@ def _ask(http: httpx2.Client, cases: list[Case], **options: str) -> tuple[list[O
         milliseconds.append((time.perf_counter() - began) * 1000)
         reply = answer.raise_for_status().json()
         found = [tool["name"] for tool in reply["tools"] if not tool["name"].startswith("skillyard_")]
-        outcomes.append(Outcome(case, found, reply["search"]["mode"], reply["search"]["note"]))
+        outcomes.append(CaseResult(case, found, reply["search"]["mode"], reply["search"]["note"]))
     return outcomes, milliseconds
 
 

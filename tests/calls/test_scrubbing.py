@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from skillyard.common.scrubbing import Scrubber
 from skillyard.errors import Invalid
 from skillyard.manifest.schemas import OutputSchema
-from skillyard.manifest.schemas.unmasking import unmask
+from skillyard.manifest.schemas.masking import unmask
 from skillyard.sdk.jsonvalues import encode
 
 TOKEN = "".join(f"{n:03x}" for n in range(100, 170))

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skillyard.errors import Invalid
-from skillyard.manifest.placeholders import Template
+from skillyard.manifest.placeholders import TextTemplate
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 PIECES = ["$", "{", "}", "${", "$${", "${args.a}", "${ secrets.B }", "args.a", " ", "\n", "\\", "\0", "好"]
@@ -31,7 +31,7 @@ def by_the_manual(text):
 @given(texts)
 def test_any_text_is_split_as_the_manual_says_or_refused(text):
     try:
-        template = Template(text)
+        template = TextTemplate(text)
     except Invalid as error:
         assert by_the_manual(text) is None and "is not closed" in str(error)
     else:
@@ -41,11 +41,11 @@ def test_any_text_is_split_as_the_manual_says_or_refused(text):
 @seeded
 @given(texts)
 def test_any_text_can_be_escaped(text):
-    assert Template(text.replace("${", "$${")).text({}) == text
+    assert TextTemplate(text.replace("${", "$${")).text({}) == text
 
 
 @seeded
 @given(texts, texts)
 def test_a_value_is_never_read_as_a_template(first, second):
     values = {"args.a": first, "args.b": second, "secrets.B": "hidden"}
-    assert Template("<${args.a}${args.b}>").text(values) == f"<{first}{second}>"
+    assert TextTemplate("<${args.a}${args.b}>").text(values) == f"<{first}{second}>"

@@ -7,8 +7,7 @@ from typer.testing import CliRunner
 
 from skillyard.cli.main import app
 from skillyard.errors import Invalid, SkillyardError
-from skillyard.search.cases import Case, read_cases
-from skillyard.search.evaluation import Outcome, summarise
+from skillyard.search.evaluation import Case, CaseResult, read_cases, summarise
 from support.search import DESCRIPTIONS
 from support.skills import write_skill
 
@@ -52,7 +51,7 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, content, messag
 def test_the_figures_are_those_worked_by_hand():
     rankings = [(("a",), "axyzw"), (("a",), "xyazw"), (("a", "b"), "bxyzw"), (("a",), "")]
     summary = summarise(
-        [Outcome(Case("q", wanted, 1), list(found), "hybrid", None) for wanted, found in rankings]
+        [CaseResult(Case("q", wanted, 1), list(found), "hybrid", None) for wanted, found in rankings]
     )
     assert (summary["recall@1"], summary["recall@5"], len(summary["misses"])) == (37.5, 62.5, 2)
     assert summary["ndcg@5"] == pytest.approx(25 * (1 + 0.5 + 0.6131), abs=0.01)

@@ -10,8 +10,8 @@ from uuid import uuid4
 
 from skillyard.auth.keys import Key
 from skillyard.common.settings import Settings
-from skillyard.search.audience import Audience
 from skillyard.search.models import local
+from skillyard.search.selection import SearchContext
 from skillyard.search.service import Search
 from skillyard.server.engine import in_background
 from skillyard.store.database import Database
@@ -51,7 +51,9 @@ class Desk(Registry):
     async def select(
         self, text, *, pin=None, actions=None, session_actions=None, limit=3, wait=60, **options
     ):
-        audience = Audience(Key(uuid4(), "ada", ["call"], actions), pin or await self.pin(), session_actions)
+        audience = SearchContext(
+            Key(uuid4(), "ada", ["call"], actions), pin or await self.pin(), session_actions
+        )
         return await self.search.select(audience, text, limit=limit, wait=wait, **options)
 
     async def names(self, text, **options):

@@ -15,7 +15,7 @@ from skillyard.common import large, offload
 from skillyard.common.scrubbing import Scrubber, Sealed
 from skillyard.errors import Code, Conflict, Forbidden, Invalid, Rejection, TooLarge
 from skillyard.manifest.schemas import OutputSchema
-from skillyard.manifest.schemas.unmasking import unmask
+from skillyard.manifest.schemas.masking import unmask
 from skillyard.manifest.version import SkillVersion
 from skillyard.sdk.jsonvalues import Unparsed, encode, storable
 from skillyard.sdk.statuses import Status

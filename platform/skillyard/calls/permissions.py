@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from rapidfuzz import fuzz, process, utils
-
 from skillyard.auth.keys import Key, ungranted
 from skillyard.calls.requests import Request
+from skillyard.common.suggestions import similar
 from skillyard.errors import Code, Rejection
 from skillyard.manifest.version import SkillVersion
 from skillyard.registry.catalog import Catalog
@@ -45,12 +44,5 @@ async def likely_meant(catalog: Catalog, name: str, request: Request) -> list[Sk
 
 def _alike(name: str, names: Iterable[str]) -> list[str]:
     """Best first. Models also put their host's prefix before a name, as in `functions.get_weather`."""
-    names, whole = list(names), name[:128]
-    scored = [
-        match
-        for form in dict.fromkeys([whole, re.split(r"[.:/]|__", whole)[-1]])
-        for match in process.extract(
-            form, names, scorer=fuzz.ratio, processor=utils.default_process, score_cutoff=60
-        )
-    ]
-    return list(dict.fromkeys(match for match, _, _ in sorted(scored, key=lambda match: -match[1])))
+    whole = name[:128]
+    return similar([whole, re.split(r"[.:/]|__", whole)[-1]], names, loosely=True)

@@ -7,14 +7,14 @@ import typer
 if TYPE_CHECKING:
     from skillyard.packs.loading import Loaded
     from skillyard.packs.problems import Problem
-    from skillyard.search.advice import Finding
+    from skillyard.search.advice import Recommendation
 
 Strict = Annotated[bool, typer.Option("--strict", help="Fail on warnings and advice too.")]
 
 
 class Advice(NamedTuple):
     problem: "Problem"
-    finding: "Finding"
+    finding: "Recommendation"
 
     @property
     def json(self) -> dict[str, Any]:

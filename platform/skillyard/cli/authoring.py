@@ -49,7 +49,7 @@ def check(
 ) -> None:
     """Validate and lint skills and advise on their descriptions, without publishing them."""
     from skillyard.common.settings import load_settings
-    from skillyard.packs import folders, lint, loading
+    from skillyard.packs import lint, loading
     from skillyard.packs.problems import Problem, Problems
 
     try:
@@ -59,7 +59,7 @@ def check(
             raise
         skills, problems = [], [Problem(path, 1, str(error))]
     problems += lint.graph_problems(skills)
-    problems += folders.problems(skills, lambda: published_skills(home))
+    problems += lint.workflow_problems(skills, lambda: published_skills(home))
     warnings = sorted(warning for skill in skills for warning in lint.warnings(skill))
     advice = advice_for(skills)
     refused = problems or ([*warnings, *(one.problem for one in advice)] if strict else [])

@@ -57,7 +57,7 @@ def publish(
 ) -> None:
     """Publish a skill or a folder of them, all or nothing."""
     from skillyard.common.settings import load_settings
-    from skillyard.packs import folders, loading
+    from skillyard.packs import lint, loading
     from skillyard.packs.problems import Problems
 
     settings = load_settings(home=home)
@@ -83,7 +83,7 @@ def publish(
         done = send_patiently(home, "POST", "/v1/skills", json={"skills": uploads, "percent": percent})
     except Invalid:
         # The server gets no YAML, so only here can a workflow's problems be given their lines.
-        if located := list(folders.problems(loaded, lambda: published_skills(home))):
+        if located := list(lint.workflow_problems(loaded, lambda: published_skills(home))):
             raise Problems(located) from None
         raise
     if as_json:

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -12,6 +11,7 @@ import typer
 from skillyard.cli.options import AsJson, Home, print_json
 from skillyard.cli.server import connect
 from skillyard.cli.terminal import one_line
+from skillyard.common.suggestions import nearest
 from skillyard.errors import Invalid, SkillyardError
 from skillyard.sdk.jsonvalues import abridge, shorten, storable
 
@@ -76,8 +76,7 @@ def evaluate(
     from rich.console import Console
     from rich.progress import track
 
-    from skillyard.search.cases import read_cases
-    from skillyard.search.evaluation import DEPTH, Outcome, summarise
+    from skillyard.search.evaluation import DEPTH, CaseResult, read_cases, summarise
 
     floors = {"recall@1": min_recall_at_1, "recall@5": min_recall, "ndcg@5": min_ndcg}
     for floor in floors.values():
@@ -92,7 +91,7 @@ def evaluate(
         ):
             reply = searcher.search(case.query, DEPTH, None)
             found = [one["skill"] for one in reply["skills"]]
-            outcomes.append(Outcome(case, found, reply["search"]["mode"], reply["search"]["note"]))
+            outcomes.append(CaseResult(case, found, reply["search"]["mode"], reply["search"]["note"]))
     summary = summarise(outcomes)
     (print_json if as_json else _print_summary)(summary)
     shortfalls = [
@@ -134,8 +133,8 @@ def _searcher(folder: Path | None, home: Path | None) -> Iterator[Searcher]:
 
 def _warn_of_unknown(expected: set[str], names: list[str]) -> None:
     for name in sorted(expected.difference(names))[:20]:
-        nearest = get_close_matches(name[:64], names, 1)
-        hint = f"; did you mean {nearest[0]}?" if nearest else "."
+        meant = nearest(name, names)
+        hint = f"; did you mean {meant}?" if meant else "."
         print(
             one_line(f"warning: no skill is named {shorten(name, 64)!r}, so it is missed{hint}"),
             file=sys.stderr,

@@ -14,7 +14,7 @@ from skillyard.console.rendering import render
 from skillyard.errors import Unauthenticated
 from skillyard.protocols.http.bodies import room_for
 from skillyard.registry.catalog import Pin
-from skillyard.registry.views import View
+from skillyard.registry.views import RegistryView
 from skillyard.server.engine import Engine
 
 
@@ -29,9 +29,9 @@ class Visit:
     def engine(self) -> Engine:
         return self.browser.engine
 
-    async def registry(self) -> View:
+    async def registry(self) -> RegistryView:
         await self.engine.catalog.refresh()
-        return View(self.engine.catalog, self.key, Pin(self.engine.catalog.revision))
+        return RegistryView(self.engine.catalog, self.key, Pin(self.engine.catalog.revision))
 
     async def sees_skill(self, name: str) -> bool:
         """An approver may be shown a call to a skill that the registry does not show them."""

@@ -10,12 +10,13 @@ Submitting takes a copy. That copy is what is reviewed and published, however th
 import asyncio
 import hashlib
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID
 
-from skillyard.auth.keys import Key
+from skillyard.auth.keys import Key, Keys
+from skillyard.common.settings import Settings
 from skillyard.drafts import sources
-from skillyard.drafts.examination import examine
+from skillyard.drafts.checks import check_draft
 from skillyard.drafts.reach import reach_of
 from skillyard.errors import Conflict, Forbidden, Invalid, NotFound
 from skillyard.manifest import bundle, semver
@@ -24,11 +25,8 @@ from skillyard.registry.catalog import Catalog
 from skillyard.registry.publish import publish
 from skillyard.sdk.jsonvalues import dumps, shorten, storable
 from skillyard.store.audit import audit
-from skillyard.store.database import Queries, Row, Transaction
+from skillyard.store.database import Database, Queries, Row, Transaction
 from skillyard.store.records import new_id
-
-if TYPE_CHECKING:
-    from skillyard.server.engine import Engine
 
 MAX_DRAFTS_AN_AUTHOR = 1000
 
@@ -42,9 +40,12 @@ _WHOLE = f"{_LISTED}, source"
 class Drafts:
     """As one key may use them. An author sees their own, and a publisher sees all."""
 
-    def __init__(self, engine: "Engine", key: Key) -> None:
+    def __init__(
+        self, settings: Settings, database: Database, catalog: Catalog, keys: Keys, key: Key
+    ) -> None:
         key.require("compose", "publish")
-        self._engine, self._database, self._key = engine, engine.database, key
+        self._settings, self._database, self._catalog = settings, database, catalog
+        self._keys, self._key = keys, key
 
     async def list(self, status: str | None = None) -> list[Row]:
         sql = f"""
@@ -85,8 +86,8 @@ class Drafts:
         await self._database.fetch("DELETE FROM drafts WHERE id = %(id)s", {"id": id})
 
     async def submit(self, id: UUID) -> Row:
-        source, catalog = (await self._own(id))["source"], self._engine.catalog
-        manifest = (await examine(catalog, self._key, source)).sound_manifest()
+        source, catalog = (await self._own(id))["source"], self._catalog
+        manifest = (await check_draft(catalog, self._key, source)).sound_manifest()
         for taken in catalog.index.timeline(manifest.name).versions:
             if semver.parse(taken) >= semver.parse(manifest.version):
                 raise Conflict(f"{manifest.name} {taken} is published already. Give this a higher `version`.")
@@ -103,11 +104,11 @@ class Drafts:
     async def review(self, id: UUID) -> Row:
         """What was submitted and what it can reach, with the `digest` by which to publish exactly that."""
         self._key.require("publish")
-        return (await self._review(self._database, self._engine.catalog, id))[0]
+        return (await self._review(self._database, self._catalog, id))[0]
 
     async def publish(self, id: UUID, digest: str) -> Row:
         self._key.require("publish")
-        review, manifest = await self._review(self._database, self._engine.catalog, id)
+        review, manifest = await self._review(self._database, self._catalog, id)
         if review["digest"] != digest:
             raise _changed()
         if review["problems"] or manifest is None:
@@ -123,11 +124,8 @@ class Drafts:
             await self._audit(transaction, "publish_draft", review, digest=digest, reach=review["reach"])
 
         build = bundle.Build(manifest, bundle.pack({}))
-        engine = self._engine
-        [done] = await publish(
-            engine.database, engine.settings, [build], actor=self._key.caller, first=confirm
-        )
-        await engine.catalog.refresh()
+        [done] = await publish(self._database, self._settings, [build], actor=self._key.caller, first=confirm)
+        await self._catalog.refresh()
         return {**await self.get(id), "published": asdict(done)}
 
     async def send_back(self, id: UUID, comment: str) -> Row:
@@ -144,9 +142,9 @@ class Drafts:
         draft = await self._find(queries, id, f"{_LISTED}, submitted_source, submitted_key_id", lock=lock)
         _require_submitted(draft)
         # By the submitter's grants, which the reviewer's wider ones must not stand in for.
-        if (submitter := await self._engine.keys.get(draft.pop("submitted_key_id"))) is None:
+        if (submitter := await self._keys.get(draft.pop("submitted_key_id"))) is None:
             raise Conflict("The key that submitted this draft has been revoked. It must be submitted again.")
-        found = await examine(catalog, submitter, draft.pop("submitted_source"))
+        found = await check_draft(catalog, submitter, draft.pop("submitted_source"))
         reach = found.manifest and await reach_of(catalog, found.manifest)
         digest = hashlib.sha256(dumps([found.source, reach]).encode()).hexdigest()
         shown = {"source": found.source, "document": found.document, "problems": found.problems}

@@ -3,9 +3,9 @@
 from typing import Any
 
 from skillyard.manifest.model import Manifest
-from skillyard.manifest.runtimes.workflow import WorkflowExecute
 from skillyard.manifest.version import SkillVersion
 from skillyard.manifest.workflow import checker, requests, steps
+from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.registry.catalog import Catalog, Pin
 
 
@@ -73,5 +73,5 @@ def _request(step: str, request: requests.Request) -> dict[str, Any]:
         "host": checker.host_of(request),
         "url": request["url"],
         "effects": requests.effects_of(request),
-        "secrets": sorted(requests.Split(request).secrets),
+        "secrets": sorted(requests.SplitRequest(request).secrets),
     }

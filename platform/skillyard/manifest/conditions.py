@@ -20,7 +20,7 @@ def check(condition: str) -> None:
         tree = cel.parse(condition)
     except cel.CelError as error:
         raise Invalid(f"is not a CEL condition ({error}); write one such as args.amount > 1000") from None
-    if cel.Node("name", "args") not in tree.walk() and condition.strip() not in ("true", "false"):
+    if cel.Expr("name", "args") not in tree.walk() and condition.strip() not in ("true", "false"):
         raise Invalid("does not look at the arguments; name them as in args.amount > 1000")
 
 

@@ -29,12 +29,42 @@ from skillyard.manifest.fields import (
     check_text,
     rule,
 )
-from skillyard.manifest.runtimes import RUNTIMES, read_execute
+from skillyard.manifest.runtimes.agent_skill import AgentSkillExecute
+from skillyard.manifest.runtimes.command import CommandExecute
 from skillyard.manifest.runtimes.execute import Execute
-from skillyard.manifest.schemas.soundness import Misplaced, check_input_schema, check_schema
+from skillyard.manifest.runtimes.http import HttpExecute
+from skillyard.manifest.runtimes.mcp import McpExecute
+from skillyard.manifest.runtimes.python import PythonExecute
+from skillyard.manifest.schemas.soundness import FieldError, check_input_schema, check_schema
+from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.sdk.jsonvalues import shorten
 
 Effects = Literal["none", "idempotent", "once"]
+
+RUNTIMES: dict[str, type[Execute]] = {
+    "python": PythonExecute,
+    "command": CommandExecute,
+    "http": HttpExecute,
+    "mcp": McpExecute,
+    "workflow": WorkflowExecute,
+    "agent_skill": AgentSkillExecute,
+}
+
+
+def section_for(written: Any) -> type[Execute] | None:
+    """The class that reads this `execute`, or None if it names no known runtime."""
+    runtime = written.get("runtime", "python") if isinstance(written, dict) else "python"
+    return RUNTIMES.get(runtime) if isinstance(runtime, str) else None
+
+
+def read_execute(written: Any) -> Execute:
+    """Not pydantic's tagged union, which needs the tag written and puts it in the place of every error."""
+    if isinstance(written, Execute):
+        return written
+    if section := section_for(written):
+        return section.model_validate(written)
+    given = shorten(repr(written["runtime"]), 50)
+    raise FieldError(("runtime",), f"{given} is not a runtime; use {', '.join(RUNTIMES)}")
 
 
 def _check_use(use: str) -> None:
@@ -141,25 +171,25 @@ class Manifest(Section):
     def _agrees_with_its_runtime(self) -> Self:
         try:
             self.execute.check_against(self.input_schema)
-        except Misplaced as error:
-            raise Misplaced(("execute", *error.path), error.cause) from None
+        except FieldError as error:
+            raise FieldError(("execute", *error.path), error.cause) from None
         if (calls := self.execute.derived_uses) is None:
             return self
         # It does nothing itself, so it can always be replayed.
         derived = {"uses": tuple(sorted(set(calls))), "effects": "none"}
         for key, value in derived.items():
             if key in self.model_fields_set and getattr(self, key) != value:
-                raise Misplaced((key,), "is worked out from the steps; remove it")
+                raise FieldError((key,), "is worked out from the steps; remove it")
         return self.model_copy(update=derived)
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
         if len(self.dependencies) < len(self.uses):
-            raise Misplaced(("uses",), "names a skill twice; keep one")
+            raise FieldError(("uses",), "names a skill twice; keep one")
         if self.uses and "effects" not in self.model_fields_set:
-            raise Misplaced(
+            raise FieldError(
                 ("uses",), "needs `effects` beside it; a skill that only calls others has effects: none"
             )
         if self.cache and self.effects != "none":
-            raise Misplaced(("cache",), f"needs effects: none, and this skill has effects: {self.effects}")
+            raise FieldError(("cache",), f"needs effects: none, and this skill has effects: {self.effects}")
         return self

@@ -19,7 +19,7 @@ Encode = Callable[[str, str], str]
 _MARK = re.compile(r"\$\$\{|\$\{(?:([^{}]*)\})?")
 
 
-class Template:
+class TextTemplate:
     """`literals` has one item more than `names`, and the two alternate."""
 
     def __init__(self, text: str) -> None:

@@ -12,7 +12,6 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator
-from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -95,6 +94,7 @@ def _function_options(function: Any) -> dict[str, Any]:
 
 
 def _class_options(cls: type, known: list[str]) -> dict[str, Any]:
+    from skillyard.common.suggestions import nearest
     from skillyard.sdk import hints
 
     if inspect.isabstract(cls):
@@ -107,7 +107,7 @@ def _class_options(cls: type, known: list[str]) -> dict[str, Any]:
     given = {
         name: getattr(cls, name)
         for name in dir(cls)
-        if get_close_matches(name, known, cutoff=0.88) and not name.startswith("_")
+        if not name.startswith("_") and nearest(name, known, cutoff=88)
     }
     options = {name: value for name, value in given.items() if not callable(value)}
     return {

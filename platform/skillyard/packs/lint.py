@@ -2,15 +2,22 @@
 
 import ast
 import re
-from collections.abc import Iterator
-from difflib import get_close_matches
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from skillyard.common.suggestions import nearest
+from skillyard.errors import SkillyardError
+from skillyard.manifest import semver
+from skillyard.manifest.model import Manifest
 from skillyard.manifest.runtimes.python import PythonExecute
 from skillyard.manifest.schemas.nodes import Node, spell
+from skillyard.manifest.workflow.checker import Callee, Callees
+from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.packs import code
 from skillyard.packs.loading import Loaded
 from skillyard.packs.problems import Problem
 from skillyard.registry import graph
+from skillyard.registry.published import check_manifest
 
 _KEYWORDS = [
     *(
@@ -65,8 +72,8 @@ def warnings(skill: Loaded) -> Iterator[Problem]:
 
 def _schema_doubts(node: Node) -> Iterator[tuple[str, str]]:
     for keyword in node.keywords.keys() - _KEYWORDS:
-        if nearest := get_close_matches(keyword[:40], _KEYWORDS, n=1, cutoff=0.8):
-            yield keyword, f"is no JSON Schema keyword, so it does nothing; did you mean {nearest[0]}?"
+        if meant := nearest(keyword, _KEYWORDS, cutoff=80):
+            yield keyword, f"is no JSON Schema keyword, so it does nothing; did you mean {meant}?"
     if node.keywords.get("default") is not None and not node.accepts(node.keywords["default"]):
         yield "default", "fails its own schema, so it is never filled in"
     if "type" in node.keywords and not all(node.accepts(choice) for choice in node.keywords.get("enum", ())):
@@ -89,3 +96,48 @@ def _signature_doubts(signature: ast.arguments, schema: Node) -> Iterator[str]:
     for name in needed + [name for name, default in keywords.items() if default is None]:
         if name not in schema.required and not (name in fields and "default" in fields[name].keywords):
             yield f"needs {name}, which input_schema neither requires nor gives a default"
+
+
+def workflow_problems(
+    skills: list[Loaded], list_published: Callable[[], list[dict[str, Any]]]
+) -> Iterator[Problem]:
+    workflows = [skill for skill in skills if isinstance(skill.build.manifest.execute, WorkflowExecute)]
+    manifests = {skill.build.manifest.name: skill.build.manifest for skill in skills}
+    needed = {name for skill in workflows for name in skill.build.manifest.dependencies}
+    remedy, published = "add it to this folder, or publish it first", {}
+    if needed - manifests.keys():
+        try:
+            published = {
+                one["name"]: Callee(one["input_schema"], one["output_schema"], one["actions"])
+                for one in list_published()
+            }
+        except SkillyardError:
+            remedy = (
+                "it is not in this folder and no stack answers; check its whole pack, or run `skillyard up`"
+            )
+
+    by_use = {}
+    for use in (use for skill in workflows for use in skill.build.manifest.uses):
+        name, _, versions = use.partition("@")
+        if (local := manifests.get(name)) and semver.satisfies(local.version, versions or None):
+            by_use[use] = Callee(
+                local.input_schema, local.output_schema, _actions(local, manifests, published)
+            )
+        elif name in published:
+            by_use[use] = published[name]
+    callees = Callees(by_use, [*manifests, *published], remedy)
+    for skill in workflows:
+        for finding in check_manifest(skill.build.manifest, callees):
+            yield skill.document.problem(finding.place, finding.message)
+
+
+def _actions(manifest: Manifest, manifests: dict[str, Manifest], published: dict[str, Callee]) -> set[str]:
+    actions: set[str] = set()
+    names = [manifest.name]
+    for name in names:  # grows as it is read
+        if name in manifests:
+            actions.update(manifests[name].execute.allowed_actions)
+            names += [used for used in manifests[name].dependencies if used not in names]
+        elif name in published:
+            actions.update(published[name].actions)
+    return actions

@@ -10,7 +10,7 @@ from pathlib import Path
 from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
 from skillyard.manifest.bundle import Build
-from skillyard.packs import agent_skills, contents, entries, introspection, locking, manifests, yamlfile
+from skillyard.packs import agent_skills, contents, introspection, locking, manifests, yamlfile
 from skillyard.packs.discovery import Source, discover
 from skillyard.packs.problems import Problem, Problems
 from skillyard.packs.yamlfile import Document
@@ -88,7 +88,7 @@ def _build(
     try:
         manifest = manifests.validate(document)
         if not source.is_python:
-            manifest = entries.resolve(manifest, document, files)
+            manifest = manifests.resolve_entry(manifest, document, files)
     except Problems as error:
         return [*error.problems]
     try:

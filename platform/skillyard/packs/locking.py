@@ -8,31 +8,19 @@ import re
 import subprocess
 import sys
 import tempfile
-import tomllib
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from urllib.parse import unquote
 
 import uv
 
 from skillyard.common.settings import Settings, load_settings
+from skillyard.common.uv_access import UV_VARIABLES, uv_files
 from skillyard.errors import Invalid
 from skillyard.sdk.jsonvalues import shorten
 from skillyard_worker.isolation.one_off import run_confined
 
 _OLDEST_PYTHON = "3.11"
 _TIMEOUT_SECONDS = 300
-# What uv needs in order to find its configuration and reach the index. Build code sees these too.
-FOR_UV = re.compile(
-    r"UV_(?!PUBLISH_).*|(HTTPS?|ALL|NO)_PROXY|HOME|XDG_(CONFIG|DATA)_(HOME|DIRS)|NETRC|SSL_.*|(LD_LIBRARY_)?PATH",
-    re.IGNORECASE,
-)
-_PLACES = re.compile(
-    r"(UV_)?((DEFAULT|EXTRA)[-_])?(INDEX([-_]URL)?|URL|FIND[-_]LINKS|(BUILD_)?CONSTRAINT|OVERRIDE)",
-    re.IGNORECASE,
-)
 
 
 def lock(requirements: tuple[str, ...], settings: Settings | None = None) -> str:
@@ -79,12 +67,12 @@ def _uv(failure: str, folder: Path, settings: Settings, *arguments: str) -> str:
     env = {name: value for name, value in os.environ.items() if not name.startswith("SKILLYARD_")}
     if settings.sandbox:
         # Build code must not be able to poison the author's cache.
-        env = {name: env[name] for name in env if FOR_UV.fullmatch(name)} | {
+        env = {name: env[name] for name in env if UV_VARIABLES.fullmatch(name)} | {
             "UV_CACHE_DIR": str(folder / "cache")
         }
     try:
         done = run_confined(
-            command, settings, folder=folder, env=env, timeout=_TIMEOUT_SECONDS, read_paths=uvs_files()
+            command, settings, folder=folder, env=env, timeout=_TIMEOUT_SECONDS, read_paths=uv_files()
         )
     except subprocess.TimeoutExpired:
         raise Invalid(f"{failure} within {_TIMEOUT_SECONDS} s; check that the index answers") from None
@@ -97,41 +85,3 @@ def _uv(failure: str, folder: Path, settings: Settings, *arguments: str) -> str:
         )
         raise Invalid(f"{failure}: {shorten(cause, 600)}{advice}")
     return done.stdout
-
-
-def uvs_files() -> list[str]:
-    """Its configuration, its credentials for indexes, and the indexes on disk that those name."""
-
-    def named(variable: str, default: str = "") -> str:
-        return os.environ.get(variable) or os.path.expanduser(default)
-
-    folders = [
-        named("XDG_CONFIG_HOME", "~/.config"),
-        *named("XDG_CONFIG_DIRS", "/etc/xdg").split(":"),
-        "/etc",
-    ]
-    configurations = [named("UV_CONFIG_FILE"), *(f"{folder}/uv/uv.toml" for folder in folders)]
-    credentials = named("UV_CREDENTIALS_DIR", f"{named('XDG_DATA_HOME', '~/.local/share')}/uv/credentials")
-    paths = [*configurations, credentials, named("NETRC", "~/.netrc"), named("SSL_CLIENT_CERT")]
-    paths += _places(
-        {
-            name: [value, *re.split(r"[ ,=]", value)]
-            for name, value in os.environ.items()
-            if name.startswith("UV_")
-        }
-    )
-    for file in configurations:
-        with suppress(OSError, ValueError), open(file, "rb") as text:
-            paths += (os.path.join(os.path.dirname(file), place) for place in _places(tomllib.load(text)))
-    return [os.path.realpath(path) for path in paths if os.path.isabs(path) and os.path.exists(path)]
-
-
-def _places(value: object, key: str = "") -> Iterator[str]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _places(item, name)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _places(item, key)
-    elif isinstance(value, str) and value and _PLACES.fullmatch(key):
-        yield unquote(value.removeprefix("file://")) if value.startswith("file://") else value

@@ -1,20 +1,24 @@
 """From a manifest as written to a checked one, or to problems in the author's terms."""
 
+import ast
 import re
 from collections.abc import Iterator
-from difflib import get_close_matches
+from pathlib import PurePosixPath
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from skillyard.common.suggestions import nearest
 from skillyard.manifest import semver
-from skillyard.manifest.model import Manifest
-from skillyard.manifest.runtimes import RUNTIMES, section_for
+from skillyard.manifest.model import RUNTIMES, Manifest, section_for
 from skillyard.manifest.runtimes.execute import Execute
+from skillyard.manifest.runtimes.python import PythonExecute
 from skillyard.manifest.schemas.nodes import spell
-from skillyard.manifest.schemas.soundness import Misplaced
-from skillyard.packs.problems import Problem, Problems
+from skillyard.manifest.schemas.soundness import FieldError
+from skillyard.packs import code
+from skillyard.packs.contents import Files
+from skillyard.packs.problems import Problem, Problems, problem
 from skillyard.packs.yamlfile import Document, Place
 from skillyard.sdk.jsonvalues import shorten
 
@@ -66,7 +70,7 @@ def _empty_keys(document: Document) -> Iterator[Problem]:
 def _problem(document: Document, error: ErrorDetails, execute: type[Execute]) -> Problem:
     place: Place = error["loc"]
     raised = error.get("ctx", {}).get("error")
-    if isinstance(raised, Misplaced):
+    if isinstance(raised, FieldError):
         place, cause = place + raised.path, raised.cause
     else:
         cause = str(raised) if raised else _cause(error, document.words.get(place), execute)
@@ -106,14 +110,14 @@ def _unknown(place: Place, execute: type[Execute]) -> str:
         return f"unknown here; it belongs to `runtime: {others[0]}`"
     if ":" in str(key) or "：" in str(key):
         return "unknown key; write KEY: VALUE, with a plain colon and a space after it"
-    if nearest := _nearest(place, execute):
-        return f"unknown key; did you mean {nearest}?"
+    if meant := _nearest(place, execute):
+        return f"unknown key; did you mean {meant}?"
     return f"unknown key; use {', '.join(keys)}"
 
 
 def _nearest(place: Place, execute: type[Execute]) -> str | None:
     keys = _keys(place[:-1], execute) + (list(execute.model_fields) if len(place) == 1 else [])
-    return next(iter(get_close_matches(str(place[-1])[:100].lower(), keys, n=1, cutoff=0.55)), None)
+    return nearest(str(place[-1]).lower(), keys, cutoff=55)
 
 
 def _keys(place: Place, execute: type[Execute]) -> list[str]:
@@ -124,3 +128,45 @@ def _keys(place: Place, execute: type[Execute]) -> list[str]:
             one for one in (hint, *get_args(hint)) if isinstance(one, type) and issubclass(one, BaseModel)
         )
     return list(section.model_fields)
+
+
+_PLACE = ("execute", "entry")
+
+
+def resolve_entry(manifest: Manifest, document: Document, files: Files) -> Manifest:
+    """The manifest with its entry relative to the bundle, once the file is known to define it."""
+    if not isinstance(manifest.execute, PythonExecute):
+        for path in set(manifest.execute.needed_files).difference(files):
+            raise Problems([document.problem(("execute",), f"execute: {_absence(path, document, files)}")])
+        return manifest
+    written, _, name = manifest.execute.entry.partition(":")
+    path = written if written in files else _without_own_folder(written, document.file.parent.name)
+    if path not in files:
+        raise Problems([document.problem(_PLACE, f"execute.entry: {_absence(path, document, files)}")])
+    module = code.parse(files[path])
+    defined = code.bindings(module)
+    if name not in defined and "*" not in defined:
+        advice = f"define `def {name}(ctx, ...)`, or name another as {path}:FUNCTION"
+        raise Problems([document.problem(_PLACE, f"execute.entry: {path} has no `{name}`; {advice}")])
+    for decorator in getattr(defined.get(name), "decorator_list", ()):
+        is_skill = code.last_name(decorator) in code.decorator_names(module)
+        if is_skill and isinstance(decorator, ast.Call) and decorator.keywords:
+            cause = f"these options would be ignored; move them to {document.file.name}, or remove that file"
+            raise problem(files[path], decorator.lineno, cause)
+    execute = manifest.execute.model_copy(update={"entry": f"{path}:{name}"})
+    return manifest.model_copy(update={"execute": execute})
+
+
+def _without_own_folder(path: str, folder: str) -> str:
+    """skills/THIS_FOLDER/run.py, as seen from a project's top, means run.py."""
+    parts = PurePosixPath(path).parts
+    if parts[0] == "skills" and folder in parts[1:-1]:
+        return "/".join(parts[parts.index(folder, 1) + 1 :])
+    return path
+
+
+def _absence(path: str, document: Document, files: Files) -> str:
+    if (document.file.parent / path).is_file():
+        return f"{path} is left out of the bundle; check .gitignore"
+    meant = nearest(path, (file for file in files if file.endswith(".py")))
+    return f"{path} is not in this folder; {f'did you mean {meant}?' if meant else 'create it'}"

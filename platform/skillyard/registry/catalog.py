@@ -12,7 +12,7 @@ from skillyard.errors import Code, Invalid, NotFound, Rejection, Unavailable
 from skillyard.manifest.model import Manifest
 from skillyard.manifest.version import MAX_PARTS, SkillVersion
 from skillyard.registry import graph
-from skillyard.registry.index import Index, Pin, read_rows
+from skillyard.registry.index import Pin, RegistryIndex, read_rows
 from skillyard.registry.timeline import Outline, outline_fields
 from skillyard.sdk.jsonvalues import shorten
 from skillyard.store.database import Queries, Row
@@ -38,7 +38,7 @@ class Resolved:
 class Catalog:
     def __init__(self, database: Queries) -> None:
         self.revision = 0
-        self.index = Index()
+        self.index = RegistryIndex()
         self.disabled: frozenset[str] = frozenset()
         self.internal: set[str] = set()  # skills whose live version is
         self._database = database

@@ -24,14 +24,14 @@ class Pin:
     seed: str = ""  # A session's or request's id. Without one, no rollout applies.
 
 
-class Index:
+class RegistryIndex:
     def __init__(self) -> None:
         self.timelines: dict[str, Timeline] = {}
         self._outlines: dict[int, Outline] = {}
         self._users: defaultdict[str, set[str]] = defaultdict(set)
 
     @classmethod
-    async def of(cls, queries: Queries, names: Iterable[str]) -> "Index":
+    async def of(cls, queries: Queries, names: Iterable[str]) -> "RegistryIndex":
         """The whole timelines of these skills alone."""
         index = cls()
         index.add(*await read_rows(queries, "skill = ANY(%(names)s)", {"names": list(names)}))
@@ -105,7 +105,7 @@ class Index:
 
 
 async def read_rows(queries: Queries, condition: str, parameters: Row) -> tuple[list[Row], list[Row]]:
-    """Versions and releases, as `Index.add` takes them."""
+    """Versions and releases, as `RegistryIndex.add` takes them."""
     versions = f"SELECT {OUTLINE_COLUMNS} FROM skill_versions WHERE {condition} ORDER BY id"
     releases = f"SELECT * FROM releases WHERE {condition} ORDER BY revision"
     return await queries.fetch(versions, parameters), await queries.fetch(releases, parameters)

@@ -11,10 +11,10 @@ from skillyard.manifest.bundle import Build
 from skillyard.manifest.runtimes.agent_skill import AgentSkillExecute
 from skillyard.registry import graph, published
 from skillyard.registry.breaking import breaking_changes
-from skillyard.registry.index import Index
+from skillyard.registry.index import RegistryIndex
 from skillyard.registry.releases import check_percent, share, standing, summary
 from skillyard.registry.revisions import append_releases, changing, graph_problems, new_revision
-from skillyard.registry.submissions import NOTHING_PUBLISHED, Submission, store, stored, vet
+from skillyard.registry.submissions import NOTHING_PUBLISHED, CheckedBuild, store, stored, vet
 from skillyard.registry.timeline import Outline, Release, Timeline
 from skillyard.store.audit import audit
 from skillyard.store.database import Database, Transaction
@@ -49,7 +49,7 @@ async def publish(
     async with changing(database) as transaction:
         if first:
             await first(transaction)
-        index = await Index.of(transaction, (one.name for one in submissions))
+        index = await RegistryIndex.of(transaction, (one.name for one in submissions))
         if development:
             submissions = [_as_development_build(one, index.timeline(one.name)) for one in submissions]
         _refuse_overwrites(submissions, index)
@@ -104,7 +104,10 @@ def _release(timeline: Timeline, outline: Outline, percent: int | None) -> Relea
 
 
 async def _retire_dropped_scripts(
-    transaction: Transaction, changed: dict[str, Submission], releases: dict[str, Release], index: Index
+    transaction: Transaction,
+    changed: dict[str, CheckedBuild],
+    releases: dict[str, Release],
+    index: RegistryIndex,
 ) -> dict[str, Release]:
     """A SKILL.md that has lost its last script gives no NAME-run, whose old version must not stay live."""
     replaced = [
@@ -121,7 +124,7 @@ async def _retire_dropped_scripts(
     await transaction.fetch(
         "UPDATE skills SET watched_digest = '' WHERE name = ANY(%(names)s)", {"names": names}
     )
-    timelines = (await Index.of(transaction, names)).timelines
+    timelines = (await RegistryIndex.of(transaction, names)).timelines
     return {
         name: Release(rolled_back=timelines[name].latest.rolled_back)
         for name in names
@@ -129,12 +132,12 @@ async def _retire_dropped_scripts(
     }
 
 
-def _outcome(one: Submission, timeline: Timeline, release: Release | None) -> Published:
+def _outcome(one: CheckedBuild, timeline: Timeline, release: Release | None) -> Published:
     where = standing(timeline.versions[one.version], release or timeline.latest)
     return Published(one.name, one.version, one.digest, release is not None, where)
 
 
-def _refuse_overwrites(submissions: Sequence[Submission], index: Index) -> None:
+def _refuse_overwrites(submissions: Sequence[CheckedBuild], index: RegistryIndex) -> None:
     found = [
         f"{known} is already published with other content. Versions never change: give this a new `version`."
         for one in submissions
@@ -144,7 +147,9 @@ def _refuse_overwrites(submissions: Sequence[Submission], index: Index) -> None:
         raise Conflict(graph.refusal(NOTHING_PUBLISHED, found))
 
 
-async def _refuse_breaking_changes(transaction: Transaction, new: Sequence[Submission], index: Index) -> None:
+async def _refuse_breaking_changes(
+    transaction: Transaction, new: Sequence[CheckedBuild], index: RegistryIndex
+) -> None:
     pairs = [(old, one) for one in new for old in _predecessors(one.version, index.timeline(one.name))]
     if not pairs:
         return
@@ -177,7 +182,7 @@ def _predecessors(version: str, timeline: Timeline) -> list[Outline]:
     return [outline for outline in lower if outline is nearest or outline is now.live]
 
 
-def _as_development_build(one: Submission, timeline: Timeline) -> Submission:
+def _as_development_build(one: CheckedBuild, timeline: Timeline) -> CheckedBuild:
     known = timeline.versions.get(one.version)
     if known is None or known.digest == one.digest:
         return one
@@ -186,8 +191,8 @@ def _as_development_build(one: Submission, timeline: Timeline) -> Submission:
 
 
 async def _edited_since_last_seen(
-    transaction: Transaction, submissions: Sequence[Submission], index: Index
-) -> dict[str, Submission]:
+    transaction: Transaction, submissions: Sequence[CheckedBuild], index: RegistryIndex
+) -> dict[str, CheckedBuild]:
     """Those that the folder has gone back to. One that it held all along stays as an operator left it."""
     rows = await transaction.fetch(
         "SELECT name, watched_digest FROM skills WHERE name = ANY(%(names)s) AND watched_digest IS NOT NULL",
@@ -202,7 +207,7 @@ async def _edited_since_last_seen(
     }
 
 
-async def _mark_as_seen(transaction: Transaction, submissions: Sequence[Submission]) -> None:
+async def _mark_as_seen(transaction: Transaction, submissions: Sequence[CheckedBuild]) -> None:
     await transaction.fetch(
         """
         UPDATE skills SET watched_digest = seen.digest

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable, Iterable, Sequence
 
 from skillyard.manifest.model import Manifest
-from skillyard.manifest.runtimes.workflow import WorkflowExecute
 from skillyard.manifest.workflow import checker
 from skillyard.manifest.workflow.checker import Callee, Callees, Declared, Finding
+from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.registry.catalog import Catalog, Pin, Resolved
-from skillyard.registry.submissions import Submission
+from skillyard.registry.submissions import CheckedBuild
 from skillyard.store.database import Transaction
 
 
@@ -48,7 +48,7 @@ async def callees_in(
     return Callees(by_use, catalog.names(Pin(catalog.revision)))
 
 
-async def problems(transaction: Transaction, submissions: Sequence[Submission]) -> list[str]:
+async def problems(transaction: Transaction, submissions: Sequence[CheckedBuild]) -> list[str]:
     """Of the workflows among these, in the revision that the transaction has written."""
     workflows = [one for one in submissions if isinstance(one.manifest.execute, WorkflowExecute)]
     if not workflows:

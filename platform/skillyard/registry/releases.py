@@ -6,7 +6,7 @@ from typing import Any
 
 from skillyard.errors import Conflict, Invalid, NotFound
 from skillyard.registry import graph
-from skillyard.registry.index import Index
+from skillyard.registry.index import RegistryIndex
 from skillyard.registry.revisions import append_releases, changing, graph_problems, new_revision
 from skillyard.registry.timeline import Outline, Release, Timeline
 from skillyard.sdk.jsonvalues import shorten, storable
@@ -127,7 +127,7 @@ async def _move(
     database: Database, name: str, plan: Callable[[Timeline], Release], action: str, actor: str
 ) -> bool:
     async with changing(database) as transaction:
-        timeline = (await Index.of(transaction, [storable(name)])).timelines.get(name)
+        timeline = (await RegistryIndex.of(transaction, [storable(name)])).timelines.get(name)
         if timeline is None:
             raise no_such_skill(name)
         if (release := plan(timeline)) == timeline.latest:

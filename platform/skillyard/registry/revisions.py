@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from weakref import WeakKeyDictionary
 
-from skillyard.registry.index import Index, Pin
+from skillyard.registry.index import Pin, RegistryIndex
 from skillyard.registry.timeline import Release
 from skillyard.sdk.jsonvalues import dumps
 from skillyard.store.database import Database, Transaction
@@ -64,5 +64,5 @@ async def graph_problems(transaction: Transaction, revision: int, changed: Colle
         """,
         {"changed": list(changed)},
     )
-    index = await Index.of(transaction, (row["name"] for row in rows))
+    index = await RegistryIndex.of(transaction, (row["name"] for row in rows))
     return await asyncio.to_thread(index.problems, changed, Pin(revision))

@@ -27,7 +27,7 @@ _HASH = re.compile(r"--hash=\w+:[0-9a-f]+")
 
 
 @dataclass(frozen=True)
-class Submission:
+class CheckedBuild:
     manifest: Manifest
     digest: str
     bundle: bytes
@@ -43,7 +43,7 @@ class Submission:
         return self.manifest.version
 
 
-def vet(builds: Sequence[Build], settings: Settings) -> list[Submission]:
+def vet(builds: Sequence[Build], settings: Settings) -> list[CheckedBuild]:
     if not builds:
         raise Invalid("There is no skill to publish.")
     counts = Counter(build.manifest.name for build in builds)
@@ -61,7 +61,7 @@ def vet(builds: Sequence[Build], settings: Settings) -> list[Submission]:
             found.append(f"{build.manifest.name}: {error}")
     if found:
         raise Invalid(graph.refusal(NOTHING_PUBLISHED, found))
-    return [Submission(one.manifest, one.digest, one.bundle, one.bundle_digest, one.lock) for one in builds]
+    return [CheckedBuild(one.manifest, one.digest, one.bundle, one.bundle_digest, one.lock) for one in builds]
 
 
 def _problems(build: Build, settings: Settings) -> Iterator[str]:
@@ -79,7 +79,9 @@ def _problems(build: Build, settings: Settings) -> Iterator[str]:
             yield f"its lock may hold only NAME==VERSION lines, not {shorten(line, 60)!r}."
 
 
-async def store(transaction: Transaction, revision: int, new: Sequence[Submission], actor: str) -> list[Row]:
+async def store(
+    transaction: Transaction, revision: int, new: Sequence[CheckedBuild], actor: str
+) -> list[Row]:
     """Writes the versions, and gives their rows for the index."""
     bundles = {one.bundle_digest: one.bundle for one in new}
     await transaction.fetch(
@@ -118,7 +120,7 @@ async def stored(transaction: Transaction, key: str, ids: list[int]) -> dict[int
     return await asyncio.to_thread(lambda: {row["id"]: json.loads(row["manifest"])[key] for row in rows})
 
 
-def _rows(new: Sequence[Submission]) -> str:
+def _rows(new: Sequence[CheckedBuild]) -> str:
     return dumps(
         [
             outline_fields(one.manifest)

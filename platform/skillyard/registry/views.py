@@ -17,7 +17,7 @@ _FOR_CALLERS = {"name", "version", "description", "examples", "owner", "category
 
 
 @dataclass(frozen=True)
-class View:
+class RegistryView:
     """A publisher sees how skills are built and released. Any other key sees only what it may call."""
 
     catalog: Catalog

@@ -20,7 +20,7 @@ _EMBEDDED_EXAMPLES = 20
 
 
 @dataclass(frozen=True)
-class Document:
+class SearchDocument:
     name: str
     description: str
     examples: tuple[str, ...]

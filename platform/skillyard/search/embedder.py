@@ -8,9 +8,9 @@ import structlog
 from skillyard.common.settings import Settings
 from skillyard.errors import Unavailable
 from skillyard.search import vectors
-from skillyard.search.documents import Document
+from skillyard.search.corpus import Corpus
+from skillyard.search.documents import SearchDocument
 from skillyard.search.index import Query, Vector
-from skillyard.search.library import Library
 from skillyard.search.models import Model, ModelFailed, TextRefused, open_model
 from skillyard.search.selection import FAILED, LOADING, NO_MODEL, UNREAD
 from skillyard.store.database import Database
@@ -23,7 +23,7 @@ log = structlog.get_logger()
 
 
 class Embedder:
-    def __init__(self, settings: Settings, database: Database, library: Library) -> None:
+    def __init__(self, settings: Settings, database: Database, library: Corpus) -> None:
         self._settings = settings
         self._database = database
         self._library = library
@@ -109,7 +109,9 @@ class Embedder:
     async def _compute(self, model: Model, version_ids: list[int]) -> None:
         manifests = [self._library.versions[self._missing[id]].manifest for id in version_ids]
         try:
-            documents = await asyncio.to_thread(lambda: [Document.of(manifest) for manifest in manifests])
+            documents = await asyncio.to_thread(
+                lambda: [SearchDocument.of(manifest) for manifest in manifests]
+            )
             computed = dict(zip(version_ids, await model.skills(documents), strict=True))
         except (ModelFailed, asyncio.CancelledError):
             with suppress(Unavailable):

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skillyard.manifest.model import Manifest
-from skillyard.search.documents import Document
-from skillyard.search.lexical import Lexicon, Mask, Scores
+from skillyard.search.documents import SearchDocument
+from skillyard.search.lexical import Bm25Index, Mask, Scores
 
 T = TypeVar("T", bound=np.generic)
 Vector = Scores
@@ -35,12 +35,12 @@ class Query:
     scale: float = 1.0  # Brings the model's cosines to the spread that the weights here were set for.
 
 
-class Index:
+class SearchIndex:
     """Safe to use from several threads."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._lexicon = Lexicon()
+        self._lexicon = Bm25Index()
         self._named: dict[str, list[int]] = {}
         self._size = 0
         self._vectors: Scores = np.zeros((0, 0), np.float32)
@@ -48,7 +48,7 @@ class Index:
 
     def add(self, manifests: Sequence[Manifest]) -> range:
         """Their slots."""
-        each = [Document.of(manifest).term_weights() for manifest in manifests]
+        each = [SearchDocument.of(manifest).term_weights() for manifest in manifests]
         with self._lock:
             for manifest, weights in zip(manifests, each, strict=True):
                 self._lexicon.add(weights)

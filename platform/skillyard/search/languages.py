@@ -56,7 +56,7 @@ _READABLE_SHARE = 0.6
 
 
 @dataclass(frozen=True)
-class Literacy:
+class ScriptSupport:
     scripts: frozenset[str]
     scale: float
 
@@ -78,7 +78,7 @@ class Literacy:
         return sum(counts[script] for script in self.scripts) / max(sum(counts.values()), 1)
 
 
-async def examine(embed: Callable[[list[str]], Awaitable[Scores]]) -> Literacy:
+async def examine(embed: Callable[[list[str]], Awaitable[Scores]]) -> ScriptSupport:
     spreads = {}
     for script, pairs in _PAIRS.items():
         vectors = await embed([text for pair in pairs for text in pair])
@@ -88,4 +88,4 @@ async def examine(embed: Callable[[list[str]], Awaitable[Scores]]) -> Literacy:
                 cosines.diagonal().mean() - cosines[~np.eye(len(pairs), dtype=bool)].mean()
             )
     spread = next(iter(spreads.values()), _USUAL_SPREAD)
-    return Literacy(frozenset(spreads), _USUAL_SPREAD / max(spread, 0.02))
+    return ScriptSupport(frozenset(spreads), _USUAL_SPREAD / max(spread, 0.02))

@@ -15,7 +15,7 @@ _SATURATION = 1.2
 _LENGTH_PENALTY = 0.5
 
 
-class Lexicon:
+class Bm25Index:
     """Its statistics are taken at each query from the skills in view, and no others.
 
     So neither old versions nor skills that a key may not call affect a score, and a publish rebuilds nothing.

@@ -10,9 +10,9 @@ import numpy as np
 from skillyard.common.settings import Settings
 from skillyard.manifest.model import Manifest
 from skillyard.sdk.jsonvalues import abridge, storable
-from skillyard.search import queries
-from skillyard.search.documents import Document
-from skillyard.search.index import Index, Query
+from skillyard.search import prose
+from skillyard.search.documents import SearchDocument
+from skillyard.search.index import Query, SearchIndex
 from skillyard.search.models import Model, ModelFailed, open_model
 from skillyard.search.selection import NO_MODEL, UNREAD, lexical_note, summary
 
@@ -31,11 +31,11 @@ def searching(
         model = None
         try:
             offered = [manifest for manifest in manifests if manifest.exposure != "internal"]
-            index = Index()
+            index = SearchIndex()
             index.add(offered)
             if settings.embedding_model != "none":
                 model = runner.run(open_model(settings))
-                vectors = runner.run(model.skills([Document.of(manifest) for manifest in offered]))
+                vectors = runner.run(model.skills([SearchDocument.of(manifest) for manifest in offered]))
                 index.set_vectors({slot: vector for slot, vector in enumerate(vectors) if vector is not None})
             yield lambda *asked: runner.run(_search(index, offered, model, *asked))
         except ModelFailed as error:
@@ -48,10 +48,15 @@ def searching(
 
 
 async def _search(
-    index: Index, offered: list[Manifest], model: Model | None, text: str, limit: int, category: str | None
+    index: SearchIndex,
+    offered: list[Manifest],
+    model: Model | None,
+    text: str,
+    limit: int,
+    category: str | None,
 ) -> Reply:
     text = abridge(storable(text.strip()))
-    texts = [text, *queries.parts(text)]
+    texts = [text, *prose.clauses_of(text)]
     query = await model.query(texts) if model else Query(texts, [None] * len(texts))
     in_view = np.array([category in (None, manifest.category) for manifest in offered], bool)
     ranked = index.rank(query, in_view, np.zeros_like(in_view), limit)

@@ -1,6 +1,8 @@
-"""Sentences in English and Chinese, and what a description's sentences are for."""
+"""Splits English and Chinese text into sentences and clauses, and finds those that rule a use out."""
 
 import re
+
+from skillyard.search.terms import terms
 
 # A full stop ends no sentence after an abbreviation or an initial. Quotations are matched to be skipped.
 _QUOTED_OR_END = re.compile(
@@ -46,3 +48,21 @@ def without_exclusions(description: str) -> str:
         if sentence:
             kept.append(sentence)
     return " ".join(kept)
+
+
+_MOST_PARTS = 4
+_JOINER = re.compile(
+    r"\n|;|,? (?:and then|and also|after that|as well as|and)\b|, (?:then|also|plus)\b"
+    r"|，(?:并且|同时|另外|然后|还有|顺便|以及|此外|并|再)",
+    re.IGNORECASE,
+)
+
+
+def clauses_of(query: str) -> list[str]:
+    """Its sentences and joined clauses, or none if there is only one. Of many, the first and the last."""
+    lines = (sentence for line in query.splitlines() for sentence in sentences(line))
+    clauses = (clause.strip() for sentence in lines for clause in _JOINER.split(sentence))
+    found = list(dict.fromkeys(clause for clause in clauses if len(terms(clause)) >= 2))
+    if len(found) > _MOST_PARTS:
+        found = found[: _MOST_PARTS // 2] + found[-(_MOST_PARTS // 2) :]
+    return found if len(found) > 1 else []

@@ -1,10 +1,12 @@
-"""What a search found."""
+"""Who a search is made for, and what it found."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
+from uuid import UUID
 
+from skillyard.auth.keys import Key
 from skillyard.manifest.model import Manifest
-from skillyard.registry.catalog import Resolved
+from skillyard.registry.catalog import Pin, Resolved
 
 NO_MODEL = "No embedding model is set"
 LOADING = "The embedding model is still loading"
@@ -22,7 +24,17 @@ def summary(manifest: Manifest, score: float) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchContext:
+    key: Key
+    pin: Pin
+    actions: list[str] | None = None  # The session's, which narrow the key's.
+    session_id: UUID | None = None
+    request_id: UUID | None = None
+    user_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Match:
     resolved: Resolved
     score: float
 
@@ -34,7 +46,7 @@ class Found:
 @dataclass(frozen=True)
 class Selection:
     query: str
-    found: list[Found]  # Best first.
+    found: list[Match]  # Best first.
     mode: Literal["hybrid", "lexical"]
     note: str | None  # Why the ranking is less than it could be.
     is_settled: bool  # False while it may improve by itself.

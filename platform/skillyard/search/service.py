@@ -8,11 +8,10 @@ import structlog
 from skillyard.common.settings import Settings
 from skillyard.registry.catalog import FOLLOW_SECONDS, Catalog, Pin
 from skillyard.sdk.jsonvalues import abridge, storable
-from skillyard.search import queries
-from skillyard.search.audience import Audience
+from skillyard.search import prose
+from skillyard.search.corpus import Corpus
 from skillyard.search.embedder import Embedder
-from skillyard.search.library import Library
-from skillyard.search.selection import Found, Selection, lexical_note
+from skillyard.search.selection import Match, SearchContext, Selection, lexical_note
 from skillyard.store.database import Database, until_available
 
 # For this long after the model is first wanted, or new skills arrive, searches wait for their vectors.
@@ -26,7 +25,7 @@ class Search:
     def __init__(self, settings: Settings, database: Database, catalog: Catalog) -> None:
         self._database = database
         self._catalog = catalog
-        self._library = Library(catalog)
+        self._library = Corpus(catalog)
         self._embedder = Embedder(settings, database, self._library)
         self._wanted = asyncio.Event()
         self._patient_until = 0.0
@@ -34,7 +33,7 @@ class Search:
 
     async def select(
         self,
-        audience: Audience,
+        audience: SearchContext,
         text: str,
         *,
         limit: int,
@@ -47,11 +46,11 @@ class Search:
         library, text = self._library, abridge(storable(text.strip()))
         shelf = await library.shelf(audience.pin)
         await self._let_vectors_arrive(wait)
-        query, reason = await self._embedder.query([text, *queries.parts(text)])
+        query, reason = await self._embedder.query([text, *prose.clauses_of(text)])
         in_view = await library.in_view(shelf, audience, category)
         hot = library.hot(len(in_view)) & with_hot
         ranked = await asyncio.to_thread(library.index.rank, query, in_view, hot, limit)
-        found = [Found(shelf.skills[library.versions[slot].name], score) for slot, score in ranked]
+        found = [Match(shelf.skills[library.versions[slot].name], score) for slot, score in ranked]
         is_settled = not self._embedder.is_catching_up
         if reason:
             return Selection(text, found, "lexical", lexical_note(reason), is_settled)

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from skillyard.auth.keys import Keys
+from skillyard.auth.keys import Key, Keys
 from skillyard.calls.admission import Admission
 from skillyard.calls.decisions import Decisions
 from skillyard.calls.requests import Requests
@@ -26,6 +26,8 @@ from skillyard.store.pipeline import PipelinedConnection
 from skillyard.store.records import Call
 
 if TYPE_CHECKING:
+    from skillyard.drafts.drafts import Drafts
+    from skillyard.drafts.test_runs import TestRuns
     from skillyard.search.service import Search
 
 OnProgress = Callable[[Call], Awaitable[None]]
@@ -54,6 +56,16 @@ class Engine:
         from skillyard.search.service import Search  # with numpy, which workers do without
 
         return Search(self.settings, self.database, self.catalog)
+
+    def drafts(self, key: Key) -> "Drafts":
+        from skillyard.drafts.drafts import Drafts  # with the YAML parser, which workers do without
+
+        return Drafts(self.settings, self.database, self.catalog, self.keys, key)
+
+    def test_runs(self, key: Key) -> "TestRuns":
+        from skillyard.drafts.test_runs import TestRuns
+
+        return TestRuns(self.settings, self.database, self.catalog, self.requests, self.admission, key)
 
     async def wait(self, call: Call, seconds: float, on_progress: OnProgress | None = None) -> Call:
         """The call once it has ended or needs a person, or as it stands after `seconds`.

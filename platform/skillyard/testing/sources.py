@@ -14,7 +14,7 @@ from skillyard.common.settings import Settings, load_settings
 from skillyard.errors import Invalid
 from skillyard.manifest.bundle import pack
 from skillyard.manifest.model import Manifest
-from skillyard.packs import contents, entries, introspection, manifests, yamlfile
+from skillyard.packs import contents, introspection, manifests, yamlfile
 from skillyard.packs.discovery import Source, discover
 from skillyard.packs.problems import Problem, Problems
 from skillyard.sdk.authoring import BaseSkill, bind, options_of
@@ -117,7 +117,7 @@ def _read(path: Path, settings: Settings) -> Iterator[tuple[Manifest, contents.F
                 yield _manifest(each), files
         elif source.file.suffix.lower() in (".yaml", ".yml"):
             document = yamlfile.read(source.file)
-            yield entries.resolve(_manifest(document), document, files), files
+            yield manifests.resolve_entry(_manifest(document), document, files), files
 
 
 def _manifest(document: yamlfile.Document | Problem) -> Manifest:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from skillyard.common.uv_access import UV_VARIABLES, uv_files
 from skillyard.manifest.runtimes.execute import Execute
-from skillyard.packs.locking import FOR_UV, uvs_files
 from skillyard_worker.isolation.host import Host
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.wire import LOADING, Frame
@@ -35,8 +35,8 @@ async def _install(host: Host, lock: str, execute: Execute, target: Path) -> Non
     command = [find_uv_bin(), "pip", "install", "--requirements", "requirements.txt", "--no-deps"]
     command += ["--target", str(target), "--python", sys.executable, "--cache-dir", str(folder / "cache")]
     command += ["--compile-bytecode", "--no-progress", "--color", "never"]
-    variables = {name: value for name, value in os.environ.items() if FOR_UV.fullmatch(name)}
-    policy = host.policies.for_installer([command[0], *uvs_files(), *execute.read_paths])
+    variables = {name: value for name, value in os.environ.items() if UV_VARIABLES.fullmatch(name)}
+    policy = host.policies.for_installer([command[0], *uv_files(), *execute.read_paths])
     plan = {
         "folder": str(folder),
         "policy": policy,

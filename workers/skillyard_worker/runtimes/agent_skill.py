@@ -2,10 +2,10 @@
 
 import posixpath
 import re
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from skillyard.common.suggestions import nearest
 from skillyard.errors import SkillError
 from skillyard.sdk.context import Context
 from skillyard.sdk.jsonvalues import shorten
@@ -65,8 +65,8 @@ class Reader(Tool):
     def _folder(self, path: str, offset: int) -> dict[str, Any]:
         if inside := [name for name in self._files if path == "." or name.startswith(f"{path}/")]:
             return {"folder": path, **_page("text", "\n".join(inside), offset)}
-        nearest = get_close_matches(path[:200], self._files, n=1)
-        advice = f"Did you mean {nearest[0]}?" if nearest else "Give . to list its files."
+        meant = nearest(path, self._files)
+        advice = f"Did you mean {meant}?" if meant else "Give . to list its files."
         raise SkillError(f"This skill has no file {shorten(path, 200)}. {advice}")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillyard.errors import Retry, SkillError
-from skillyard.manifest.placeholders import Template, Values, for_each_item
+from skillyard.manifest.placeholders import TextTemplate, Values, for_each_item
 from skillyard.sdk.context import Context
 from skillyard_worker.runtimes import BadOutput, Entry
 from skillyard_worker.runtimes.programs import Finished, run_program
@@ -31,12 +31,12 @@ class Command(Tool):
         execute = self.execute
         values = self.values(ctx, arguments) | {"folder": self.bundle, "scratch": os.getcwd()}
         argv = list(_argv(execute["argv"], values))
-        variables = {name: Template(text).text(values) for name, text in execute["env"].items()}
+        variables = {name: TextTemplate(text).text(values) for name, text in execute["env"].items()}
         finished = run_program(
             argv,
-            cwd=Template(execute["cwd"]).text(values) or self.bundle,
+            cwd=TextTemplate(execute["cwd"]).text(values) or self.bundle,
             env={name: text for name, text in variables.items() if text is not None},
-            stdin=Template(execute["stdin"] or "").text(values) or "",
+            stdin=TextTemplate(execute["stdin"] or "").text(values) or "",
             max_bytes=execute["max_output_bytes"],
         )
         name = os.path.basename(argv[0])
@@ -75,11 +75,11 @@ def _argv(items: list[Any], values: Values) -> Iterator[str]:
             yield word
 
 
-def _words(item: Any, values: Values) -> Iterator[tuple[Template, str]]:
+def _words(item: Any, values: Values) -> Iterator[tuple[TextTemplate, str]]:
     """A group is left out whole if a value is missing, and repeated whole for each item of a list."""
     if isinstance(item, dict):
-        item = item["then"] if values.get(Template(item["when"]).names[0]) else []
-    group = [Template(text) for text in (item if isinstance(item, list) else [item])]
+        item = item["then"] if values.get(TextTemplate(item["when"]).names[0]) else []
+    group = [TextTemplate(text) for text in (item if isinstance(item, list) else [item])]
     names = [name for template in group for name in template.names]
     if missing := [name for name in names if name not in values]:
         if isinstance(item, str):  # Leaving one word out would shift the meaning of those after it.

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 import httpx2
 
 from skillyard.errors import Retry, SkillError
-from skillyard.manifest.placeholders import Template, Values, as_text, for_each_item
+from skillyard.manifest.placeholders import TextTemplate, Values, as_text, for_each_item
 from skillyard.sdk.jsonvalues import dumps
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -37,7 +37,7 @@ def build_request(template: Mapping[str, Any], values: Values) -> httpx2.Request
 
 
 def fill_url(text: str, values: Values) -> str:
-    template = Template(text)
+    template = TextTemplate(text)
     url = template.literals[0]
     for name, literal in zip(template.names, template.literals[1:], strict=True):
         if name not in values:
@@ -61,7 +61,7 @@ def fill_headers(templates: Mapping[str, str], values: Values) -> dict[str, str]
             )
         return text
 
-    filled = {name: Template(text).text(values, encode) for name, text in templates.items()}
+    filled = {name: TextTemplate(text).text(values, encode) for name, text in templates.items()}
     return {name: text.strip(" \t\n") for name, text in filled.items() if text is not None}
 
 
@@ -89,7 +89,7 @@ def _pairs(templates: Mapping[str, str], values: Values) -> str:
     """A list repeats its key, and a missing value leaves it out."""
     pairs = [
         (key, text)
-        for key, template in zip(templates, map(Template, templates.values()), strict=True)
+        for key, template in zip(templates, map(TextTemplate, templates.values()), strict=True)
         for each in for_each_item(template.names, values)
         if (text := template.text(each)) is not None
     ]
@@ -102,7 +102,7 @@ def _body(template: Any, body_format: str, values: Values) -> str | None:
     if body_format == "form":
         return _pairs(template, values)
     if body_format == "text":
-        return Template(template).text(values)
+        return TextTemplate(template).text(values)
     value = _json(template, values)
     return None if value is _MISSING else dumps(value)
 
@@ -115,7 +115,7 @@ def _json(value: Any, values: Values) -> Any:
         return [filled for item in value if (filled := _json(item, values)) is not _MISSING]
     if not isinstance(value, str):
         return value
-    template = Template(value)
+    template = TextTemplate(value)
     if not template.is_whole:
         return _MISSING if (text := template.text(values)) is None else text
     [name] = template.names

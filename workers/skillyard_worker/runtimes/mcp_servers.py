@@ -18,7 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from skillyard.errors import Retry, SkillError
-from skillyard.manifest.placeholders import Template, Values
+from skillyard.manifest.placeholders import TextTemplate, Values
 from skillyard_worker.isolation.sandbox.refusals import BLOCKED_ADDRESS, is_blocked_address
 from skillyard_worker.runtimes import ToolFailed
 from skillyard_worker.runtimes.http_replies import refusal
@@ -49,10 +49,10 @@ class Address:
 
     @classmethod
     def of(cls, execute: Mapping[str, Any], values: Values, cwd: str, home: str) -> Self:
-        variables = {name: Template(text).text(values) for name, text in execute["env"].items()}
+        variables = {name: TextTemplate(text).text(values) for name, text in execute["env"].items()}
         given = {name: text for name, text in variables.items() if text is not None}
         return cls(
-            [Template(word).literals[0] for word in execute["command"]],
+            [TextTemplate(word).literals[0] for word in execute["command"]],
             cwd,
             {**os.environ, "HOME": home, "TMPDIR": home, **given},
             execute["url"] and fill_url(execute["url"], values),

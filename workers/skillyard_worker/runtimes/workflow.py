@@ -136,7 +136,7 @@ class _Run:
         if "call" in action:
             skill, written = steps.skill_name(action["call"]), action.get("with", {})
         else:
-            skill, written = f".{name}", requests.Split(action["http"]).arguments
+            skill, written = f".{name}", requests.SplitRequest(action["http"]).arguments
         undo = _undo(action["undo"], scope) if "undo" in action else None
         child = Child(skill, render(written, scope), undo, step=name + rounds)
         if self._test:

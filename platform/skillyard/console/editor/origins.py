@@ -7,10 +7,10 @@ from skillyard.drafts import sources
 from skillyard.errors import Forbidden, NotFound
 from skillyard.manifest import semver
 from skillyard.manifest.model import Manifest
-from skillyard.manifest.runtimes.workflow import WorkflowExecute
 from skillyard.manifest.version import SkillVersion
+from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.registry.catalog import Catalog
-from skillyard.registry.views import View
+from skillyard.registry.views import RegistryView
 from skillyard.store.database import Database
 
 
@@ -20,7 +20,7 @@ def blank(name: str, description: str) -> str:
     return sources.source_of(None, {**head, "input_schema": {"type": "object"}, "execute": execute})
 
 
-async def next_version(view: View, database: Database, name: str) -> str:
+async def next_version(view: RegistryView, database: Database, name: str) -> str:
     """The live version's YAML, under a number that is free."""
     catalog = view.catalog
     if not await view.skills(among=[name]) or (live := await live_workflow(catalog, name)) is None:

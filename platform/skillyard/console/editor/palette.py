@@ -7,14 +7,14 @@ from skillyard.console.editor.comments import steps_in
 from skillyard.manifest.workflow import form, shapes, steps
 from skillyard.registry import published
 from skillyard.registry.catalog import Resolved
-from skillyard.registry.views import View
+from skillyard.registry.views import RegistryView
 from skillyard.sdk.jsonvalues import shorten
 
 PAGE = 40
 _SEARCHED = 1000  # characters of a description
 
 
-async def search(view: View, query: str) -> dict[str, Any]:
+async def search(view: RegistryView, query: str) -> dict[str, Any]:
     found = await visible(view, matching(await view.catalog.listing(view.pin), query), PAGE + 1)
     return {"skills": [_card(one) for one in found[:PAGE]], "has_more": len(found) > PAGE}
 
@@ -33,7 +33,7 @@ def matching(skills: list[Resolved], query: str) -> list[Resolved]:
     return [*sorted(by_name, key=lambda one: len(one.skill.name)), *by_text]
 
 
-async def visible(view: View, skills: list[Resolved], most: int) -> list[Resolved]:
+async def visible(view: RegistryView, skills: list[Resolved], most: int) -> list[Resolved]:
     """The first of them that the API would list for this key."""
     found: list[Resolved] = []
     for start in range(0, len(skills), PAGE):
@@ -44,7 +44,7 @@ async def visible(view: View, skills: list[Resolved], most: int) -> list[Resolve
     return found[:most]
 
 
-async def used_by(view: View, document: Any) -> dict[str, dict[str, Any]]:
+async def used_by(view: RegistryView, document: Any) -> dict[str, dict[str, Any]]:
     """By how the steps name them, which may be with a range."""
     written = [step for _, step in steps.walk(steps_in(document))][: form.MAX_STEPS]
     actions = (action for step in written if not form.of_step(step) for _, action in steps.actions_of(step))

@@ -16,9 +16,8 @@ from skillyard.console.editor import comments, palette
 from skillyard.console.rendering import reads_calls
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.drafts import sources
-from skillyard.drafts.drafts import Drafts
-from skillyard.drafts.examination import examine
-from skillyard.drafts.trials import Trial, Trials
+from skillyard.drafts.checks import check_draft
+from skillyard.drafts.test_runs import TestRun
 from skillyard.errors import Conflict, Invalid
 from skillyard.sdk.jsonvalues import dumps
 from skillyard.store import values
@@ -37,19 +36,19 @@ async def find_skills(visit: Visiting, q: str = "") -> Response:
 
 @router.get("/drafts/{draft_id}")
 async def read_draft(draft_id: UUID, visit: Visiting) -> Response:
-    draft = await Drafts(visit.engine, visit.key).get(draft_id)
+    draft = await visit.engine.drafts(visit.key).get(draft_id)
     return _reply({"draft": _standing(draft), **await _checked(visit, draft["source"])})
 
 
 @router.post("/drafts")
 async def save_copy(visit: Visiting) -> Response:
-    return _reply({"draft": _standing(await Drafts(visit.engine, visit.key).create(await _source(visit)))})
+    return _reply({"draft": _standing(await visit.engine.drafts(visit.key).create(await _source(visit)))})
 
 
 @router.post("/drafts/{draft_id}")
 async def save_draft(draft_id: UUID, visit: Visiting) -> Response:
     """Edits that lose to another's are still checked, so that their author can go on while deciding."""
-    drafts, source = Drafts(visit.engine, visit.key), await _source(visit)
+    drafts, source = visit.engine.drafts(visit.key), await _source(visit)
     try:
         draft = await drafts.save(draft_id, source, _revision(visit))
     except Conflict:
@@ -61,7 +60,7 @@ async def save_draft(draft_id: UUID, visit: Visiting) -> Response:
 
 @router.post("/drafts/{draft_id}/submit")
 async def submit_draft(draft_id: UUID, visit: Visiting) -> Response:
-    drafts = Drafts(visit.engine, visit.key)
+    drafts = visit.engine.drafts(visit.key)
     if (await drafts.get(draft_id))["revision"] != _revision(visit):
         raise Conflict("The draft has been saved from elsewhere since you read it. Reload the page first.")
     return _reply({"draft": _standing(await drafts.submit(draft_id))})
@@ -72,14 +71,14 @@ async def list_scope(visit: Visiting) -> Response:
     """One step's, when it is wanted: those of all steps grow as the square of their number."""
     name = visit.form.get("name", "")
     names = (name, name.partition(".")[0])
-    scopes = (await examine(visit.engine.catalog, visit.key, await _source(visit), names)).scopes
+    scopes = (await check_draft(visit.engine.catalog, visit.key, await _source(visit), names)).scopes
     return _reply({"values": json.loads(scopes.get(names[0]) or scopes.get(names[1], "[]"))})
 
 
 @router.post("/test-runs")
 async def start_test_run(visit: Visiting) -> Response:
     form, source = visit.form, await _source(visit)
-    manifest = (await examine(visit.engine.catalog, visit.key, source)).sound_manifest()
+    manifest = (await check_draft(visit.engine.catalog, visit.key, source)).sound_manifest()
     if "arguments" in form:
         arguments = json_display.read(form["arguments"].strip() or "{}", "Inputs")
     else:
@@ -87,13 +86,13 @@ async def start_test_run(visit: Visiting) -> Response:
         if wrong:
             raise Invalid("\n".join(f"{name}: {cause}" for name, cause in wrong.items()))
     results = {name: json_display.read(text, name) for name, text in _prefixed(form, "result:").items()}
-    trial = Trial(source, arguments, results, _prefixed(form, "error:"), "real_effects" in form)
-    return await _test_run(visit, await Trials(visit.engine, visit.key).start(trial))
+    trial = TestRun(source, arguments, results, _prefixed(form, "error:"), "real_effects" in form)
+    return await _test_run(visit, await visit.engine.test_runs(visit.key).start(trial))
 
 
 @router.get("/test-runs/{call_id}")
 async def read_test_run(call_id: UUID, visit: Visiting) -> Response:
-    return await _test_run(visit, await Trials(visit.engine, visit.key).find(call_id))
+    return await _test_run(visit, await visit.engine.test_runs(visit.key).find(call_id))
 
 
 async def _source(visit: Visit) -> str:
@@ -114,7 +113,7 @@ def _revision(visit: Visit) -> int:
 
 
 async def _checked(visit: Visit, source: str) -> dict[str, Any]:
-    found = await examine(visit.engine.catalog, visit.key, source)
+    found = await check_draft(visit.engine.catalog, visit.key, source)
     inputs = found.manifest and [asdict(one) for one in schema_forms.fields(found.manifest.input_schema)]
     return {
         "source": source,
@@ -128,7 +127,7 @@ async def _checked(visit: Visit, source: str) -> dict[str, Any]:
 
 async def _test_run(visit: Visit, call: Call) -> Response:
     call = await visit.engine.wait(call, WAIT_SECONDS)
-    by_step = await Trials(visit.engine, visit.key).steps_of(call)
+    by_step = await visit.engine.test_runs(visit.key).steps_of(call)
     result = call.result
     if values.is_result_unread(call):
         result = b"".join([piece async for piece in values.result(visit.engine.database, call)]).decode()

@@ -11,7 +11,6 @@ from pydantic import ValidationError
 from skillyard.console import differences
 from skillyard.console.editor import origins, palette
 from skillyard.console.visits import Visit, Visiting, needs
-from skillyard.drafts.drafts import Drafts
 from skillyard.drafts.reach import reach_of
 from skillyard.errors import Conflict, Invalid
 from skillyard.manifest.model import Manifest
@@ -30,7 +29,7 @@ async def show_review(draft_id: UUID, visit: Visiting) -> Response:
 @router.post("/publish")
 async def publish_draft(draft_id: UUID, visit: Visiting) -> Response:
     try:
-        draft = await Drafts(visit.engine, visit.key).publish(draft_id, visit.form.get("digest", ""))
+        draft = await visit.engine.drafts(visit.key).publish(draft_id, visit.form.get("digest", ""))
     except (Conflict, Invalid) as error:
         return await _review(visit, draft_id, f"Nothing was published. {error}")
     name, version = draft["published"]["name"], draft["published"]["version"]
@@ -43,12 +42,12 @@ async def send_draft_back(draft_id: UUID, visit: Visiting) -> Response:
         objection = Objection(comment=visit.form.get("comment", "").replace("\r\n", "\n").strip())
     except ValidationError as error:
         return await _review(visit, draft_id, describe(error.errors(), []))
-    draft = await Drafts(visit.engine, visit.key).send_back(draft_id, objection.comment)
+    draft = await visit.engine.drafts(visit.key).send_back(draft_id, objection.comment)
     return await visit.done(f"The draft is sent back to {draft['author']}.", "/console/workflows")
 
 
 async def _review(visit: Visit, draft_id: UUID, problem: str | None = None) -> Response:
-    drafts, status = Drafts(visit.engine, visit.key), 409 if problem else 200
+    drafts, status = visit.engine.drafts(visit.key), 409 if problem else 200
     try:
         review = await drafts.review(draft_id)
     except Conflict as error:

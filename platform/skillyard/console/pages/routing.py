@@ -5,7 +5,7 @@ from fastapi import APIRouter, Response
 from skillyard.console.traffic import WINDOWS, Period
 from skillyard.console.visits import Visiting
 from skillyard.search import routes
-from skillyard.search.report import routing_report
+from skillyard.search.routes import routing_report
 
 MOST_SEARCHES = 1000
 

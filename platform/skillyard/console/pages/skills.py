@@ -14,7 +14,7 @@ from skillyard.console.traffic import WINDOWS, Period
 from skillyard.console.visits import Visit, Visiting
 from skillyard.monitoring.statistics import load, slas
 from skillyard.monitoring.statistics.summaries import summarize
-from skillyard.registry.views import Document, View
+from skillyard.registry.views import Document, RegistryView
 
 PAGE = 50
 SEARCH_SECONDS = 0.1
@@ -27,7 +27,7 @@ class SkillPage:
     """What the tabs of one skill share. `skill` is what the API would give this key."""
 
     visit: Visit
-    view: View
+    view: RegistryView
     skill: Document
 
     @classmethod
@@ -95,7 +95,7 @@ async def show_graph(name: str, visit: Visiting) -> Response:
     )
 
 
-async def _visible(view: View, names: list[str], start: int) -> tuple[list[Document], int]:
+async def _visible(view: RegistryView, names: list[str], start: int) -> tuple[list[Document], int]:
     """A page from `start` on, and where it ends. For a key that sees few of many, it may end early."""
     skills: list[Document] = []
     until = time.monotonic() + SEARCH_SECONDS

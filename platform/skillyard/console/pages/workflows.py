@@ -8,8 +8,7 @@ from fastapi.responses import RedirectResponse
 
 from skillyard.console.editor import origins, palette
 from skillyard.console.visits import Visit, Visiting, needs
-from skillyard.drafts.drafts import Drafts
-from skillyard.manifest.runtimes.workflow import WorkflowExecute
+from skillyard.manifest.workflow.execute import WorkflowExecute
 
 PAGE = 50
 
@@ -20,7 +19,7 @@ router = APIRouter(prefix="/console/workflows", dependencies=[needs("compose", "
 
 @router.get("")
 async def list_drafts(visit: Visiting, q: str = "", start: Start = 0) -> Response:
-    drafts, words = await Drafts(visit.engine, visit.key).list(), q.casefold().split()
+    drafts, words = await visit.engine.drafts(visit.key).list(), q.casefold().split()
     found = [
         one
         for one in drafts
@@ -48,20 +47,20 @@ async def start_draft(visit: Visiting) -> Response:
     else:
         description = form.get("description", "").replace("\r\n", "\n").strip()
         source = origins.blank(form.get("name", "").strip(), description)
-    draft = await Drafts(visit.engine, visit.key).create(source)
+    draft = await visit.engine.drafts(visit.key).create(source)
     return RedirectResponse(f"/console/workflows/drafts/{draft['id']}", 303)
 
 
 @router.get("/drafts/{draft_id}")
 async def show_editor(draft_id: UUID, visit: Visiting) -> Response:
-    draft = await Drafts(visit.engine, visit.key).get(draft_id)
+    draft = await visit.engine.drafts(visit.key).get(draft_id)
     may_edit = draft["author"] == visit.key.caller or visit.key.is_admin
     return await visit.page("workflow_editor.html", draft=draft, may_edit=may_edit)
 
 
 @router.post("/drafts/{draft_id}/delete")
 async def delete_draft(draft_id: UUID, visit: Visiting) -> Response:
-    await Drafts(visit.engine, visit.key).delete(draft_id)
+    await visit.engine.drafts(visit.key).delete(draft_id)
     return await visit.done("The draft is deleted.", "/console/workflows")
 
 

@@ -7,7 +7,7 @@ as the square of a list's length (900 MB to filter 7,500 rows).
 
 from skillyard.manifest.cel.functions import FUNCTIONS
 from skillyard.manifest.cel.interpreter import OverBudget, evaluate, to_json
-from skillyard.manifest.cel.syntax import STRING, Node, parse
+from skillyard.manifest.cel.syntax import STRING, Expr, parse
 from skillyard.manifest.cel.values import TYPES, CelError
 
-__all__ = ["FUNCTIONS", "STRING", "TYPES", "CelError", "Node", "OverBudget", "evaluate", "parse", "to_json"]
+__all__ = ["FUNCTIONS", "STRING", "TYPES", "CelError", "Expr", "OverBudget", "evaluate", "parse", "to_json"]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from skillyard.manifest.cel import functions
-from skillyard.manifest.cel.syntax import Node, parse
+from skillyard.manifest.cel.syntax import Expr, parse
 from skillyard.manifest.cel.values import (
     TYPES,
     CelError,
@@ -68,7 +68,7 @@ class _Interpreter:
     def __init__(self, variables: Variables) -> None:
         self._variables = variables
 
-    def value(self, node: Node, local: Variables) -> Any:
+    def value(self, node: Expr, local: Variables) -> Any:
         kind, detail, operands = node
         match kind:
             case "constant":
@@ -110,12 +110,12 @@ class _Interpreter:
             return TYPES[name]
         raise CelError(f"there is no variable {name}")
 
-    def _test(self, node: Node, local: Variables) -> bool:
+    def _test(self, node: Expr, local: Variables) -> bool:
         if not isinstance(value := self.value(node, local), bool):
             raise CelError(f"a condition must be true or false, not of type {type_of(value)}")
         return value
 
-    def _first_decisive(self, decisive: bool, tests: Iterable[tuple[Node, Variables]]) -> bool:
+    def _first_decisive(self, decisive: bool, tests: Iterable[tuple[Expr, Variables]]) -> bool:
         """An error counts only if no other test, before or after it, decides the result."""
         failure = None
         for node, local in tests:
@@ -128,7 +128,7 @@ class _Interpreter:
             raise failure
         return not decisive
 
-    def _macro(self, node: Node, local: Variables) -> Any:
+    def _macro(self, node: Expr, local: Variables) -> Any:
         (name, variable), (source, first, *rest) = node.value, node.operands
         rounds = ({**local, variable: item} for item in self._items(self.value(source, local)))
         if name in ("all", "exists"):
@@ -148,7 +148,7 @@ class _MeteredInterpreter(_Interpreter):
         super().__init__(variables)
         self._left = budget
 
-    def value(self, node: Node, local: Variables) -> Any:
+    def value(self, node: Expr, local: Variables) -> Any:
         self._spend(1)
         return super().value(node, local)
 

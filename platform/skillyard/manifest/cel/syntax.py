@@ -46,7 +46,7 @@ _PRECEDENCE = {
 }
 
 
-class Node(NamedTuple):
+class Expr(NamedTuple):
     """
     kind          value                  operands
     constant      itself
@@ -63,9 +63,9 @@ class Node(NamedTuple):
 
     kind: str
     value: Any = None
-    operands: tuple["Node", ...] = ()
+    operands: tuple["Expr", ...] = ()
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["Expr"]:
         nodes = [self]
         for node in nodes:  # grows as it is read
             yield node
@@ -73,7 +73,7 @@ class Node(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def parse(expression: str) -> Node:
+def parse(expression: str) -> Expr:
     try:
         return _Parser(expression).whole()
     except RecursionError:
@@ -87,12 +87,12 @@ class _Parser:
         self._tokens.append(("end", "", len(expression)))
         self._position = self._nesting = 0
 
-    def whole(self) -> Node:
+    def whole(self) -> Expr:
         node = self._expression()
         self._expect("")
         return node
 
-    def _expression(self) -> Node:
+    def _expression(self) -> Expr:
         self._nesting += 1
         if self._nesting > MAX_NESTING:
             raise CelError(f"it is nested more than {MAX_NESTING} levels deep")
@@ -100,82 +100,82 @@ class _Parser:
         if self._accept("?"):
             then = self._binary(1)
             self._expect(":")
-            node = Node("?", None, (node, then, self._expression()))
+            node = Expr("?", None, (node, then, self._expression()))
         self._nesting -= 1
         return node
 
-    def _binary(self, lowest: int) -> Node:
+    def _binary(self, lowest: int) -> Expr:
         """A run of operators becomes one node, so that a long sum makes no deep tree."""
         node = self._unary()
         while (level := _PRECEDENCE.get(operator := self._text, 0)) >= lowest:
             self._position += 1
             kind = operator if operator in ("&&", "||") else "operators"
-            run = node if node.kind == kind else Node(kind, (), (node,))
-            node = Node(kind, (*run.value, operator), (*run.operands, self._binary(level + 1)))
+            run = node if node.kind == kind else Expr(kind, (), (node,))
+            node = Expr(kind, (*run.value, operator), (*run.operands, self._binary(level + 1)))
         return node
 
-    def _unary(self) -> Node:
+    def _unary(self) -> Expr:
         operator, count = self._text, 0
         while operator in ("!", "-") and not self._at_negative_number() and self._accept(operator):
             count += 1
         node = self._primary()
         while self._text in (".", "["):
             node = self._member(node)
-        return Node("call", operator, (node,)) if count % 2 else node
+        return Expr("call", operator, (node,)) if count % 2 else node
 
-    def _member(self, holder: Node) -> Node:
+    def _member(self, holder: Expr) -> Expr:
         if self._accept("["):
             key = self._expression()
             self._expect("]")
-            return Node("index", None, (holder, key))
+            return Expr("index", None, (holder, key))
         self._expect(".")
         if self._kind == "quoted":
-            return Node("select", self._take()[1:-1], (holder,))
+            return Expr("select", self._take()[1:-1], (holder,))
         if self._kind != "name" or self._text in ("in", *_CONSTANTS):
             raise self._unexpected()
         name = self._take()
         if not self._accept("("):
-            return Node("select", name, (holder,))
+            return Expr("select", name, (holder,))
         arguments = self._sequence(self._expression, ")")
         if len(arguments) not in MACROS.get(name, ()):
-            return Node("call", name, (holder, *arguments))
+            return Expr("call", name, (holder, *arguments))
         if arguments[0].kind != "name":
             raise CelError(f"{name}() takes a variable first, as in list.{name}(x, ...)")
-        return Node("macro", (name, arguments[0].value), (holder, *arguments[1:]))
+        return Expr("macro", (name, arguments[0].value), (holder, *arguments[1:]))
 
-    def _primary(self) -> Node:
+    def _primary(self) -> Expr:
         if self._at_negative_number() or self._kind in ("integer", "double"):
-            return Node("constant", self._number())
+            return Expr("constant", self._number())
         if self._kind == "string":
-            return Node("constant", _unquote(self._take()))
+            return Expr("constant", _unquote(self._take()))
         if self._text in _CONSTANTS:
-            return Node("constant", _CONSTANTS[self._take()])
+            return Expr("constant", _CONSTANTS[self._take()])
         if self._accept("("):
             node = self._expression()
             self._expect(")")
             return node
         if self._accept("["):
-            return Node("list", None, tuple(self._sequence(self._expression, "]")))
+            return Expr("list", None, tuple(self._sequence(self._expression, "]")))
         if self._accept("{"):
-            return Node(
+            return Expr(
                 "map", None, tuple(part for entry in self._sequence(self._entry, "}") for part in entry)
             )
         return self._named()
 
-    def _named(self) -> Node:
+    def _named(self) -> Expr:
         qualified = "".join(text for _, text, _ in self._tokens[self._position : self._position + 5])
         if qualified in (TIMESTAMP, DURATION):
             self._position += 5
-            return Node("constant", TYPES[qualified])
+            return Expr("constant", TYPES[qualified])
         dot = "." if self._accept(".") else ""  # names a variable that a macro's own would hide
         if self._kind != "name" or self._text in _RESERVED:
             raise self._unexpected()
         name = self._take()
         if not self._accept("("):
-            return Node("name", dot + name)
+            return Expr("name", dot + name)
         arguments = self._sequence(self._expression, ")")
         if name != "has" or len(arguments) != 1:
-            return Node("call", name, tuple(arguments))
+            return Expr("call", name, tuple(arguments))
         if arguments[0].kind != "select":
             raise CelError("has() takes a field, as in has(args.note)")
         return arguments[0]._replace(kind="has")
@@ -199,7 +199,7 @@ class _Parser:
         kind, text, _ = self._tokens[self._position + 1]
         return kind in ("integer", "double") and text[-1] not in "uU"
 
-    def _entry(self) -> tuple[Node, Node]:
+    def _entry(self) -> tuple[Expr, Expr]:
         key = self._expression()
         self._expect(":")
         return key, self._expression()

@@ -11,9 +11,9 @@ from skillyard.errors import Invalid
 from skillyard.manifest.fields import Text, form
 from skillyard.manifest.placeholders import is_argument
 from skillyard.manifest.runtimes.execute import DEFAULT_OUTPUT_BYTES, Execute, OutputBytes
-from skillyard.manifest.runtimes.scope import Scope
+from skillyard.manifest.runtimes.scope import PlaceholderScope
 from skillyard.manifest.schemas.nodes import Path
-from skillyard.manifest.schemas.soundness import MAX_BYTES, MAX_NESTING, Misplaced
+from skillyard.manifest.schemas.soundness import MAX_BYTES, MAX_NESTING, FieldError
 from skillyard.sdk import jsonvalues
 
 HeaderName = Annotated[StrictStr, form(r"[A-Za-z0-9_.-]{1,128}", "use letters, digits, _ and -")]
@@ -39,9 +39,9 @@ class HttpExecute(Execute):
     max_output_bytes: OutputBytes = DEFAULT_OUTPUT_BYTES
 
     def check_against(self, input_schema: dict[str, Any]) -> None:
-        scope = Scope(self, input_schema)
+        scope = PlaceholderScope(self, input_schema)
         if not self.network:
-            raise Misplaced(("network",), "is needed to send a request; remove this line")
+            raise FieldError(("network",), "is needed to send a request; remove this line")
         check_url(self.url, scope)
         check_headers(self.headers, scope)
         for name, text in self.query.items():
@@ -49,38 +49,38 @@ class HttpExecute(Execute):
         if self.body is not None:
             self._check_body(scope)
 
-    def _check_body(self, scope: Scope) -> None:
+    def _check_body(self, scope: PlaceholderScope) -> None:
         if self.method in ("GET", "HEAD"):
-            raise Misplaced(("body",), f"cannot go with {self.method}; set `method`, or use `query`")
+            raise FieldError(("body",), f"cannot go with {self.method}; set `method`, or use `query`")
         try:
             jsonvalues.encode(self.body, "it", max_bytes=MAX_BYTES, max_nesting=MAX_NESTING)
         except Invalid as error:
-            raise Misplaced(("body",), str(error)) from None
+            raise FieldError(("body",), str(error)) from None
         for place, text in _texts(self.body, ("body",)):
             scope.setting(text, place)
         if self.body_format == "form":
             if not isinstance(self.body, dict) or not all(isinstance(one, str) for one in self.body.values()):
-                raise Misplaced(("body",), "of a form is keys with text; put numbers in quotes")
+                raise FieldError(("body",), "of a form is keys with text; put numbers in quotes")
         elif self.body_format == "text":
             self._check_text_body(scope)
         elif isinstance(self.body, str) and not scope.template(self.body, ("body",)).is_whole:
-            raise Misplaced(("body",), "would be sent as one JSON string; write it as keys and values")
+            raise FieldError(("body",), "would be sent as one JSON string; write it as keys and values")
 
-    def _check_text_body(self, scope: Scope) -> None:
+    def _check_text_body(self, scope: PlaceholderScope) -> None:
         if not isinstance(self.body, str):
-            raise Misplaced(("body",), "must be text, since body_format is text")
+            raise FieldError(("body",), "must be text, since body_format is text")
         template = scope.template(self.body, ("body",))
         kinds = [text for name, text in self.headers.items() if name.lower() == "content-type"]
         is_plain = all(kind.startswith("text/plain") for kind in kinds)
         if not is_plain and not template.is_whole and any(map(is_argument, template.names)):
-            raise Misplaced(("body",), f"cannot escape an argument inside {kinds[0]}; use json or form")
+            raise FieldError(("body",), f"cannot escape an argument inside {kinds[0]}; use json or form")
 
 
-def check_url(text: str, scope: Scope) -> None:
+def check_url(text: str, scope: PlaceholderScope) -> None:
     url = scope.template(text, ("url",))
     scope.insist(url, ("url",), "move it to `query`")
     if re.search(r"[\s#\\]", "".join(url.literals)):
-        raise Misplaced(("url",), "holds a space, # or \\; write it with %, as in %20")
+        raise FieldError(("url",), "holds a space, # or \\; write it with %, as in %20")
     if not url.literals[0] and url.names[0].startswith("secrets."):
         origin_ends = url.is_whole or url.literals[1].startswith(("/", "?"))
     else:
@@ -88,18 +88,18 @@ def check_url(text: str, scope: Scope) -> None:
         if origin_ends:
             _check_origin(url.literals[0])
     if not origin_ends:
-        raise Misplaced(
+        raise FieldError(
             ("url",), "has a placeholder in its scheme, host or port; write those out, or start with a secret"
         )
 
 
-def check_headers(headers: dict[str, str], scope: Scope) -> None:
+def check_headers(headers: dict[str, str], scope: PlaceholderScope) -> None:
     for name, text in headers.items():
         scope.setting(text, ("headers", name))
         if name.lower() in _OWN_HEADERS:
-            raise Misplaced(("headers", name), "is set by the connection; remove it")
+            raise FieldError(("headers", name), "is set by the connection; remove it")
         if not text.strip().isprintable():
-            raise Misplaced(
+            raise FieldError(
                 ("headers", name), "holds a line break or a control character; keep it on one line"
             )
 
@@ -111,9 +111,9 @@ def _check_origin(url: str) -> None:
     except ValueError:
         is_sound = False
     if not is_sound:
-        raise Misplaced(("url",), "is not an address such as https://api.example.com/v1/items")
+        raise FieldError(("url",), "is not an address such as https://api.example.com/v1/items")
     if "@" in parts.netloc:
-        raise Misplaced(("url",), "holds credentials; send them from a secret, in an Authorization header")
+        raise FieldError(("url",), "holds credentials; send them from a secret, in an Authorization header")
 
 
 def _texts(value: Any, place: Path) -> Iterator[tuple[Path, str]]:
@@ -122,5 +122,5 @@ def _texts(value: Any, place: Path) -> Iterator[tuple[Path, str]]:
     elif isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if "${" in str(key):
-                raise Misplaced((*place, key), "is a key, where placeholders are not filled; write it out")
+                raise FieldError((*place, key), "is a key, where placeholders are not filled; write it out")
             yield from _texts(item, (*place, key))

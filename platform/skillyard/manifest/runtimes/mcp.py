@@ -7,8 +7,8 @@ from pydantic import Field, StrictBool, StrictStr
 from skillyard.manifest.fields import Label, Text
 from skillyard.manifest.runtimes.execute import Execute
 from skillyard.manifest.runtimes.http import HeaderName, check_headers, check_url
-from skillyard.manifest.runtimes.scope import Scope, Variable
-from skillyard.manifest.schemas.soundness import Misplaced
+from skillyard.manifest.runtimes.scope import PlaceholderScope, Variable
+from skillyard.manifest.schemas.soundness import FieldError
 
 
 class McpExecute(Execute):
@@ -21,11 +21,11 @@ class McpExecute(Execute):
     errors_change_nothing: StrictBool = False
 
     def check_against(self, input_schema: dict[str, Any]) -> None:
-        scope = Scope(self, None)  # The server outlives a call, so nothing of a call may shape it.
+        scope = PlaceholderScope(self, None)  # The server outlives a call, so nothing of a call may shape it.
         if bool(self.command) == bool(self.url):
-            raise Misplaced((), "needs either `command` or `url`, to say where the server is")
+            raise FieldError((), "needs either `command` or `url`, to say where the server is")
         if stray := "env" if self.url and self.env else "headers" if self.command and self.headers else None:
-            raise Misplaced(
+            raise FieldError(
                 (stray,), "does nothing here: `env` goes with `command`, and `headers` with `url`"
             )
         if self.url:
@@ -35,4 +35,4 @@ class McpExecute(Execute):
             scope.setting(text, ("env", name))
         for index, text in enumerate(self.command):
             if scope.template(text, ("command", index)).names:
-                raise Misplaced(("command", index), "holds a secret, and a command line is public; use env")
+                raise FieldError(("command", index), "holds a secret, and a command line is public; use env")

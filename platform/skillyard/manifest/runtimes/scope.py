@@ -1,24 +1,24 @@
 """Which placeholders a manifest's templates may use, so that a mistake is found at publish."""
 
 from collections.abc import Iterator
-from difflib import get_close_matches
 from typing import Annotated, Any
 
 from pydantic import StrictStr
 
+from skillyard.common.suggestions import nearest
 from skillyard.errors import Invalid
 from skillyard.manifest.fields import form
-from skillyard.manifest.placeholders import CONTEXT, Template
+from skillyard.manifest.placeholders import CONTEXT, TextTemplate
 from skillyard.manifest.runtimes.execute import Execute
 from skillyard.manifest.schemas.masking import Masks
 from skillyard.manifest.schemas.nodes import Node, Path
-from skillyard.manifest.schemas.soundness import Misplaced
+from skillyard.manifest.schemas.soundness import FieldError
 from skillyard.sdk.jsonvalues import shorten, storable
 
 Variable = Annotated[StrictStr, form(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "use letters, digits and _")]
 
 
-class Scope:
+class PlaceholderScope:
     """Without a schema only secrets are in scope: for what outlives a call, such as a server."""
 
     def __init__(self, execute: Execute, input_schema: dict[str, Any] | None, *more: str) -> None:
@@ -34,29 +34,29 @@ class Scope:
             self._always |= {f"args.{name}" for name in _always_given(root)}
         self._known |= self._always
 
-    def template(self, text: str, place: Path) -> Template:
+    def template(self, text: str, place: Path) -> TextTemplate:
         if storable(text) != text:
-            raise Misplaced(place, "holds a NUL character or a lone surrogate, which is not text")
+            raise FieldError(place, "holds a NUL character or a lone surrogate, which is not text")
         try:
-            template = Template(text)
+            template = TextTemplate(text)
         except Invalid as error:
-            raise Misplaced(place, str(error)) from None
+            raise FieldError(place, str(error)) from None
         for name in template.names:
             if name not in self._known:
-                raise Misplaced(place, f"${{{shorten(name, 60)}}} is unknown; {self._advice(name)}")
+                raise FieldError(place, f"${{{shorten(name, 60)}}} is unknown; {self._advice(name)}")
         return template
 
-    def setting(self, text: str, place: Path) -> Template:
+    def setting(self, text: str, place: Path) -> TextTemplate:
         """A template that is left out when its value is missing, so it must not take others with it."""
         template = self.template(text, place)
         if len(set(template.names)) > 1:
             self.insist(template, place, "give it a place of its own")
         return template
 
-    def insist(self, template: Template, place: Path, otherwise: str) -> None:
+    def insist(self, template: TextTemplate, place: Path, otherwise: str) -> None:
         for name in template.names:
             if self.is_optional(name):
-                raise Misplaced(
+                raise FieldError(
                     place, f"${{{name}}} may be missing; make it required, give it a default, or {otherwise}"
                 )
 
@@ -71,8 +71,8 @@ class Scope:
         return Masks().holds_secret(node) if node else name.startswith("secrets.")
 
     def _advice(self, name: str) -> str:
-        if nearest := get_close_matches(name[:100], self._known, n=1, cutoff=0.85):
-            return f"did you mean ${{{nearest[0]}}}?"
+        if meant := nearest(name, sorted(self._known), cutoff=85):
+            return f"did you mean ${{{meant}}}?"
         if name.startswith("secrets."):
             return "add it to execute.secrets"
         if f"args.{name}" in self._known:

@@ -4,11 +4,11 @@ The library's own list of errors is built whole: it takes seconds for a megabyte
 """
 
 from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from skillyard.common.suggestions import nearest
 from skillyard.manifest.schemas.nodes import ALL_TYPES, Node, Path, meant_branches, type_of
 from skillyard.sdk.jsonvalues import dumps, shorten
 
@@ -75,8 +75,8 @@ def problems(node: Node, value: Any, path: Path = (), *, quote: bool) -> Iterato
 
 def unknown(name: str, known: Iterable[str]) -> str:
     names = list(known)
-    if nearest := get_close_matches(name[:100].lower(), {each.lower(): each for each in names}, n=1):
-        return f"unknown; did you mean {next(each for each in names if each.lower() == nearest[0])}?"
+    if meant := nearest(name, names, loosely=True):
+        return f"unknown; did you mean {meant}?"
     return f"unknown; use only {shorten(', '.join(names), 160)}" if names else "unknown; leave it out"
 
 

@@ -16,7 +16,7 @@ MAX_COMBINED = 10_000
 MAX_CHAIN = 50
 
 
-class Misplaced(ValueError):
+class FieldError(ValueError):
     """A problem at a known place below the value that was checked."""
 
     def __init__(self, path: Path, cause: str) -> None:
@@ -28,7 +28,7 @@ class Misplaced(ValueError):
 def check_input_schema(schema: dict[str, Any]) -> dict[str, Any]:
     check_schema(schema)
     if Node(schema).types != {"object"}:
-        raise Misplaced((), "must have `type: object`, with the arguments under `properties`")
+        raise FieldError((), "must have `type: object`, with the arguments under `properties`")
     return schema
 
 
@@ -36,7 +36,7 @@ def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
     try:
         jsonvalues.encode(schema, "schema", max_bytes=MAX_BYTES, max_nesting=MAX_NESTING)
     except Invalid as error:
-        raise Misplaced((), str(error)) from None
+        raise FieldError((), str(error)) from None
     nodes = []
     for node in Node(schema).reach(Node.inner):
         _check_reference(node)
@@ -47,9 +47,9 @@ def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
     try:
         jsonschema_rs.validator_for(schema, **nodes[0].options)
     except jsonschema_rs.ValidationError as error:
-        raise Misplaced(tuple(error.instance_path), _cause(error)) from None
+        raise FieldError(tuple(error.instance_path), _cause(error)) from None
     except ValueError as error:
-        raise Misplaced((), jsonvalues.shorten(str(error), 200)) from None
+        raise FieldError((), jsonvalues.shorten(str(error), 200)) from None
     return schema
 
 
@@ -68,12 +68,12 @@ def _cause(error: jsonschema_rs.ValidationError) -> str:
 def _check_reference(node: Node) -> None:
     for keyword in ("$dynamicRef", "$recursiveRef"):
         if keyword in node.keywords:
-            raise Misplaced((*node.path, keyword), "is not supported; use $ref")
+            raise FieldError((*node.path, keyword), "is not supported; use $ref")
     if "$ref" not in node.keywords:
         return
     place, reference = (*node.path, "$ref"), node.keywords["$ref"]
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        raise Misplaced(
+        raise FieldError(
             place, 'must point inside this schema, in quotes, as "#/$defs/name" does; nothing is ever fetched'
         )
     try:
@@ -81,7 +81,7 @@ def _check_reference(node: Node) -> None:
     except (LookupError, ValueError, TypeError):
         found = False
     if not found:
-        raise Misplaced(place, f"{jsonvalues.shorten(reference, 80)!r} points to no schema")
+        raise FieldError(place, f"{jsonvalues.shorten(reference, 80)!r} points to no schema")
 
 
 def _check_identifiers(nodes: list[Node]) -> None:
@@ -90,7 +90,7 @@ def _check_identifiers(nodes: list[Node]) -> None:
         for node in nodes[1:]:
             for keyword in ("$id", "id"):
                 if isinstance(name := node.keywords.get(keyword), str) and not name.startswith("#"):
-                    raise Misplaced((*node.path, keyword), "changes what $ref points to; remove it")
+                    raise FieldError((*node.path, keyword), "changes what $ref points to; remove it")
 
 
 def _check_combinations(nodes: list[Node]) -> None:
@@ -103,9 +103,9 @@ def _check_combinations(nodes: list[Node]) -> None:
             sizes[node] = 1 + sum(sizes[part] for part in graph[node])
             chains[node] = 1 + max((chains[part] for part in graph[node]), default=0)
             if sizes[node] > MAX_COMBINED or chains[node] > MAX_CHAIN:
-                raise Misplaced(node.path, "combines too many schemas for one value; simplify it")
+                raise FieldError(node.path, "combines too many schemas for one value; simplify it")
     except CycleError as error:
-        raise Misplaced(error.args[1][0].path, "refers to itself with no field or item between") from None
+        raise FieldError(error.args[1][0].path, "refers to itself with no field or item between") from None
 
 
 def _check_patterns(node: Node) -> None:
@@ -117,7 +117,7 @@ def _check_patterns(node: Node) -> None:
             for part in parts:
                 matcher(part)
         except ValueError:
-            raise Misplaced(
+            raise FieldError(
                 node.path + place,
                 "is not a regular expression that can be matched in linear time; check its syntax, and use "
                 "no back-reference or look-around, other than look-aheads right after the ^ of a `pattern`",

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from skillyard.manifest.schemas.nodes import spell
 from skillyard.manifest.workflow import expressions, form, requests, shapes, steps
 from skillyard.manifest.workflow.expressions import Path
-from skillyard.manifest.workflow.scopes import CONTEXT, TEXT, Reader, Scope
+from skillyard.manifest.workflow.scopes import CONTEXT, TEXT, ExpressionChecker, StepScope
 from skillyard.manifest.workflow.shapes import Shape
 from skillyard.manifest.workflow.steps import Step
 from skillyard.sdk.jsonvalues import dumps, shorten
@@ -52,7 +52,7 @@ class Finding(NamedTuple):
 class Checked:
     findings: list[Finding] = field(default_factory=list)
     # By step id, and by `ID.undo`, `ID.fallback`, `ID.fallback.undo` and `ID.collect`.
-    scopes: dict[str, Scope] = field(default_factory=dict)
+    scopes: dict[str, StepScope] = field(default_factory=dict)
 
 
 def check(written: list[Any], declared: Declared, callees: Callees) -> Checked:
@@ -74,13 +74,13 @@ class _Checker:
         self._written, self._declared, self._callees = written, declared, callees
         self._ids = {name for _, step in steps.walk(written) if (name := form.id_of(step))}
         self._faults: dict[form.Fault, None] = dict.fromkeys(form.faults(written))
-        self._scopes: dict[str, Scope] = {}
+        self._scopes: dict[str, StepScope] = {}
 
     def run(self) -> Checked:
         if sum(1 for _ in steps.walk(self._written)) <= form.MAX_STEPS:
             arguments = shapes.of_arguments(self._declared.input_schema)
             arguments.required = {*arguments.required, *arguments.defaulted}
-            goes_on = self._steps(self._written, (), Scope({"args": arguments, "ctx": CONTEXT}))
+            goes_on = self._steps(self._written, (), StepScope({"args": arguments, "ctx": CONTEXT}))
             result = shapes.of_result(self._declared.output_schema)
             if goes_on and self._written and "null" not in result.types:
                 cause = "the workflow can end here with no result, which output_schema needs; add a `return`"
@@ -91,10 +91,10 @@ class _Checker:
     def _report(self, place: Path, cause: str) -> None:
         self._faults[place, cause] = None
 
-    def _read(self, value: Any, place: Path, scope: Scope) -> Shape:
-        return Reader(scope, self._report, self._ids).value(value, place)
+    def _read(self, value: Any, place: Path, scope: StepScope) -> Shape:
+        return ExpressionChecker(scope, self._report, self._ids).value(value, place)
 
-    def _steps(self, written: list[Any], place: Path, scope: Scope) -> Scope | None:
+    def _steps(self, written: list[Any], place: Path, scope: StepScope) -> StepScope | None:
         """The scope after them, or None if they always return."""
         has_returned = False
         for index, step in enumerate(written):
@@ -108,7 +108,7 @@ class _Checker:
             scope = (after or scope).with_values({("steps", name): output} if name else {})
         return None if has_returned else scope
 
-    def _step(self, step: Step, at: Path, scope: Scope) -> tuple[Shape, Scope | None]:
+    def _step(self, step: Step, at: Path, scope: StepScope) -> tuple[Shape, StepScope | None]:
         match steps.kind_of(step):
             case "set":
                 values = self._read(step["set"], (*at, "set"), scope)
@@ -130,7 +130,7 @@ class _Checker:
             output = output.either(self._action(step["fallback"], name, (*at, "fallback"), scope_of_it))
         return output, scope
 
-    def _branch(self, step: Step, at: Path, scope: Scope) -> Scope | None:
+    def _branch(self, step: Step, at: Path, scope: StepScope) -> StepScope | None:
         self._control(step, "if", "boolean", at, scope)
         condition = expressions.split(step["if"]).whole if isinstance(step["if"], str) else None
         guarded = scope.sure_of(expressions.guards(condition or ""))
@@ -140,7 +140,7 @@ class _Checker:
             return replace(after, doubtful=after.doubtful | (scope.doubtful - guarded.doubtful))
         return after
 
-    def _loop(self, step: Step, at: Path, scope: Scope) -> tuple[Shape, Scope]:
+    def _loop(self, step: Step, at: Path, scope: StepScope) -> tuple[Shape, StepScope]:
         items = self._control(step, "for_each", "array", at, scope)
         # A later round sees what an earlier one set, which may be of any type.
         changed = {path: Shape() for path in _set_in(step["steps"]) if path in scope.values}
@@ -150,9 +150,9 @@ class _Checker:
         self._scopes[f"{step['id']}.collect"] = inside
         collected = self._read(step.get("collect"), (*at, "collect"), inside)
         kept = {path: one for path, one in inside.values.items() if path[0] == "vars" or path in scope.values}
-        return Shape(["array"], item=collected), scope.either(Scope(scope.roots, kept, scope.doubtful))
+        return Shape(["array"], item=collected), scope.either(StepScope(scope.roots, kept, scope.doubtful))
 
-    def _parallel(self, step: Step, at: Path, scope: Scope) -> Scope:
+    def _parallel(self, step: Step, at: Path, scope: StepScope) -> StepScope:
         after, set_already = scope, set[Path]()
         for index, branch in enumerate(step["parallel"]):
             place = (*at, "parallel", index)
@@ -170,7 +170,7 @@ class _Checker:
             after = replace(after, doubtful=after.doubtful | (ended.doubtful & new.keys()))
         return after
 
-    def _control(self, step: Step, key: str, wanted: str, at: Path, scope: Scope) -> Shape:
+    def _control(self, step: Step, key: str, wanted: str, at: Path, scope: StepScope) -> Shape:
         shape = self._read(step[key], (*at, key), scope)
         if isinstance(step[key], str) and not expressions.split(step[key]).whole:
             self._report((*at, key), "is plain text; write one expression, inside ${ and }")
@@ -178,7 +178,7 @@ class _Checker:
             self._report((*at, key), cause)
         return shape
 
-    def _action(self, action: Step, name: str, at: Path, scope: Scope) -> Shape:
+    def _action(self, action: Step, name: str, at: Path, scope: StepScope) -> Shape:
         self._scopes[name] = scope
         if "value" in action:
             return self._read(action["value"], (*at, "value"), scope)
@@ -200,12 +200,13 @@ class _Checker:
                     self._report(place, "can take `result` only as a whole value, as in ${result.id}")
         return output
 
-    def _call(self, action: Step, at: Path, scope: Scope) -> Shape:
+    def _call(self, action: Step, at: Path, scope: StepScope) -> Shape:
         use, given = action["call"], action.get("with", {})
         if (callee := self._callees.by_use.get(use)) is None:
             others = [name for name in self._callees.names if name != steps.skill_name(use)]
             self._report(
-                (*at, "call"), f"there is no skill {use}; {form.nearest(use, others, self._callees.remedy)}"
+                (*at, "call"),
+                f"there is no skill {use}; {form.advice_for(use, others, self._callees.remedy)}",
             )
             self._read(given, (*at, "with"), scope)
             return Shape()
@@ -217,12 +218,12 @@ class _Checker:
         for name in given if wanted.is_closed else ():
             if name not in wanted.fields:
                 self._report(
-                    (*at, "with", name), f"{use} has no such argument; {form.nearest(name, wanted.fields)}"
+                    (*at, "with", name), f"{use} has no such argument; {form.advice_for(name, wanted.fields)}"
                 )
         self._fit(given, wanted, (*at, "with"), scope)
         return shapes.of_result(callee.output_schema)
 
-    def _fit(self, value: Any, wanted: Shape, place: Path, scope: Scope) -> None:
+    def _fit(self, value: Any, wanted: Shape, place: Path, scope: StepScope) -> None:
         if isinstance(value, dict) and "object" in wanted.types:
             for name in wanted.required:
                 if name not in value:
@@ -237,10 +238,10 @@ class _Checker:
         elif not (isinstance(value, str) and "${" in value) and not wanted.accepts(value):
             self._report(place, f"{shorten(dumps(value), 60)} is not a value that its schema allows")
 
-    def _request(self, request: requests.Request, at: Path, scope: Scope) -> Shape:
+    def _request(self, request: requests.Request, at: Path, scope: StepScope) -> Shape:
         if (host := host_of(request)) not in self._declared.hosts:
             self._report((*at, "url"), f"{host} is not declared; add it to execute.hosts")
-        reader = Reader(scope, self._report, self._ids)
+        reader = ExpressionChecker(scope, self._report, self._ids)
         for place, text in expressions.texts({key: request.get(key) for key in requests.TEMPLATES}, at):
             for expression in expressions.split(text).expressions:
                 path = expressions.as_path(expression) or ()

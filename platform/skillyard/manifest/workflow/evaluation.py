@@ -13,10 +13,10 @@ from skillyard.manifest.workflow import expressions
 from skillyard.manifest.workflow.expressions import Path
 from skillyard.sdk.jsonvalues import shorten
 
-Scope = Mapping[str, Any]
+Variables = Mapping[str, Any]
 
 
-def render(value: Any, scope: Scope) -> Any:
+def render(value: Any, scope: Variables) -> Any:
     """A key whose value is just an optional argument that was not given is left out."""
     if isinstance(value, dict):
         return {key: render(item, scope) for key, item in value.items() if not is_left_out(item, scope)}
@@ -31,12 +31,12 @@ def render(value: Any, scope: Scope) -> Any:
     return "".join(piece for pair in zip(template.literals, [*filled, ""], strict=True) for piece in pair)
 
 
-def is_left_out(value: Any, scope: Scope) -> bool:
+def is_left_out(value: Any, scope: Variables) -> bool:
     path = expressions.whole_path(value) or ()
     return len(path) == 2 and path[0] == "args" and path[1] not in scope["args"]
 
 
-def evaluate(expression: str, scope: Scope) -> Any:
+def evaluate(expression: str, scope: Variables) -> Any:
     if path := expressions.as_path(expression):
         return _follow(path, scope)
     try:
@@ -45,13 +45,13 @@ def evaluate(expression: str, scope: Scope) -> Any:
         raise Invalid(f"${{{shorten(expression, 100)}}} cannot be worked out: {error}") from None
 
 
-def _as_text(expression: str, scope: Scope) -> str:
+def _as_text(expression: str, scope: Variables) -> str:
     if (value := evaluate(expression, scope)) is None:
         raise Invalid(f"${{{shorten(expression, 100)}}} is null, so it cannot go into text")
     return as_text(value)
 
 
-def _follow(path: Path, scope: Scope) -> Any:
+def _follow(path: Path, scope: Variables) -> Any:
     value: Any = scope
     for count, key in enumerate(path, 1):
         is_there = key < len(value) if isinstance(value, list) and isinstance(key, int) else False

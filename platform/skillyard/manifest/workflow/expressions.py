@@ -22,7 +22,7 @@ _BRACE = re.compile(rf"{cel.STRING}|[{{}}]")
 _OPENING = re.compile(r"\$?\$\{")
 
 
-class Template(NamedTuple):
+class ExpressionTemplate(NamedTuple):
     """`literals` has one item more than `expressions`, and the two alternate."""
 
     literals: list[str]
@@ -35,8 +35,8 @@ class Template(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def split(text: str) -> Template:
-    template, position = Template([""], []), 0
+def split(text: str) -> ExpressionTemplate:
+    template, position = ExpressionTemplate([""], []), 0
     while opening := _OPENING.search(text, position):
         template.literals[-1] += text[position : opening.start()]
         if opening[0] == "$${":
@@ -105,7 +105,7 @@ def _references(expression: str) -> Iterator[tuple[Path, bool]]:
         pending += reversed([(one, inner if index else bound) for index, one in enumerate(node.operands)])
 
 
-def _selections(node: cel.Node) -> tuple[cel.Node, Path]:
+def _selections(node: cel.Expr) -> tuple[cel.Expr, Path]:
     """Takes the constant keys off the end of `x.a[0]["b"]`, and gives what is left with them."""
     keys = []
     while True:

@@ -6,10 +6,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from skillyard.common import suggestions
 from skillyard.errors import Invalid
 from skillyard.manifest import fields, semver
 from skillyard.manifest.runtimes.http import HttpExecute
-from skillyard.manifest.schemas.soundness import Misplaced
+from skillyard.manifest.schemas.soundness import FieldError
 from skillyard.manifest.workflow import expressions, requests, steps
 from skillyard.manifest.workflow.expressions import Path
 from skillyard.sdk.jsonvalues import shorten
@@ -61,12 +62,10 @@ def of_step(step: Any) -> list[Fault]:
     return found or [*_templates(step), *_control(step)] or list(_actions(step))
 
 
-def nearest(word: object, known: Collection[str], otherwise: str = "") -> str:
+def advice_for(word: object, known: Collection[str], otherwise: str = "") -> str:
     """Advice for a name that is not among `known`."""
-    from rapidfuzz import fuzz, process
-
-    if close := process.extractOne(str(word)[:100], list(known), scorer=fuzz.ratio, score_cutoff=60):
-        return f"did you mean {close[0]}?"
+    if meant := suggestions.nearest(str(word), known):
+        return f"did you mean {meant}?"
     return otherwise or (f"use {shorten(', '.join(known), 300)}" if known else "remove it")
 
 
@@ -77,7 +76,7 @@ def _keys(
     found: list[Fault] = [((*place, key), "is required; add it") for key in needed if key not in value]
     for key, item in value.items():
         if key not in known:
-            found.append(((*place, key), f"unknown key; {nearest(key, known)}"))
+            found.append(((*place, key), f"unknown key; {advice_for(key, known)}"))
         elif key in _TYPES and not isinstance(item, _TYPES[key]):
             found.append(((*place, key), f"must be {_WORDS[_TYPES[key]]}"))
     return found
@@ -143,13 +142,13 @@ def _request(request: requests.Request, place: Path) -> Iterator[Fault]:
     if not isinstance(request["url"], str) or not re.match(r"https?://[^/?$]+([/?]|\Z)", request["url"]):
         yield (*place, "url"), "must start with its host written out, as in https://api.example.com/"
         return
-    manifest = requests.Split(request).manifest()
+    manifest = requests.SplitRequest(request).manifest()
     try:
         HttpExecute.model_validate(manifest["execute"]).check_against(manifest["input_schema"])
     except ValidationError as error:
         for item in error.errors():
             yield (*place, *item["loc"]), item["msg"].removeprefix("Value error, ")
-    except Misplaced as error:
+    except FieldError as error:
         yield (*place, *error.path), error.cause
 
 

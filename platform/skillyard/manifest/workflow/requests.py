@@ -26,7 +26,7 @@ def is_left_to_the_request(expression: str) -> bool:
     return path == _IDEMPOTENCY_KEY or (len(path) == 2 and path[0] == "secrets")
 
 
-class Split:
+class SplitRequest:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._names: dict[str, str] = {}

@@ -31,30 +31,30 @@ _MOST_LISTED = 400
 
 
 @dataclass(frozen=True)
-class Scope:
+class StepScope:
     roots: dict[str, Shape]
     # By ("steps", id) and ("vars", name).
     values: dict[Path, Shape] = field(default_factory=dict)
     # Those of them that only some branches give.
     doubtful: frozenset[Path] = frozenset()
 
-    def with_roots(self, roots: dict[str, Shape]) -> "Scope":
+    def with_roots(self, roots: dict[str, Shape]) -> "StepScope":
         return replace(self, roots=self.roots | roots)
 
-    def with_values(self, values: dict[Path, Shape]) -> "Scope":
+    def with_values(self, values: dict[Path, Shape]) -> "StepScope":
         return replace(self, values=self.values | values, doubtful=self.doubtful - values.keys())
 
-    def sure_of(self, paths: set[Path]) -> "Scope":
+    def sure_of(self, paths: set[Path]) -> "StepScope":
         return replace(self, doubtful=self.doubtful - paths)
 
-    def either(self, other: "Scope") -> "Scope":
+    def either(self, other: "StepScope") -> "StepScope":
         values = other.values | self.values
         values |= {
             path: shape.either(other.values[path])
             for path, shape in self.values.items()
             if path in other.values
         }
-        return Scope(
+        return StepScope(
             self.roots, values, self.doubtful | other.doubtful | (self.values.keys() ^ other.values.keys())
         )
 
@@ -67,10 +67,10 @@ class Scope:
         return list(islice(chain.from_iterable(each), _MOST_LISTED))
 
 
-class Reader:
+class ExpressionChecker:
     """Reports what is wrong with written values in a scope, and gives their shapes."""
 
-    def __init__(self, scope: Scope, report: Report, step_ids: set[str]) -> None:
+    def __init__(self, scope: StepScope, report: Report, step_ids: set[str]) -> None:
         self._scope, self._report, self._step_ids = scope, report, step_ids
 
     def value(self, value: Any, place: Path) -> Shape:
@@ -95,14 +95,14 @@ class Reader:
             return Shape()
         for name in dict.fromkeys(node.value for node in tree.walk() if node.kind == "call"):
             if name.isidentifier() and name not in cel.FUNCTIONS:  # the others are operators
-                self._report(place, f"there is no function {name}; {form.nearest(name, cel.FUNCTIONS)}")
+                self._report(place, f"there is no function {name}; {form.advice_for(name, cel.FUNCTIONS)}")
         scope = self._scope.sure_of(expressions.guards(expression))
         for path in dict.fromkeys(expressions.references(expression)):
             if path[0] in scope.roots or path[0] not in cel.TYPES:
                 self._path(path, place, scope)
         return Shape()
 
-    def _path(self, path: Path, place: Path, scope: Scope) -> Shape:
+    def _path(self, path: Path, place: Path, scope: StepScope) -> Shape:
         start = path[:2] if path[0] in ("steps", "vars") else path[:1]
         shape = scope.values.get(start) or scope.roots.get(str(path[0]))
         if shape is None:
@@ -119,7 +119,9 @@ class Reader:
                 self._report(place, f"{holder} is {shape.name}, so it has no {shorten(str(key), 60)}")
                 return Shape()
             if isinstance(key, str) and shape.is_closed and key not in shape.fields:
-                advice = form.nearest(key, shape.fields, "" if shape.fields else "declare it in the schema")
+                advice = form.advice_for(
+                    key, shape.fields, "" if shape.fields else "declare it in the schema"
+                )
                 self._report(place, f"{holder} has no {shorten(key, 60)}; {advice}")
                 return Shape()
             shape = shape.item if isinstance(key, int) else shape.fields.get(key, Shape())
@@ -133,10 +135,10 @@ class Reader:
         if root == "steps" and name in self._step_ids:
             return f"step {name} has not run here: it comes later, inside a loop or in another branch"
         if root == "steps":
-            return f"there is no step {name}; {form.nearest(name, known, 'name an earlier one')}"
+            return f"there is no step {name}; {form.advice_for(name, known, 'name an earlier one')}"
         if root == "vars":
-            return f"no earlier step sets {name}; {form.nearest(name, known, 'add a `set` step')}"
-        advice = form.nearest(name, [*self._scope.roots, "steps", "vars"])
+            return f"no earlier step sets {name}; {form.advice_for(name, known, 'add a `set` step')}"
+        advice = form.advice_for(name, [*self._scope.roots, "steps", "vars"])
         return _ELSEWHERE.get(root) or f"there is no variable {name}; {advice}"
 
 

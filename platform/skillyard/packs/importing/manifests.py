@@ -6,12 +6,12 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 
+from skillyard.common.suggestions import nearest
 from skillyard.errors import Conflict, Invalid
 from skillyard.packs import manifests, yamlfile
 from skillyard.packs.importing.schemas import publishable
@@ -39,8 +39,8 @@ def choose(tools: list[Tool], wanted: Sequence[str]) -> list[Tool]:
     if not offered:
         raise Invalid("The server offers no tools.")
     for name in (name for name in wanted if name not in offered):
-        nearest = get_close_matches(name, offered, n=1)
-        advice = f"Did you mean {nearest[0]}?" if nearest else "See them with --list."
+        meant = nearest(name, offered)
+        advice = f"Did you mean {meant}?" if meant else "See them with --list."
         raise Invalid(f"The server has no tool {name}. {advice}")
     return [offered[name] for name in dict.fromkeys(wanted or offered)]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from skillyard.errors import Invalid
 from skillyard.manifest.schemas.nodes import Path, spell
-from skillyard.manifest.schemas.soundness import Misplaced, check_input_schema
+from skillyard.manifest.schemas.soundness import FieldError, check_input_schema
 
 _MOST_REPAIRS = 200
 _OF_NAMES = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
@@ -22,7 +22,7 @@ def publishable(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     for _ in range(_MOST_REPAIRS):
         try:
             return check_input_schema(schema), dropped
-        except Misplaced as error:
+        except FieldError as error:
             place = ("$schema",) if error.cause.startswith("$schema") else error.path
             if not (removed := _remove(schema, place)):
                 raise Invalid(f"its schema {error}") from None

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from skillyard.errors import Invalid
-from skillyard.manifest.placeholders import Template
+from skillyard.manifest.placeholders import TextTemplate
 from skillyard.manifest.runtimes.mcp import McpExecute
-from skillyard.manifest.schemas.soundness import Misplaced
+from skillyard.manifest.schemas.soundness import FieldError
 from skillyard.packs.importing import grants
 
 _TIMEOUT_SECONDS = 60  # A call may have to start the server first.
@@ -46,7 +46,7 @@ def execute_for(options: Options, cache: Path) -> dict[str, Any]:
     headers = _pairs(options.headers, ":", "--header 'NAME: VALUE'")
     _refuse_credentials(options, env | headers)
     found = grants.work_out(options.command, options.read, options.write, cache)
-    templates = map(Template, [options.url or "", *env.values(), *headers.values()])
+    templates = map(TextTemplate, [options.url or "", *env.values(), *headers.values()])
     names = [name for template in templates for name in template.names if name.startswith("secrets.")]
     execute = {
         "runtime": "mcp",
@@ -65,7 +65,7 @@ def execute_for(options: Options, cache: Path) -> dict[str, Any]:
     except ValidationError as error:
         first = error.errors()[0]
         raise Invalid(f"{first['loc'][0]}: {first['msg'].removeprefix('Value error, ')}") from None
-    except Misplaced as error:
+    except FieldError as error:
         raise Invalid(str(error)) from None
     return execute
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
-from difflib import get_close_matches
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
@@ -12,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from skillyard.auth.keys import Key
 from skillyard.common import large, offload
+from skillyard.common.suggestions import nearest
 from skillyard.errors import Invalid, TooLarge, Unauthenticated
 from skillyard.sdk.jsonvalues import shorten, storable
 from skillyard.server.engine import Engine
@@ -96,8 +96,8 @@ def describe(errors: Any, known: list[str]) -> str:
     for error in errors[:10]:
         field = shorten(storable(".".join(map(str, error["loc"]))), 80) or "body"
         if error["type"] == "extra_forbidden":
-            nearest = get_close_matches(field, known, 1)
-            problems.append(f"{field}: unknown field" + (f"; did you mean {nearest[0]}?" if nearest else ""))
+            meant = nearest(field, known)
+            problems.append(f"{field}: unknown field" + (f"; did you mean {meant}?" if meant else ""))
         elif error["type"] == "model_type":
             problems.append(f"{field}: should be a JSON object")
         else:

@@ -18,7 +18,7 @@ from skillyard.registry import graph, releases
 from skillyard.registry.catalog import Pin
 from skillyard.registry.publish import publish
 from skillyard.registry.submissions import NOTHING_PUBLISHED
-from skillyard.registry.views import Document, View
+from skillyard.registry.views import Document, RegistryView
 from skillyard.sdk.jsonvalues import dumps, shorten
 
 router = APIRouter(prefix="/v1", tags=["registry"])
@@ -42,12 +42,12 @@ class Rollout(Strict):
     percent: Percent
 
 
-async def _view(key: Caller, services: Services, session_id: UUID | None = None) -> View:
+async def _view(key: Caller, services: Services, session_id: UUID | None = None) -> RegistryView:
     await services.catalog.refresh()
     if session_id is None:
-        return View(services.catalog, key, Pin(services.catalog.revision))
+        return RegistryView(services.catalog, key, Pin(services.catalog.revision))
     session = await services.sessions.get(session_id, key)
-    return View(services.catalog, key, session.pin, session.actions)
+    return RegistryView(services.catalog, key, session.pin, session.actions)
 
 
 async def _publisher(key: Caller) -> str:
@@ -55,7 +55,7 @@ async def _publisher(key: Caller) -> str:
     return key.caller
 
 
-Seen = Annotated[View, Depends(_view)]
+Seen = Annotated[RegistryView, Depends(_view)]
 Publisher = Annotated[str, Depends(_publisher)]
 
 

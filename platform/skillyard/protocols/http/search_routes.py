@@ -11,7 +11,7 @@ from skillyard.protocols.http.access import Caller, Services, documents, read_bo
 from skillyard.protocols.http.bodies import Label, Strict, Wait
 from skillyard.protocols.tools.offers import audience_of
 from skillyard.search import routes
-from skillyard.search.report import routing_report
+from skillyard.search.routes import routing_report
 
 router = APIRouter(prefix="/v1", tags=["search"])
 

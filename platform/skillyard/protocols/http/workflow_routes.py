@@ -9,9 +9,9 @@ from fastapi import APIRouter, Depends, Request, Response
 from pydantic import Field
 
 from skillyard.drafts import sources
+from skillyard.drafts.checks import check_draft
 from skillyard.drafts.drafts import Drafts
-from skillyard.drafts.examination import examine
-from skillyard.drafts.trials import Trial, Trials
+from skillyard.drafts.test_runs import TestRun, TestRuns
 from skillyard.protocols.http import bodies, replies
 from skillyard.protocols.http.access import Caller, Services, documents, read_body
 from skillyard.protocols.http.bodies import Strict, Wait
@@ -53,15 +53,15 @@ class Objection(Strict):
 
 
 async def _drafts(engine: Services, key: Caller) -> Drafts:
-    return Drafts(engine, key)
+    return engine.drafts(key)
 
 
-async def _trials(engine: Services, key: Caller) -> Trials:
-    return Trials(engine, key)
+async def _trials(engine: Services, key: Caller) -> TestRuns:
+    return engine.test_runs(key)
 
 
 KeysDrafts = Annotated[Drafts, Depends(_drafts)]
-KeysTrials = Annotated[Trials, Depends(_trials)]
+KeysTrials = Annotated[TestRuns, Depends(_trials)]
 
 
 @router.post("/workflows/check", openapi_extra=documents(Workflow))
@@ -69,14 +69,14 @@ async def check_workflow(http: Request, key: Caller, engine: Services) -> Respon
     """Gives it as both YAML and JSON, with its problems and what is in scope at each step."""
     key.require("compose", "publish")
     source = await (await read_body(http, Workflow, max_bytes=_ROOM)).yaml()
-    return _json((await examine(engine.catalog, key, source, scopes=None)).as_json())
+    return _json((await check_draft(engine.catalog, key, source, scopes=None)).as_json())
 
 
 @router.post("/workflows/test-runs", openapi_extra=documents(NewTestRun))
 async def start_test_run(http: Request, trials: KeysTrials, engine: Services) -> Response:
     """Runs a workflow without publishing it. Steps with effects are faked unless `real_effects`."""
     body = await read_body(http, NewTestRun, max_bytes=_ROOM + bodies.room_for_arguments(engine.settings))
-    trial = Trial(
+    trial = TestRun(
         await body.yaml(), body.arguments, body.results, body.errors, body.real_effects, body.scope(None)
     )
     return await _test_run(engine, trials, await engine.wait(await trials.start(trial), body.wait))
@@ -138,7 +138,7 @@ async def send_draft_back(draft_id: UUID, http: Request, drafts: KeysDrafts) -> 
     return _exactly(await drafts.send_back(draft_id, (await read_body(http, Objection)).comment))
 
 
-async def _test_run(engine: Engine, trials: Trials, call: Call) -> Response:
+async def _test_run(engine: Engine, trials: TestRuns, call: Call) -> Response:
     steps = dumps(await trials.steps_of(call))
 
     async def pieces() -> AsyncIterator[bytes]:

@@ -12,8 +12,7 @@ from skillyard.errors import Unavailable
 from skillyard.protocols.tools.listing import tool_of
 from skillyard.protocols.tools.records import Tool
 from skillyard.search import budget, prose, routes
-from skillyard.search.audience import Audience
-from skillyard.search.selection import Selection
+from skillyard.search.selection import SearchContext, Selection
 from skillyard.server.engine import Engine
 
 
@@ -25,9 +24,9 @@ class Room:
     cost: Callable[[Tool], int]
 
 
-def audience_of(key: Key, request: Request) -> Audience:
+def audience_of(key: Key, request: Request) -> SearchContext:
     request_id = request.id if request.is_stored else None
-    return Audience(key, request.pin, request.actions, request.session_id, request_id, request.user_id)
+    return SearchContext(key, request.pin, request.actions, request.session_id, request_id, request.user_id)
 
 
 async def fitted(skills: list[Tool], builtins: list[Tool], room: Room | None) -> list[Tool]:
@@ -46,7 +45,7 @@ async def fitted(skills: list[Tool], builtins: list[Tool], room: Room | None) ->
 
 
 async def offer(
-    engine: Engine, audience: Audience, selection: Selection, builtins: list[Tool], room: Room | None
+    engine: Engine, audience: SearchContext, selection: Selection, builtins: list[Tool], room: Room | None
 ) -> tuple[list[Tool], UUID]:
     """The selection's tools that fit, and the route that records them."""
     tools = await fitted([tool_of(found.resolved) for found in selection.found], builtins, room)

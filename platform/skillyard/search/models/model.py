@@ -4,7 +4,7 @@ import numpy as np
 
 from skillyard.common.settings import Settings
 from skillyard.search import languages
-from skillyard.search.documents import RECIPE, Document
+from skillyard.search.documents import RECIPE, SearchDocument
 from skillyard.search.index import Query, Vector
 from skillyard.search.lexical import Scores
 from skillyard.search.models import local
@@ -21,7 +21,7 @@ class Model:
         self.query_seconds = query_seconds  # How long a search should wait for it.
         self._encoder = encoder
         self._dimensions = 0
-        self._literacy = languages.Literacy(frozenset(), 1.0)
+        self._literacy = languages.ScriptSupport(frozenset(), 1.0)
 
     @property
     def key(self) -> str:
@@ -55,7 +55,7 @@ class Model:
         vectors = await self._embed_each(readable if readable[0] else [])
         return Query(texts, [vectors.get(text) for text in readable], literacy.scale)
 
-    async def skills(self, documents: list[Document]) -> list[Vector | None]:
+    async def skills(self, documents: list[SearchDocument]) -> list[Vector | None]:
         passages = [self._passages(document) for document in documents]
         try:
             vectors = await self._embed_each([text for some in passages for text, _ in some])
@@ -67,7 +67,7 @@ class Model:
         sums = [sum(vectors[text] * weight for text, weight in some) for some in passages]
         return [None if isinstance(total, int) else total / np.linalg.norm(total) for total in sums]
 
-    def _passages(self, document: Document) -> list[tuple[str, float]]:
+    def _passages(self, document: SearchDocument) -> list[tuple[str, float]]:
         readable = self._literacy.readable
         # An English name on a Chinese description is too little to stand for the skill.
         if not any(map(readable, (document.description or document.name, *document.examples))):

@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from skillyard.auth.keys import ungranted
 from skillyard.manifest.version import SkillVersion
 from skillyard.registry.catalog import Catalog, Pin, Resolved
-from skillyard.search.audience import Audience
-from skillyard.search.index import Index, fitted
+from skillyard.search.index import SearchIndex, fitted
 from skillyard.search.lexical import Mask
+from skillyard.search.selection import SearchContext
 
 _CHUNK = 500
 
 
 @dataclass
-class Shelf:
+class Snapshot:
     """The versions that one pin resolves to."""
 
     revision: int = 0
@@ -30,9 +30,9 @@ class Shelf:
     in_rollout: frozenset[str] = frozenset()
 
 
-class Library:
+class Corpus:
     def __init__(self, catalog: Catalog) -> None:
-        self.index = Index()
+        self.index = SearchIndex()
         self.versions: list[SkillVersion] = []  # By slot.
         self._catalog = catalog
         self._slots: dict[int, int] = {}
@@ -40,15 +40,15 @@ class Library:
         self._categories: dict[str | None, list[int]] = {}
         self._action_sets: dict[frozenset[str], int] = {}
         self._granted: LRUCache[object, Mask] = LRUCache(1_000)
-        self._shelves: LRUCache[int, Shelf] = LRUCache(64)
+        self._shelves: LRUCache[int, Snapshot] = LRUCache(64)
         self._building, self._indexing = asyncio.Lock(), asyncio.Lock()
 
-    async def shelf(self, pin: Pin) -> Shelf:
+    async def shelf(self, pin: Pin) -> Snapshot:
         common = self._shelves.get(pin.revision) or await self._build(pin.revision)
         own = common.in_rollout.union(pin.versions)
         return await self._revised(common, own, pin) if own else common
 
-    async def in_view(self, shelf: Shelf, audience: Audience, category: str | None) -> Mask:
+    async def in_view(self, shelf: Snapshot, audience: SearchContext, category: str | None) -> Mask:
         granted = await self._granted_sets(audience.key.actions, shelf) & await self._granted_sets(
             audience.actions, shelf
         )
@@ -66,7 +66,7 @@ class Library:
     def hot(self, size: int) -> Mask:
         return _mask_of(self._hot, size)
 
-    async def _granted_sets(self, globs: Iterable[str] | None, shelf: Shelf) -> Mask:
+    async def _granted_sets(self, globs: Iterable[str] | None, shelf: Snapshot) -> Mask:
         """By the number of a set of actions, whether the globs grant all of it."""
         size = int(shelf.needs.max(initial=0)) + 1
         if globs is None:
@@ -78,13 +78,15 @@ class Library:
             known = self._granted[patterns] = np.concatenate([known, verdicts])
         return known[:size]
 
-    async def _build(self, revision: int) -> Shelf:
+    async def _build(self, revision: int) -> Snapshot:
         if revision > self._catalog.revision:
             await self._catalog.refresh()
         async with self._building:
             if shelf := self._shelves.get(revision):
                 return shelf
-            near = min(self._shelves.values(), key=lambda one: abs(one.revision - revision), default=Shelf())
+            near = min(
+                self._shelves.values(), key=lambda one: abs(one.revision - revision), default=Snapshot()
+            )
             low, high = sorted((near.revision, revision))
             changed = {
                 name: timeline.release_at(revision)
@@ -100,7 +102,7 @@ class Library:
             self._shelves[revision] = shelf
             return shelf
 
-    async def _revised(self, base: Shelf, changed: Iterable[str], pin: Pin) -> Shelf:
+    async def _revised(self, base: Snapshot, changed: Iterable[str], pin: Pin) -> Snapshot:
         """A copy, with these skills resolved anew, and those that use them, since they need their actions."""
         registry, names = self._catalog.index, self._catalog.index.with_users(changed)
         found: list[Resolved] = []
@@ -109,7 +111,7 @@ class Library:
             some = await self._catalog.expand([one for one in chosen if one and not one.internal], pin)
             await self._add([resolved.skill for resolved in some])
             found += some
-        shelf = Shelf(pin.revision, base.skills.copy(), fitted(base.needs, len(self.versions)))
+        shelf = Snapshot(pin.revision, base.skills.copy(), fitted(base.needs, len(self.versions)))
         for name in names:
             if before := shelf.skills.pop(name, None):
                 shelf.needs[self._slots[before.skill.id]] = 0

@@ -11,10 +11,10 @@ from skillyard.drafts import sources
 from skillyard.errors import Forbidden, Invalid
 from skillyard.manifest import semver
 from skillyard.manifest.model import Manifest
-from skillyard.manifest.runtimes.workflow import WorkflowExecute
 from skillyard.manifest.schemas.soundness import check_input_schema, check_schema
 from skillyard.manifest.workflow import checker, form, steps
 from skillyard.manifest.workflow.checker import Callees, Declared, Finding
+from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.packs import manifests
 from skillyard.packs.problems import Problems
 from skillyard.packs.yamlfile import Document
@@ -27,7 +27,7 @@ CHECK_MEMORY_MB = 384
 
 
 @dataclass
-class Examination:
+class DraftCheck:
     source: str
     document: Any = None
     manifest: Manifest | None = None
@@ -56,16 +56,16 @@ class Examination:
         self.problems.sort(key=lambda problem: problem["line"])
 
 
-async def examine(
+async def check_draft(
     catalog: Catalog, key: Key, source: str, scopes: Collection[str] | None = ()
-) -> Examination:
+) -> DraftCheck:
     """`scopes` names the steps whose scopes are wanted. None stands for all."""
     key.require("compose", "publish")
     try:
         document = await asyncio.to_thread(sources.read, source)
     except Problems as error:
-        return Examination(source, problems=_unplaced(error))
-    found = Examination(source, document.value)
+        return DraftCheck(source, problems=_unplaced(error))
+    found = DraftCheck(source, document.value)
     execute = document.value.get("execute") if isinstance(document.value, dict) else None
     if not isinstance(execute, dict) or execute.get("runtime") != "workflow":
         found.is_forbidden = isinstance(execute, dict) and not key.has("publish")
@@ -124,12 +124,12 @@ def _uses(written: list[Any]) -> set[str]:
 
 
 def _check(
-    found: Examination,
+    found: DraftCheck,
     document: Document,
     written: list[Any],
     callees: Callees,
     scopes: Collection[str] | None,
-) -> Examination:
+) -> DraftCheck:
     """The steps are checked even while the rest is unfinished, since that is when an editor needs it."""
     value, execute = document.value, document.value["execute"]
     declared = Declared(

@@ -2,28 +2,28 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID
 
 from skillyard.auth.keys import Key
-from skillyard.calls.requests import Scope
+from skillyard.calls.admission import Admission
+from skillyard.calls.requests import Requests, Scope
 from skillyard.calls.submissions import Submission
-from skillyard.drafts.examination import examine
+from skillyard.common.settings import Settings
+from skillyard.drafts.checks import check_draft
 from skillyard.drafts.samples import sample_of
 from skillyard.errors import Invalid, NotFound, Rejection
 from skillyard.manifest import bundle
 from skillyard.manifest.model import Manifest
-from skillyard.manifest.runtimes.workflow import WorkflowExecute
 from skillyard.manifest.version import SkillVersion
 from skillyard.manifest.workflow import form, steps
+from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.registry import published
-from skillyard.registry.catalog import Pin
+from skillyard.registry.catalog import Catalog, Pin
 from skillyard.sdk.jsonvalues import dumps, encode, shorten
 from skillyard.store import lookups
+from skillyard.store.database import Database
 from skillyard.store.records import Call
-
-if TYPE_CHECKING:
-    from skillyard.server.engine import Engine
 
 # Nobody has reviewed the draft's own limits yet.
 MAX_TIMEOUT_SECONDS = 60.0
@@ -33,7 +33,7 @@ _NO_FILES = bundle.pack({})
 
 
 @dataclass(frozen=True)
-class Trial:
+class TestRun:
     source: str
     arguments: Any
     results: dict[str, Any] = field(default_factory=dict)  # fakes, by step id
@@ -42,21 +42,30 @@ class Trial:
     scope: Scope = field(default_factory=Scope)
 
 
-class Trials:
-    def __init__(self, engine: "Engine", key: Key) -> None:
+class TestRuns:
+    def __init__(
+        self,
+        settings: Settings,
+        database: Database,
+        catalog: Catalog,
+        requests: Requests,
+        admission: Admission,
+        key: Key,
+    ) -> None:
         key.require("compose", "publish")
-        self._engine, self._key = engine, key
+        self._settings, self._database, self._catalog = settings, database, catalog
+        self._requests, self._admission, self._key = requests, admission, key
 
-    async def start(self, trial: Trial) -> Call:
-        engine, key = self._engine, self._key
-        manifest = (await examine(engine.catalog, key, trial.source)).sound_manifest()
-        request = await engine.requests.for_scope(key, trial.scope)
+    async def start(self, trial: TestRun) -> Call:
+        key = self._key
+        manifest = (await check_draft(self._catalog, key, trial.source)).sound_manifest()
+        request = await self._requests.for_scope(key, trial.scope)
         skill = await self._store(await self._for_test(manifest, trial, request.pin), request.id)
         submission = Submission(skill=skill.name, arguments=trial.arguments, unpublished=skill)
-        return await engine.admission.admit(key, request, submission)
+        return await self._admission.admit(key, request, submission)
 
     async def find(self, call_id: UUID) -> Call:
-        call = await lookups.get(self._engine.database, call_id, self._key)
+        call = await lookups.get(self._database, call_id, self._key)
         if not call.skill.startswith("draft:") or call.parent_id:
             raise NotFound(f"There is no test run {call_id}.")
         return call
@@ -64,7 +73,7 @@ class Trials:
     async def steps_of(self, call: Call) -> dict[str, list[dict[str, Any]]]:
         """By step id, each time that the step ran."""
         sql = "SELECT value FROM steps WHERE call_id = %(id)s"
-        notes = [json.loads(row["value"]) for row in await self._engine.database.fetch(sql, {"id": call.id})]
+        notes = [json.loads(row["value"]) for row in await self._database.fetch(sql, {"id": call.id})]
         callees = await self._callees(call) if notes else {}
         by_step: dict[str, list[dict[str, Any]]] = {}
         for note in sorted(notes, key=lambda note: note.pop("number")):
@@ -76,13 +85,13 @@ class Trials:
 
     async def _callees(self, call: Call) -> dict[str, SkillVersion]:
         assert call.version_id
-        execute = (await self._engine.catalog.version(call.version_id)).manifest.execute
+        execute = (await self._catalog.version(call.version_id)).manifest.execute
         assert isinstance(execute, WorkflowExecute)
-        resolved = await published.resolve_uses(self._engine.catalog, execute.derived_uses)
+        resolved = await published.resolve_uses(self._catalog, execute.derived_uses)
         uses = {name: action.get("call") for name, action in steps.actions(execute.steps)}
         return {name: resolved[use].skill for name, use in uses.items() if use in resolved}
 
-    async def _for_test(self, manifest: Manifest, trial: Trial, pin: Pin) -> Manifest:
+    async def _for_test(self, manifest: Manifest, trial: TestRun, pin: Pin) -> Manifest:
         execute = manifest.execute
         assert isinstance(execute, WorkflowExecute)
         # Only someone who could publish it anyway may have an unreviewed draft send requests.
@@ -99,17 +108,17 @@ class Trials:
         }
         return Manifest.model_validate(written | {"breaker": None, "retry": {"attempts": 1}})
 
-    async def _fakes(self, execute: WorkflowExecute, trial: Trial, pin: Pin, sends: bool) -> dict[str, Any]:
-        settings, actions = self._engine.settings, dict(steps.actions(execute.steps))
+    async def _fakes(self, execute: WorkflowExecute, trial: TestRun, pin: Pin, sends: bool) -> dict[str, Any]:
+        settings, actions = self._settings, dict(steps.actions(execute.steps))
         given = {name: {"result": result} for name, result in trial.results.items()}
         given |= {name: {"error": message} for name, message in trial.errors.items()}
         encode(given, "the fakes", max_bytes=settings.max_arguments_bytes, max_nesting=settings.max_nesting)
         for name in given.keys() - actions.keys():
             raise Invalid(
-                f"No call or http step has the id {shorten(name, 64)!r}; {form.nearest(name, actions)}"
+                f"No call or http step has the id {shorten(name, 64)!r}; {form.advice_for(name, actions)}"
             )
         # Under the run's own pin: in a rollout, one version may be read-only and the other not.
-        resolved = await published.resolve_uses(self._engine.catalog, execute.derived_uses, pin)
+        resolved = await published.resolve_uses(self._catalog, execute.derived_uses, pin)
         made: dict[str, Any] = {}
         for name, action in actions.items():
             if "http" in action:
@@ -136,8 +145,8 @@ class Trials:
         names = {"request_id": request_id, "skill": f"draft:{manifest.name}", "version": manifest.version}
         files = {"digest": bundle.digest(_NO_FILES), "bundle": _NO_FILES}
         text = dumps(manifest.model_dump(mode="json"))
-        [row] = await self._engine.database.fetch(sql, {**names, **files, "manifest": text})
-        return await self._engine.catalog.version(row["id"])
+        [row] = await self._database.fetch(sql, {**names, **files, "manifest": text})
+        return await self._catalog.version(row["id"])
 
 
 def _refusal(skill: SkillVersion, arguments: dict[str, Any]) -> str | None:

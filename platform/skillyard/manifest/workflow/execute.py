@@ -8,7 +8,7 @@ from pydantic import Field, StrictStr
 from skillyard.errors import Invalid
 from skillyard.manifest.runtimes.execute import Execute
 from skillyard.manifest.runtimes.http import Host
-from skillyard.manifest.schemas.soundness import MAX_BYTES, MAX_NESTING, Misplaced
+from skillyard.manifest.schemas.soundness import MAX_BYTES, MAX_NESTING, FieldError
 from skillyard.manifest.workflow import form, requests
 from skillyard.manifest.workflow import steps as written
 from skillyard.sdk import jsonvalues
@@ -32,7 +32,7 @@ class WorkflowExecute(Execute):
     def parts(self) -> dict[str, dict[str, Any]]:
         shared = self.model_dump(include={"queue", "timeout_seconds", "network"})
         return {
-            name: requests.Split(action["http"]).manifest(**shared, hosts=self.hosts)
+            name: requests.SplitRequest(action["http"]).manifest(**shared, hosts=self.hosts)
             for name, action in written.actions(self.steps)
             if "http" in action
         }
@@ -40,12 +40,12 @@ class WorkflowExecute(Execute):
     def check_against(self, input_schema: dict[str, Any]) -> None:
         for key in _FOR_CODE:
             if getattr(self, key):
-                raise Misplaced((key,), "is not for a workflow; remove it")
+                raise FieldError((key,), "is not for a workflow; remove it")
         try:
             jsonvalues.encode(self.steps, "it", max_bytes=MAX_BYTES, max_nesting=MAX_NESTING)
         except Invalid as error:
-            raise Misplaced(("steps",), str(error)) from None
+            raise FieldError(("steps",), str(error)) from None
         for place, cause in form.faults(self.steps):
-            raise Misplaced(("steps", *place), cause)
+            raise FieldError(("steps", *place), cause)
         if self.parts and not self.network:
-            raise Misplaced(("network",), "is needed by the http steps; remove this line")
+            raise FieldError(("network",), "is needed by the http steps; remove this line")
