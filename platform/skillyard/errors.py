@@ -22,7 +22,7 @@ class Code(StrEnum):
     IDEMPOTENCY_CONFLICT = "idempotency_conflict"
     UNRESOLVED_OUTCOME = "unresolved_outcome"
 
-    # It may have run.
+    # The call's code may have run.
     SKILL_ERROR = "skill_error"
     EXCEPTION = "exception"
     INVALID_OUTPUT = "invalid_output"
@@ -77,7 +77,7 @@ class CallFailed(SkillyardError):
 
 
 class Rejection(SkillyardError):
-    """Why a call may not run. It becomes the error of a `rejected` call."""
+    """Refuses a call before it runs, and becomes the error of that `rejected` call."""
 
     def __init__(self, code: Code, message: str, *, retryable: bool = False, **details: Any) -> None:
         super().__init__(message)

@@ -14,8 +14,8 @@ WRITER = """
         if message is not None:
             message, payload = message.encode("latin-1"), payload.encode("latin-1")
             sizes = sizes or (len(message), len(payload))
-            data += struct.pack("!16sII", token.encode() if token else ctx._line.token, *sizes) + message + payload
-        ctx._line._channel._socket.sendall(data * times)
+            data += struct.pack("!16sII", token.encode() if token else ctx._link.token, *sizes) + message + payload
+        ctx._link._channel._socket.sendall(data * times)
         return "honest"
 """
 RESULT = '{"report": {"kind": "result"}}'

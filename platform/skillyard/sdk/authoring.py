@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = "__skill_options__"
 
-# Given a context, runs the skill: the result, or an awaitable of it.
+# Takes a context, runs the skill, and returns its result or an awaitable of it.
 Ready = Callable[[Any], Any]
 
 
@@ -55,8 +55,8 @@ class BaseSkill(ABC):
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A skill's code, however it was written. `prepare(arguments)` runs none of it."""
+class BoundSkill:
+    """A function or class, ready for a runner. `prepare` checks the arguments without running the skill."""
 
     is_async: bool
     keeps_state: bool
@@ -69,7 +69,7 @@ def options_of(target: object) -> dict[str, Any] | None:
     return getattr(target, _OPTIONS, None) if inspect.isfunction(inspect.unwrap(target)) else None  # type: ignore[arg-type]
 
 
-def bind(target: object) -> Entry:
+def bind(target: object) -> BoundSkill:
     if isinstance(target, type) and issubclass(target, BaseSkill):
         return _bind_class(target)
     if isinstance(target, type) or not callable(target):
@@ -77,21 +77,21 @@ def bind(target: object) -> Entry:
     return _bind_plain(target) if options_of(target) is None else _bind_decorated(target)
 
 
-def _bind_plain(function: Callable[..., Any]) -> Entry:
+def _bind_plain(function: Callable[..., Any]) -> BoundSkill:
     signature = inspect.signature(function, follow_wrapped=False)
 
     def prepare(arguments: dict[str, Any]) -> Ready:
-        # Found here, a mismatch is known to have had no effect; a TypeError from the call would not be.
+        # Checked first, because a TypeError from the call itself might come after a side effect.
         try:
             signature.bind(None, **arguments)
         except TypeError as error:
             raise SkillError(f"The skill's code does not take these arguments: {error}.") from None
         return lambda ctx: function(ctx, **arguments)
 
-    return Entry(inspect.iscoroutinefunction(function), False, prepare)
+    return BoundSkill(inspect.iscoroutinefunction(function), False, prepare)
 
 
-def _bind_decorated(function: Callable[..., Any]) -> Entry:
+def _bind_decorated(function: Callable[..., Any]) -> BoundSkill:
     from skillyard.sdk import hints
 
     parameters = hints.Parameters(function)
@@ -101,10 +101,10 @@ def _bind_decorated(function: Callable[..., Any]) -> Entry:
         keywords = parameters.convert(arguments)
         return lambda ctx: call(ctx, **keywords) if parameters.takes_context else call(**keywords)
 
-    return Entry(inspect.iscoroutinefunction(function), False, prepare)
+    return BoundSkill(inspect.iscoroutinefunction(function), False, prepare)
 
 
-def _bind_class(cls: type[BaseSkill]) -> Entry:
+def _bind_class(cls: type[BaseSkill]) -> BoundSkill:
     from skillyard.sdk import hints
 
     model = hints.input_model(cls)
@@ -115,4 +115,4 @@ def _bind_class(cls: type[BaseSkill]) -> Entry:
         value = hints.validate(model, arguments)
         return lambda ctx: call(instance(), ctx, value)
 
-    return Entry(inspect.iscoroutinefunction(cls.execute), True, prepare)
+    return BoundSkill(inspect.iscoroutinefunction(cls.execute), True, prepare)

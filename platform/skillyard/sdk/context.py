@@ -11,13 +11,13 @@ from functools import partialmethod
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from skillyard.errors import CallFailed, Code, Invalid, SkillyardError
-from skillyard.sdk.models import encode_with_models
+from skillyard.sdk.jsonvalues import encode_with_models
 from skillyard.sdk.undo import Undo
 
 T = TypeVar("T")
 Message = dict[str, Any]
-Scope = Literal["user", "session", "caller"]
-# An operation is written once, as requests and their replies; each kind of context does the waiting.
+MemoryScope = Literal["user", "session", "caller"]
+# Yields requests to the supervisor and is sent the replies, so sync and async contexts can share its code.
 Exchange = Generator[Message, Message, T]
 
 
@@ -33,8 +33,8 @@ class Child(NamedTuple):
 Calls = Iterable[Child | tuple[str, Mapping[str, Any]] | tuple[str, Mapping[str, Any], Undo | None]]
 
 
-class Line(Protocol):
-    """The way to the supervisor, for one attempt. Safe to use from any thread."""
+class SupervisorLink(Protocol):
+    """Carries one attempt's requests to the supervisor. Safe to use from any thread."""
 
     def ask(self, request: Message, on_reply: Callable[[Message], object]) -> None: ...
 
@@ -42,7 +42,7 @@ class Line(Protocol):
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptInfo:
     call_id: str
     request_id: str
     session_id: str | None
@@ -64,7 +64,7 @@ class Log:
             text = str(message) % values if values else str(message)
         except (TypeError, ValueError):
             text = " ".join(map(str, (message, *values)))
-        # Not repr: an escaped secret would no longer be recognised, and so not scrubbed.
+        # Not repr: the scrubber would not recognise a secret that has been escaped.
         pairs = "".join(f" {name}={value}" for name, value in fields.items())
         sys.stderr.write(f"[{level}] {text}{pairs}\n")
 
@@ -79,8 +79,8 @@ class Log:
         traceback.print_exc()
 
 
-class _Operations:
-    def __init__(self, attempt: Attempt, line: Line) -> None:
+class _BaseContext:
+    def __init__(self, attempt: AttemptInfo, link: SupervisorLink) -> None:
         self.call_id = attempt.call_id
         self.request_id = attempt.request_id
         self.session_id = attempt.session_id
@@ -90,7 +90,7 @@ class _Operations:
         self.deadline = datetime.fromtimestamp(attempt.deadline, UTC)
         self.log = Log()
         self._attempt = attempt
-        self._line = line
+        self._link = link
 
     def require(self, action: str) -> None:
         """Raise `CallFailed` unless the manifest declares the action and the caller's key grants it."""
@@ -106,7 +106,7 @@ class _Operations:
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         """Tell waiting callers how far the work is. Call it as often as you like: the latest is sent."""
         request = {"op": "progress", "done": done, "total": total, "message": message}
-        self._line.progress(self._json(request, "progress"))
+        self._link.progress(self._json(request, "progress"))
 
     def _gather(self, calls: Calls, return_errors: bool) -> Exchange[list[Any]]:
         children = [self._child(Child(*call)) for call in calls]
@@ -116,7 +116,7 @@ class _Operations:
         outcomes = [_failure(call) if call.get("error") else call["result"] for call in ended]
         failures = [outcome for outcome in outcomes if isinstance(outcome, CallFailed)]
         if failures and not return_errors:
-            # An unknown outcome must not hide behind a sibling's plain failure.
+            # Raise an unknown outcome first: a sibling's ordinary failure would hide it.
             raise min(failures, key=lambda failure: failure.status != "outcome_unknown")
         return outcomes
 
@@ -139,7 +139,7 @@ class _Operations:
         yield from _ask({"op": "record_step", "name": name, "occurrence": occurrence, "value": value})
         return value
 
-    def _memory(self, action: str, scope: Scope, **fields: Any) -> Exchange[Any]:
+    def _memory(self, action: str, scope: MemoryScope, **fields: Any) -> Exchange[Any]:
         checked = {name: self._json(value, f"The memory's {name}") for name, value in fields.items()}
         return _ask({"op": "memory", "action": action, "scope": scope, **checked})
 
@@ -158,7 +158,7 @@ class _Operations:
         try:
             request = next(exchange)
             while True:
-                self._line.ask(request, deliver)
+                self._link.ask(request, deliver)
                 arrived.acquire()
                 request = exchange.send(replies.pop())
         except StopIteration as end:
@@ -166,7 +166,7 @@ class _Operations:
             return result
 
     async def _wait(self, exchange: Exchange[T]) -> T:
-        import asyncio  # costs 30 ms, which a sync skill does not pay
+        import asyncio  # Imported here to save sync skills 30 ms.
 
         loop = asyncio.get_running_loop()
         replies: asyncio.Queue[Message] = asyncio.Queue()
@@ -178,14 +178,14 @@ class _Operations:
         try:
             request = next(exchange)
             while True:
-                self._line.ask(request, deliver)
+                self._link.ask(request, deliver)
                 request = exchange.send(await replies.get())
         except StopIteration as end:
             result: T = end.value
             return result
 
 
-class Context(_Operations):
+class Context(_BaseContext):
     """What a sync skill is given. Its threads may share it."""
 
     @property
@@ -208,7 +208,7 @@ class Context(_Operations):
         return self._block(self._record(name, found["occurrence"], function()))
 
 
-class AsyncContext(_Operations):
+class AsyncContext(_BaseContext):
     """What an async skill is given: `Context`, with `call`, `gather`, `step` and `memory` awaited."""
 
     @property
@@ -234,21 +234,21 @@ class AsyncContext(_Operations):
 class Memory:
     """A small durable store of JSON values, kept for this skill and this user or session."""
 
-    def __init__(self, context: _Operations) -> None:
+    def __init__(self, context: _BaseContext) -> None:
         self._do, self._memory = context._block, context._memory
 
-    def get(self, key: str, default: Any = None, *, scope: Scope = "user") -> Any:
+    def get(self, key: str, default: Any = None, *, scope: MemoryScope = "user") -> Any:
         entry = self._do(self._memory("get", scope, key=key))
         return entry["value"] if entry["found"] else default
 
-    def set(self, key: str, value: Any, *, scope: Scope = "user") -> None:
+    def set(self, key: str, value: Any, *, scope: MemoryScope = "user") -> None:
         self._do(self._memory("set", scope, key=key, value=value))
 
-    def delete(self, key: str, *, scope: Scope = "user") -> bool:
-        """Whether there was such a key."""
+    def delete(self, key: str, *, scope: MemoryScope = "user") -> bool:
+        """Returns whether the key existed."""
         return bool(self._do(self._memory("delete", scope, key=key)))
 
-    def search(self, text: str, limit: int = 10, *, scope: Scope = "user") -> list[dict[str, Any]]:
+    def search(self, text: str, limit: int = 10, *, scope: MemoryScope = "user") -> list[dict[str, Any]]:
         """Matching entries, each with `key` and `value`."""
         return list(self._do(self._memory("search", scope, text=text, limit=limit)))
 
@@ -256,20 +256,22 @@ class Memory:
 class AsyncMemory:
     """`Memory`, awaited."""
 
-    def __init__(self, context: _Operations) -> None:
+    def __init__(self, context: _BaseContext) -> None:
         self._do, self._memory = context._wait, context._memory
 
-    async def get(self, key: str, default: Any = None, *, scope: Scope = "user") -> Any:
+    async def get(self, key: str, default: Any = None, *, scope: MemoryScope = "user") -> Any:
         entry = await self._do(self._memory("get", scope, key=key))
         return entry["value"] if entry["found"] else default
 
-    async def set(self, key: str, value: Any, *, scope: Scope = "user") -> None:
+    async def set(self, key: str, value: Any, *, scope: MemoryScope = "user") -> None:
         await self._do(self._memory("set", scope, key=key, value=value))
 
-    async def delete(self, key: str, *, scope: Scope = "user") -> bool:
+    async def delete(self, key: str, *, scope: MemoryScope = "user") -> bool:
         return bool(await self._do(self._memory("delete", scope, key=key)))
 
-    async def search(self, text: str, limit: int = 10, *, scope: Scope = "user") -> list[dict[str, Any]]:
+    async def search(
+        self, text: str, limit: int = 10, *, scope: MemoryScope = "user"
+    ) -> list[dict[str, Any]]:
         return list(await self._do(self._memory("search", scope, text=text, limit=limit)))
 
 

@@ -46,7 +46,7 @@ class Parameters:
 
 
 class Returns:
-    """What a skill says that it returns."""
+    """A skill's return hint, as a schema and as a serialiser."""
 
     def __init__(self, hint: Any) -> None:
         # Content is JSON already, and has no schema of its own.
@@ -68,7 +68,7 @@ class Returns:
         """The function, with its result (dates, dataclasses, lists of models) as the schema describes it."""
         if self._hint is Any:
             return function
-        # In a list because a model takes no config. NaN must stay NaN, to be refused, and not become null.
+        # Wrapped in a list, since TypeAdapter takes no config for a model. The config stops NaN becoming null.
         adapter: TypeAdapter[Any] = TypeAdapter(
             list[self._hint],  # type: ignore[name-defined]
             config=ConfigDict(ser_json_inf_nan="constants"),
@@ -103,7 +103,7 @@ def input_schema(model: type[BaseModel]) -> dict[str, Any]:
 
 def validate(model: type[BaseModel], arguments: dict[str, Any]) -> BaseModel:
     try:
-        # As JSON, so that a strict model takes a date's text too.
+        # Validated as JSON, so that a strict model accepts a date given as text.
         return model.model_validate_json(dumps(arguments))
     except ValidationError as error:
         problems = (
@@ -114,7 +114,7 @@ def validate(model: type[BaseModel], arguments: dict[str, Any]) -> BaseModel:
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:
-    # By name, since the class is often imported only for the type checker.
+    # Matched by name, since the class is often imported only for the type checker.
     hint = getattr(parameter.annotation, "__name__", parameter.annotation)
     if isinstance(parameter.annotation, type) and not parameter.annotation.__module__.startswith(
         "skillyard."
@@ -139,7 +139,7 @@ def _resolve(annotation: Any, function: Callable[..., Any]) -> Any:
 
 class _Schemas(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
-        return False  # It would only repeat the name, in every prompt.
+        return False  # A title would only repeat the field's name, in every prompt.
 
     def sort(self, value: JsonSchemaValue, parent_key: str | None = None) -> JsonSchemaValue:
         return value
@@ -149,7 +149,7 @@ class _Schemas(GenerateJsonSchema):
         if "**********" in dumps(described.get("default")):
             del described["default"]  # A secret's mask, which must not be filled in as its value.
         elif isinstance(schema.get("default"), set | frozenset) and "default" in described:
-            described["default"].sort(key=dumps)  # A set's order changes from run to run, and the digest too.
+            described["default"].sort(key=dumps)  # A set's order varies by run, and would change the digest.
         return described
 
     def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JsonSchemaValue:

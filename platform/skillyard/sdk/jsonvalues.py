@@ -1,7 +1,8 @@
-"""JSON that comes back exactly as it went in, or is refused with the place and the cause."""
+"""Strict JSON: a value that would not survive a round trip is refused, with its path and the cause."""
 
 import json
 import math
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,13 +18,13 @@ _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 @dataclass(frozen=True, slots=True)
 class Unparsed:
-    """Stands for a value that may be large, and is kept as JSON until a helper process or a runner needs it."""
+    """A possibly large value, kept as JSON text so that only a helper process or a runner parses it."""
 
     text: str
 
     @classmethod
     def of(cls, value: Any) -> "Unparsed":
-        """For what `json.loads` gave. NaN and its like are kept, for `encode` to refuse with their place."""
+        """Wraps a result of `json.loads`. NaN and infinity are kept, so that `encode` can name their path."""
         # As ASCII, because one emoji makes Python keep all of a text in four bytes a character.
         return cls(json.dumps(value, separators=(",", ":")))
 
@@ -47,6 +48,19 @@ def encode(value: Any, name: str, *, max_bytes: int, max_nesting: int) -> str:
         raise TooLarge(f"{name} is nested more than {max_nesting} levels deep") from None
     require_size(text := dumps(value), name, max_bytes)
     return text
+
+
+def encode_with_models(value: Any, name: str, max_bytes: int, max_nesting: int) -> str:
+    """As `encode`, but pydantic models at any depth are dumped as their schema describes them."""
+    # There can be no models unless pydantic is loaded, and loading it is slow.
+    if pydantic := sys.modules.get("pydantic.main"):
+        try:
+            value = _dump_models(value, pydantic.BaseModel, max_nesting)
+        except RecursionError:
+            raise TooLarge(f"{name} is nested more than {max_nesting} levels deep") from None
+        except ValueError as error:
+            raise Invalid(f"{name} holds a model that is not JSON: {error}") from None
+    return encode(value, name, max_bytes=max_bytes, max_nesting=max_nesting)
 
 
 def require_size(text: str, name: str, max_bytes: int) -> None:
@@ -79,7 +93,7 @@ def shorten(text: str, length: int) -> str:
 
 
 def abridge(text: str, length: int = 2000) -> str:
-    """Without its middle. A long message usually says what it wants at its start or its end."""
+    """Cuts out the middle of a long message, whose point is usually at its start or its end."""
     return text if len(text) <= length else f"{text[: length // 2]}\n{text[1 - length // 2 :]}"
 
 
@@ -93,8 +107,20 @@ class _NotJson(Exception):
         self.path: list[str] = []
 
 
+def _dump_models(value: Any, model: Any, levels: int) -> Any:
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, dict | list | tuple) and levels == 0:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {key: _dump_models(item, model, levels - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_dump_models(item, model, levels - 1) for item in value]
+    return value.model_dump_models(mode="json", by_alias=True) if isinstance(value, model) else value
+
+
 def _is_plain(items: Iterable[Any], levels: int) -> bool:
-    """Whether they are made of JSON's own types alone, within `levels` of nesting."""
+    """Whether the items hold only JSON's own types, within `levels` of nesting."""
     for item in items:
         if (kind := type(item)) in _SCALARS:
             continue

@@ -1,4 +1,4 @@
-"""Where a call stands: the open statuses, and then the ended ones."""
+"""A call's statuses: first the open ones, then the final ones."""
 
 from enum import StrEnum
 

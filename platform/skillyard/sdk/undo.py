@@ -8,16 +8,16 @@ Path = list[str | int]
 
 
 class Plan(TypedDict):
-    """An undo as JSON, which the platform can carry out when the parent's code is long gone."""
+    """An undo as JSON, so that the platform can run it without the parent's code."""
 
     skill: str
     arguments: dict[str, Any]
-    from_result: list[tuple[Path, Path]]  # a place in the arguments, and what of the result goes there
+    from_result: list[tuple[Path, Path]]  # (a path in the arguments, the path in the result that fills it)
 
 
 @dataclass(frozen=True)
 class ResultPart:
-    """Stands for the step's result, or a part of it, before there is one."""
+    """A placeholder for the child's result, or for a part of it."""
 
     path: tuple[str | int, ...] = ()
 

@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from skillyard.common.settings import Settings
 from skillyard.errors import CallFailed, Code, SkillError
-from skillyard.sdk.models import encode_with_models
+from skillyard.sdk.jsonvalues import encode_with_models
 from skillyard.sdk.undo import Plan
 from skillyard.store import memory
 from skillyard_worker.ctx_handlers import UseMemory

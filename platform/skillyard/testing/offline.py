@@ -13,8 +13,8 @@ from skillyard.common.scrubbing import Scrubber
 from skillyard.common.settings import load_settings
 from skillyard.errors import CallFailed, Code, Invalid, Rejection, SkillError
 from skillyard.manifest.schemas import InputSchema, OutputSchema
-from skillyard.sdk.context import AsyncContext, Attempt, Context
-from skillyard.sdk.models import encode_with_models
+from skillyard.sdk.context import AsyncContext, AttemptInfo, Context
+from skillyard.sdk.jsonvalues import encode_with_models
 from skillyard.store.memory import Scope, owner_of
 from skillyard.testing.fakes import ChildCall
 from skillyard.testing.line import OfflineLine, Record
@@ -85,7 +85,7 @@ class OfflineSkill:
     def run(self, /, **arguments: Any) -> Run:
         """One attempt. `Retry`, and any exception that the skill did not mean, are raised as they are."""
         call_id, settings = str(uuid4()), self.settings
-        attempt = Attempt(
+        attempt = AttemptInfo(
             call_id=call_id,
             request_id=str(uuid4()),
             session_id=self.session_id,
@@ -100,7 +100,7 @@ class OfflineSkill:
         )
         return self._run(arguments, attempt, None)
 
-    def _run(self, arguments: dict[str, Any], attempt: Attempt, replayed: Record | None) -> Run:
+    def _run(self, arguments: dict[str, Any], attempt: AttemptInfo, replayed: Record | None) -> Run:
         line, result, error = OfflineLine(self, replayed), None, None
         attempt = replace(attempt, deadline=time.time() + self.manifest.execute.timeout_seconds)
         try:
@@ -132,7 +132,7 @@ class OfflineSkill:
         self.scrubber = Scrubber([*self._secrets.values(), *self._input.mask(final)[1]])
         return final
 
-    def _execute(self, arguments: dict[str, Any], attempt: Attempt, line: OfflineLine) -> Any:
+    def _execute(self, arguments: dict[str, Any], attempt: AttemptInfo, line: OfflineLine) -> Any:
         entry = self._code.entry
         with self._code.importable():
             try:

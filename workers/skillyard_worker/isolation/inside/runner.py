@@ -9,8 +9,8 @@ import time
 from typing import Any, NoReturn
 
 from skillyard.errors import Invalid
-from skillyard.sdk.context import AsyncContext, Attempt, Context
-from skillyard.sdk.models import encode_with_models
+from skillyard.sdk.context import AsyncContext, AttemptInfo, Context
+from skillyard.sdk.jsonvalues import encode_with_models
 from skillyard_worker.isolation.inside import failures, leftovers
 from skillyard_worker.isolation.inside.channel import Channel, Line
 from skillyard_worker.isolation.kernel import LINUX
@@ -40,7 +40,7 @@ class Runner:
         if time.monotonic() >= job.message["lease_until"]:
             return Frame(job.token, {"report": {"kind": "lease_lost"}})
         line = self._channel.line = Line(self._channel, job.token, self._plan["max_request_bytes"])
-        attempt = Attempt(**job.message["attempt"], **self._plan["limits"])
+        attempt = AttemptInfo(**job.message["attempt"], **self._plan["limits"])
         try:
             value = contextvars.copy_context().run(self._call, attempt, line, json.loads(job.payload))
             report, result = _encode(value, attempt)
@@ -55,7 +55,7 @@ class Runner:
         state = {"fit": fit, "threads": self._threads() > 0, "peak": peak, "progress": progress}
         return Frame(job.token, {"report": report, **state}, result)
 
-    def _call(self, attempt: Attempt, line: Line, arguments: dict[str, Any]) -> Any:
+    def _call(self, attempt: AttemptInfo, line: Line, arguments: dict[str, Any]) -> Any:
         function = self._entry.prepare(arguments)
         if self._loop:
             return self._loop.run(lambda: function(AsyncContext(attempt, line)))
@@ -74,7 +74,7 @@ class Runner:
         return _thread._count() - bool(self._channel.listener)
 
 
-def _encode(value: Any, attempt: Attempt) -> Outcome:
+def _encode(value: Any, attempt: AttemptInfo) -> Outcome:
     try:
         text = encode_with_models(value, "result", attempt.max_result_bytes, attempt.max_nesting)
     except Invalid as problem:
