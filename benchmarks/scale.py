@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory, mkdtemp
@@ -17,9 +18,10 @@ import typer
 
 from benchmarks import history
 from benchmarks.peers import IN_FLIGHT, Place
-from benchmarks.peers.skillyard import stack
+from benchmarks.peers.skillyard import SKILLS, stack
 from benchmarks.report import describe_machine
 from skillyard import AsyncClient
+from skillyard.settings import MIB
 from skillyard.testing.cluster import Cluster, Servers, wait_until
 
 MB = 1e6
@@ -144,7 +146,34 @@ def cost(place: Place) -> str:
     return "\n  ".join([each, *(f"{row['ms']:.3f} ms: {' '.join(row['query'].split())[:60]}" for row in hot)])
 
 
-ROWS = {row.__name__: row for row in (cost, waiting, first_call, full, steady, asking)}
+def budget(place: Place) -> str:
+    """A worker with a memory budget of 1,024 MB, offered far more."""
+
+    def under(cluster: Cluster, concurrency: int, load: Callable[[], object]) -> str:
+        worker = cluster.start_worker(concurrency, env={"SKILLYARD_WORKER_MEMORY_MB": "1024"})
+        root, peak, began = psutil.Process(worker.pid), 0, time.perf_counter()
+        with ThreadPoolExecutor(1) as thread:
+            loading = thread.submit(load)
+            while not loading.done():
+                processes = [root, *root.children(recursive=True)]
+                peak = max(peak, sum(_of(each, lambda p: p.memory_full_info().pss) for each in processes))
+                time.sleep(0.1)
+            loading.result()
+        worker.stop()
+        return f"at most {peak / MIB:,.0f} MB (PSS), in {time.perf_counter() - began:.0f} s"
+
+    with Cluster(place.servers, place.directory) as cluster, ThreadPoolExecutor(64) as threads:
+        cluster.start_orchestrator()
+        cluster.publish(SKILLS)
+        client = cluster.client()
+        request = client.request(max_calls=585, max_depth=4)
+        tree = under(cluster, 2, lambda: request.call("spread_512", path=""))
+        hold = partial(client.call, "hold", megabytes=100, seconds=1)
+        flood = under(cluster, 32, lambda: list(threads.map(lambda n: hold(path=str(n)), range(64))))
+    return f"585 nested calls, 512 of 30 MB: {tree}; 64 calls that keep 100 MB, on 32 slots: {flood}"
+
+
+ROWS = {row.__name__: row for row in (cost, budget, waiting, first_call, full, steady, asking)}
 
 
 def main(rows: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(ROWS)}.")] = None) -> None:

@@ -78,15 +78,25 @@ def resends_and_replays_made_no_second_call(run):
     yield from (f"{_name(call)} strayed" for call in run.calls if call["error_code"] == "replay_mismatch")
 
 
+def _reruns(run):
+    """How often the record says that a worker in trouble had a call run again within one attempt."""
+    return Counter(
+        attempt["call_id"]
+        for attempt in run.attempts
+        for _ in range(attempt["log"].count("skillyard: to be run again"))
+    )
+
+
 def attempts_took_turns_under_one_key(run):
-    entries = defaultdict(list)
+    entries, reruns = defaultdict(list), _reruns(run)
     for entry in run.ledger:
         entries[entry["call_id"]].append(entry)
     for call in run.calls:
         own = entries[call["id"]]
         numbers = [entry["attempt"] for entry in own]
         starts = [entry["attempt"] for entry in own if entry["event"] == "begin"]
-        if numbers != sorted(numbers) or (call["skill"] in LEAVES and len(set(starts)) < len(starts)):
+        repeats = len(starts) - len(set(starts)) - reruns[call["id"]]
+        if numbers != sorted(numbers) or (call["skill"] in LEAVES and repeats > 0):
             yield f"{_name(call)} had attempts that overlap: {numbers}"
         if max(numbers, default=0) > call["attempts"] or call["attempts"] > 3:
             yield f"{_name(call)} had {call['attempts']} attempts on record, and ran {starts}"
@@ -145,10 +155,11 @@ def the_concurrency_limit_held(run):
     won = {
         (c["id"], c["attempts"]) for c in run.calls if (c["skill"], c["status"]) == ("narrow", "succeeded")
     }
+    reruns = _reruns(run)
     steps = [
         {"begin": 1, "end": -1}.get(entry["event"], 0)
         for entry in run.ledger
-        if (entry["call_id"], entry["attempt"]) in won
+        if (entry["call_id"], entry["attempt"]) in won and not reruns[entry["call_id"]]
     ]
     if (most := max(itertools.accumulate(steps), default=0)) > PERMITS:
         yield f"{most} calls ran at once"

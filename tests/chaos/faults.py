@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import shutil
 import threading
 import time
 from collections import Counter
@@ -20,6 +21,7 @@ KINDS = [
     *itertools.product(["kill", "freeze"], ["worker", "orchestrator", "redis", "postgres"]),
     ("drain", "worker"),
     ("empty", "redis"),
+    ("wipe", "worker"),
 ]
 _START_SECONDS = 120
 
@@ -96,6 +98,9 @@ class Saboteur:
     def _empty(self, *_):
         with redis.Redis.from_url(self._cluster.broker_url) as client:
             client.flushall()
+
+    def _wipe(self, worker, _):
+        shutil.rmtree(worker.env["SKILLYARD_CACHE_DIR"], ignore_errors=True)
 
     def _require_alive(self, part):
         if not part.is_running:

@@ -12,6 +12,7 @@ from chaos.faults import Duplicator, Saboteur, look, plan_faults
 from skillyard.testing.cluster import Cluster, Servers, wait_until
 
 LEASE_SECONDS = 2
+TIGHT_MEMORY_MB = 300
 CLIENTS = 10
 FAULTS_AT_ONCE = 2
 SETTLE_SECONDS = 120
@@ -22,7 +23,7 @@ def run_chaos(folder, *, seed, calls, faults, worker_env=None):
     ledger = folder / "outside" / "ledger"
     ledger.parent.mkdir()
     ledger.touch()
-    env = {"SKILLYARD_LEASE_SECONDS": str(LEASE_SECONDS)}
+    env = {"SKILLYARD_LEASE_SECONDS": str(LEASE_SECONDS), "SKILLYARD_CACHE_DIR": str(folder / "cache")}
     with Servers(folder / "servers") as servers, Cluster(servers, folder / "parts", env=env) as cluster:
         orchestrators, workers = _start(cluster, worker_env)
         for pack in workload.write_packs(folder / "skills", ledger):
@@ -35,9 +36,14 @@ def run_chaos(folder, *, seed, calls, faults, worker_env=None):
 def _start(cluster, worker_env):
     first = cluster.start_orchestrator()
     queues = ["default", "default", workload.SECOND_QUEUE]
+    envs = [
+        worker_env,
+        {**(worker_env or {}), "SKILLYARD_WORKER_MEMORY_MB": str(TIGHT_MEMORY_MB)},
+        worker_env,
+    ]
     with ThreadPoolExecutor() as threads:
         second = threads.submit(cluster.start_orchestrator)
-        workers = list(threads.map(lambda queue: cluster.start_worker(6, queue, worker_env), queues))
+        workers = list(threads.map(partial(cluster.start_worker, 6), queues, envs))
     return [first, second.result()], workers
 
 

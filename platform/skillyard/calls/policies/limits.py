@@ -17,8 +17,8 @@ async def hold_back(transaction: Transaction, call: Call, manifest: Manifest) ->
     await transaction.fetch("SELECT pg_advisory_xact_lock(1, hashtext(%(skill)s))", {"skill": call.skill})
     if manifest.max_concurrency and not await _has_permit(transaction, call, manifest.max_concurrency):
         return await transitions.hold(transaction, call, PERMIT, None)
-    # A resumed call has had its turn.
-    is_rated = manifest.rate_limit and not call.resuming
+    # A resumed parent has had its turn. Any other call that resumes does all its work again.
+    is_rated = manifest.rate_limit and not (call.resuming and manifest.has_children)
     if (
         is_rated
         and manifest.rate_limit
