@@ -19,8 +19,9 @@ from skillyard_worker.isolation.runner import Runner
 # Smaller calls overtake one that does not fit, until it is this old.
 OVERTAKING_SECONDS = 10
 
-_FASTEST_MEASURING, _SLOWEST_MEASURING = 0.05, 2.0
-_REST_PER_WORK = 5
+# The pause between measurements: the least, the most, and its ratio to the time that one takes.
+_WHEN_TIGHT = 0.05, 0.5, 10
+_OTHERWISE = 2.0, 10.0, 50
 
 
 @dataclass(eq=False)
@@ -43,7 +44,7 @@ class MemoryBudget:
         self._configured = (settings.worker_memory_mb or 0) * MIB or usage.default_budget()
         self.limit = self._configured
         self._reservations: set[Reservation] = set()
-        self._reserved = 0
+        self._reserved = self._idle_when_measured = 0
         self._waiters: list[_Waiter] = []
         self._is_tight = asyncio.Event()
 
@@ -114,12 +115,13 @@ class MemoryBudget:
                     self.resize(reservation, reservation.version_id)
             self._evict()
             self._grant()
+            self._idle_when_measured = self._runners.idle_bytes()
             if not (self._reservations and self._is_over_half()):
                 self._is_tight.clear()
-            rest = (time.monotonic() - began) * _REST_PER_WORK
-            await asyncio.sleep(min(max(rest, _FASTEST_MEASURING), _SLOWEST_MEASURING))
+            took = time.monotonic() - began
+            await asyncio.sleep(_pause(took, *_WHEN_TIGHT))
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_tight.wait(), _SLOWEST_MEASURING)
+                await asyncio.wait_for(self._is_tight.wait(), _pause(took, *_OTHERWISE))
 
     def _grant(self) -> None:
         """The deepest first, since finishing a tree frees the memory of all the parents in it."""
@@ -143,11 +145,11 @@ class MemoryBudget:
         return reservation
 
     def _evict(self) -> None:
-        if not self._has_plenty(0):
-            self._runners.evict(self._committed() - self.limit)
+        if not self._has_plenty(0) and (excess := self._committed() - self.limit) > 0:
+            self._runners.evict(excess)
 
     def _is_over_half(self) -> bool:
-        return not self._has_plenty(self.limit // 2)
+        return not self._has_plenty(self.limit // 2 - self._idle_when_measured)
 
     def _has_plenty(self, size: int) -> bool:
         """A quick test that errs towards no, since it counts running calls twice."""
@@ -161,3 +163,7 @@ class MemoryBudget:
         runners = self._runners
         growth = (max(each.size - runners.bytes_of(each.runner), 0) for each in self._reservations)
         return runners.memory_used + sum(growth)
+
+
+def _pause(took: float, least: float, most: float, ratio: float) -> float:
+    return min(max(took * ratio, least), most)
