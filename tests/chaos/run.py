@@ -36,11 +36,7 @@ def run_chaos(folder, *, seed, calls, faults, worker_env=None):
 def _start(cluster, worker_env):
     first = cluster.start_orchestrator()
     queues = ["default", "default", workload.SECOND_QUEUE]
-    envs = [
-        worker_env,
-        {**(worker_env or {}), "SKILLYARD_WORKER_MEMORY_MB": str(TIGHT_MEMORY_MB)},
-        worker_env,
-    ]
+    envs = [worker_env, worker_env or {"SKILLYARD_WORKER_MEMORY_MB": str(TIGHT_MEMORY_MB)}, worker_env]
     with ThreadPoolExecutor() as threads:
         second = threads.submit(cluster.start_orchestrator)
         workers = list(threads.map(partial(cluster.start_worker, 6), queues, envs))
