@@ -21,7 +21,7 @@ from benchmarks.peers import IN_FLIGHT, Place
 from benchmarks.peers.skillyard import SKILLS, stack
 from benchmarks.report import describe_machine
 from skillyard import AsyncClient
-from skillyard.settings import MIB
+from skillyard.common.settings import MIB
 from skillyard.testing.cluster import Cluster, Servers, wait_until
 
 MB = 1e6
