@@ -16,9 +16,9 @@ from benchmarks.report import describe_machine
 from skillyard.common.settings import Settings
 from skillyard.manifest.bundle import Build, pack
 from skillyard.manifest.model import Manifest
-from skillyard.monitoring.statistics.rollup import roll_up
 from skillyard.registry.publish import publish
 from skillyard.store.database import Database
+from skillyard.store.rollup import roll_up
 from skillyard.testing.cluster import Cluster, Servers, wait_until
 
 ROUNDS = 7

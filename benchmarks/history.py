@@ -19,8 +19,8 @@ import psycopg
 import typer
 
 from benchmarks.report import describe_machine
-from skillyard.monitoring.statistics.rollup import roll_up
 from skillyard.store.database import Database, Row
+from skillyard.store.rollup import roll_up
 from skillyard.testing.cluster import Cluster, Servers, wait_until
 
 TARGET_MS = 200

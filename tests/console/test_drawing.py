@@ -20,8 +20,8 @@ from skillyard.console import (
     schema_forms,
 )
 from skillyard.console.waterfall import waterfall
-from skillyard.monitoring.statistics.summaries import Summary
 from skillyard.sdk.jsonvalues import dumps
+from skillyard.store.summaries import Summary
 from support.registry import build
 
 TEXT = st.text("\"\\:,{}[]<&' n\n\r\0\u202e\u200d\u2028\u3164\U000e0041é中")

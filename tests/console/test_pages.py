@@ -3,13 +3,11 @@
 import asyncio
 import html
 import re
-import uuid
 from datetime import datetime, timedelta
 
 import pytest
 
-from skillyard.auth.keys import Key
-from skillyard.console import call_search
+from skillyard.store import call_search
 from skillyard.store.database import Database
 from skillyard.testing.cluster import wait_until
 from support.calls import ended, reread, submit
@@ -71,15 +69,13 @@ def test_a_search_that_stops_early_says_so_and_goes_on_without_a_gap(cluster, mo
     http = cluster.http(cluster.key("seeker"))
     names = ["page_absent" if n in (0, 3, 4) else "page_echo" for n in range(8)]
     calls = [submit(http, name, wait=0) for name in names]
-    monkeypatch.setattr(call_search, "MOST_EXAMINED", 3)
+    monkeypatch.setattr(call_search, "MAX_EXAMINED", 3)
 
     async def search(before):
         async with Database(cluster.database_url) as database:
-            key, filters = (
-                Key(uuid.uuid4(), "seeker", frozenset({"call"}), None),
-                {"error_code": "unknown_skill"},
+            return await call_search.search(
+                database, 50, before=before, caller="seeker", error_code="unknown_skill"
             )
-            return await call_search.search(database, key, call_search.Filters(**filters), 50, before)
 
     pages = [asyncio.run(search(None))]
     while pages[-1].older:

@@ -10,7 +10,7 @@ from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
 from skillyard.manifest.model import Sla
 from skillyard.messaging.outbox import Webhook
-from skillyard.monitoring.alerts.lookout import Lookout
+from skillyard.monitoring.alerts import AlertEvaluator
 from skillyard.testing.cluster import wait_until
 from support.calls import Skills, ended, start, submit
 from support.history import add_calls, in_database
@@ -37,12 +37,12 @@ def http(pair, tmp_path_factory):
 
 
 def look(pair):
-    """A whole look that begins after now, by a third lookout. It has read the registry once it had a turn."""
+    """A whole evaluation that begins after now. An evaluator has a revision once it has held the lock."""
 
     async def once(database):
-        lookout = Lookout(database, has_webhook=True)
-        while lookout._revision is None:
-            await lookout.look()
+        evaluator = AlertEvaluator(database, has_webhook=True)
+        while evaluator._revision is None:
+            await evaluator.evaluate()
 
     in_database(pair, once)
 

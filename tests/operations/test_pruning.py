@@ -12,9 +12,8 @@ from typer.testing import CliRunner
 from skillyard.cli.operations import app
 from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
-from skillyard.monitoring.statistics import rollup
-from skillyard.server import pruning
-from skillyard.server.periodic import Upkeep
+from skillyard.server.periodic import PeriodicTasks
+from skillyard.store import pruning, rollup
 from skillyard.testing.cluster import wait_until
 from support.calls import outcome, start, submit, until_status
 from support.history import add_calls, age_everything, in_database
@@ -140,8 +139,8 @@ def test_retention_is_off_until_it_is_set(make_cluster):
     in_database(cluster, rollup.roll_up)
 
     async def until_pruned(database):
-        assert "retention" not in Upkeep(database, Settings()).chores
-        task = asyncio.create_task(Upkeep(database, Settings(retention_days=30)).run())
+        assert "retention" not in PeriodicTasks(database, Settings()).tasks
+        task = asyncio.create_task(PeriodicTasks(database, Settings(retention_days=30)).run())
         sql = """
             SELECT 1 FROM calls HAVING count(*) = 1
             AND (SELECT sum(calls) FROM tallies WHERE grain = 'day' AND skill = '*') = 2"""

@@ -7,9 +7,9 @@ import psycopg
 import pytest
 
 from skillyard.errors import Code
-from skillyard.monitoring.statistics import rollup
-from skillyard.monitoring.statistics.report import verdict
-from skillyard.monitoring.statistics.summaries import Summary, summarize
+from skillyard.monitoring.report import verdict
+from skillyard.store import rollup
+from skillyard.store.summaries import Summary, summarize
 from support.history import add_calls, in_database
 
 

@@ -4,8 +4,7 @@ from uuid import uuid4
 
 import pytest
 
-from skillyard.console.waiting import UNKNOWN
-from skillyard.monitoring.alerts.conditions import unknown_outcomes
+from skillyard.store import alerts, inbox
 from skillyard.testing.cluster import wait_until
 from support.calls import Ledger, Skills, ended, outcome, reread, start, submit, tree, until_status
 from support.history import in_database
@@ -198,8 +197,8 @@ def test_an_undo_fixed_before_an_approver_edited_its_step_goes_to_a_person(
 def test_nobody_is_asked_to_resolve_a_parent_while_it_undoes_its_steps(http, ledger, cluster):
     def is_put_to_a_person():
         async def look(database):
-            alerted = await database.fetch(unknown_outcomes(database).holding)
-            listed = await database.fetch(f"SELECT id::text FROM calls c WHERE {UNKNOWN}")
+            alerted = await database.fetch(alerts.CALLS_BY_KIND["unknown_outcome"])
+            listed = [{"id": str(each.id)} for each in await inbox.oldest(database, 10_000, None)]
             return [call["id"] in [row["id"] for row in rows] for rows in (alerted, listed)]
 
         return in_database(cluster, look)

@@ -61,7 +61,7 @@ def prune(
     import asyncio
 
     from skillyard.common.settings import load_settings
-    from skillyard.server import pruning
+    from skillyard.store import pruning
     from skillyard.store.database import Database
     from skillyard.store.schema import require_current_schema
 

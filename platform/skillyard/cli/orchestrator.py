@@ -21,7 +21,7 @@ from skillyard.messaging.notifications import CHANGES, ROOTS_ENDED
 from skillyard.protocols.http.app import create_app, with_shortcut
 from skillyard.protocols.http.connections import Connections, LimitedProtocol
 from skillyard.server.engine import in_background, open_engine
-from skillyard.server.periodic import Upkeep
+from skillyard.server.periodic import PeriodicTasks
 from skillyard.server.reconciler import Reconciler
 from skillyard.server.watch import publish_and_watch
 from skillyard.store.schema import require_current_schema
@@ -55,7 +55,7 @@ def serve(settings: Settings, host: str, port: int, skills: Path | None) -> None
 
 async def _serve(settings: Settings, listener: socket.socket, skills: Path | None) -> None:
     async with open_engine(settings) as engine:
-        ready, upkeep = asyncio.Event(), Upkeep(engine.database, settings)
+        ready, periodic = asyncio.Event(), PeriodicTasks(engine.database, settings)
         connections = Connections(settings)
         jobs = [
             connections.enforce_timeouts(),
@@ -63,7 +63,7 @@ async def _serve(settings: Settings, listener: socket.socket, skills: Path | Non
             engine.watchers.listen(ROOTS_ENDED, CHANGES),
             Reconciler(engine).run(),
             engine.search.run(),
-            upkeep.run(),
+            periodic.run(),
         ]
         if skills:
             jobs.append(publish_and_watch(engine.database, engine.catalog, settings, skills, ready))

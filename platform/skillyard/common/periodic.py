@@ -1,4 +1,4 @@
-"""Work on the database that is done again and again, for as long as a process lives."""
+"""Runs a periodic task for as long as its process lives, through outages and bugs."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -11,19 +11,19 @@ from skillyard.errors import Unavailable
 log = structlog.get_logger()
 
 
-async def repeat(name: str, seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+async def repeat(name: str, seconds: float, task: Callable[[], Awaitable[None]]) -> None:
     while True:
         with suppress(Unavailable), failure_logged(name):
-            await chore()
+            await task()
         await asyncio.sleep(seconds)
 
 
 @contextmanager
-def failure_logged(chore: str, **about: str) -> Iterator[None]:
-    """A bug that one row brings out must not stop the work on the others. An outage stops all of it."""
+def failure_logged(name: str, **about: str) -> Iterator[None]:
+    """Logs an exception, so that a bug with one row does not stop work on the others. An outage is raised."""
     try:
         yield
     except Unavailable:
         raise
     except Exception:
-        log.exception("chore_failed", chore=chore, **about)
+        log.exception("chore_failed", chore=name, **about)

@@ -8,10 +8,10 @@ from urllib.parse import parse_qsl
 from fastapi import Request, Response
 
 from skillyard.common import large, offload
-from skillyard.console.sign_ins import new_token
 from skillyard.errors import Forbidden, Invalid, TooLarge
 from skillyard.protocols.http.access import read_bytes
 from skillyard.server.engine import Engine
+from skillyard.store.sign_ins import new_token
 
 MAX_FIELDS = 2000
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
 from skillyard.console import formats
-from skillyard.monitoring.statistics.summaries import Summary, grain_for
+from skillyard.store.summaries import Summary, grain_for
 
 HEIGHT = 150
 _STEPS = {"minute": timedelta(minutes=1), "hour": timedelta(hours=1), "day": timedelta(days=1)}

@@ -6,9 +6,9 @@ from fastapi import APIRouter, FastAPI
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from skillyard.console import sign_ins
 from skillyard.protocols.http.access import Caller, Services
 from skillyard.server.engine import Engine
+from skillyard.store import sign_ins
 
 router = APIRouter(tags=["console"])
 
@@ -16,7 +16,7 @@ router = APIRouter(tags=["console"])
 @router.post("/v1/console-links")
 async def make_console_link(key: Caller, engine: Services) -> dict[str, str | int]:
     """A path that signs a browser in as this key, once."""
-    token = await sign_ins.make_link(engine.database, key)
+    token = await sign_ins.make_link(engine.database, key.id)
     # A browser sends the fragment to nobody: not to this server's log, a proxy, or in a referrer.
     return {"path": f"/console/sign-in#{token}", "expires_in_seconds": sign_ins.LINK_SECONDS}
 

@@ -5,8 +5,8 @@ from datetime import timedelta
 from typing import Literal
 
 from skillyard.console.charts import Charts, charts
-from skillyard.monitoring.statistics.summaries import Summary, summarize
 from skillyard.store.database import Database
+from skillyard.store.summaries import Summary, summarize
 
 Period = Literal["hour", "day", "month"]
 WINDOWS: dict[Period, timedelta] = {

@@ -8,7 +8,7 @@ from fastapi import Depends, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 from skillyard.auth.keys import Key
-from skillyard.console import outside, sign_ins, waiting
+from skillyard.console import outside
 from skillyard.console.browsers import Browser
 from skillyard.console.rendering import render
 from skillyard.errors import Unauthenticated
@@ -16,6 +16,7 @@ from skillyard.protocols.http.bodies import room_for
 from skillyard.registry.catalog import Pin
 from skillyard.registry.views import RegistryView
 from skillyard.server.engine import Engine
+from skillyard.store import inbox, lookups, sign_ins
 
 
 @dataclass
@@ -29,6 +30,11 @@ class Visit:
     def engine(self) -> Engine:
         return self.browser.engine
 
+    @property
+    def visible_caller(self) -> str | None:
+        """The only caller whose calls this key may see, or None if it sees everyone's."""
+        return None if lookups.sees_all(self.key) else self.key.caller
+
     async def registry(self) -> RegistryView:
         await self.engine.catalog.refresh()
         return RegistryView(self.engine.catalog, self.key, Pin(self.engine.catalog.revision))
@@ -41,7 +47,7 @@ class Visit:
         database = self.engine.database
         if self.notice:
             await sign_ins.set_notice(database, self.browser.token, None)
-        in_inbox = await waiting.count(database) if self.key.has("approve") else 0
+        in_inbox = sum((await inbox.counts(database)).values()) if self.key.has("approve") else 0
         shell = {"key": self.key, "notice": self.notice, "in_inbox": in_inbox}
         shell["flower"] = outside.flower(self.engine.settings, self.key) is not None
         return HTMLResponse(render(template, self.browser, **shell, **values), status)

@@ -13,6 +13,7 @@ from standardwebhooks.webhooks import Webhook as Signer
 
 from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
+from skillyard.store import outbox
 from skillyard.store.database import Queries, Row
 
 AT_ONCE = 8
@@ -23,23 +24,6 @@ _SECRET_BYTES = 24
 
 log = structlog.get_logger()
 
-# Moving `due_at` past the timeout is the claim: if this process dies, another sends the message again.
-# A recovery waits for its alert, and a flood of approvals holds up nothing else.
-_CLAIM = f"""
-    UPDATE outbox SET attempts = attempts + 1, due_at = now() + interval '{TIMEOUT_SECONDS * 2} seconds'
-    WHERE id = ANY(ARRAY(
-        SELECT o.id FROM outbox o JOIN alerts a ON a.id = o.alert_id
-        WHERE due_at <= now()
-          AND NOT EXISTS (SELECT FROM outbox WHERE alert_id = o.alert_id AND id < o.id AND due_at IS NOT NULL)
-        ORDER BY kind = 'approval', o.id LIMIT {AT_ONCE} FOR UPDATE OF o SKIP LOCKED))
-    RETURNING id, alert_id, event, body, attempts"""
-
-_CONCLUDE = """
-    UPDATE outbox SET problem = %(problem)s, delivered_at = CASE WHEN %(problem)s::text IS NULL THEN now() END,
-        due_at = CASE WHEN %(problem)s::text IS NOT NULL AND created_at > now() - %(patience)s
-            THEN now() + make_interval(secs => %(pause)s) END
-    WHERE id = %(id)s AND delivered_at IS NULL RETURNING due_at"""
-
 
 class Webhook:
     def __init__(self, url: httpx2.URL, secret: bytes) -> None:
@@ -48,7 +32,7 @@ class Webhook:
 
     @classmethod
     def of(cls, settings: Settings) -> Self | None:
-        """Neither value is repeated in an error: such URLs often hold a token."""
+        """The configured webhook, if any. Errors quote neither setting, since such URLs often hold a token."""
         if settings.webhook_url is None:
             return None
         url, secret = httpx2.URL(), b""
@@ -67,18 +51,18 @@ class Webhook:
         return cls(url, secret)
 
     async def deliver(self, queries: Queries) -> None:
-        """Sends what is due. A batch that fails whole ends the round, so a dead receiver is not hammered."""
-        if not (messages := await queries.fetch(_CLAIM)):
+        """Sends what is due. It stops when a whole batch fails, to spare a receiver that is down."""
+        if not (messages := await _claim(queries)):
             return
         async with httpx2.AsyncClient(timeout=None) as client:
             while messages:
                 problems = await asyncio.gather(*(self._send(client, message) for message in messages))
                 for message, problem in zip(messages, problems, strict=True):
                     await _conclude(queries, message, problem)
-                messages = [] if all(problems) else await queries.fetch(_CLAIM)
+                messages = [] if all(problems) else await _claim(queries)
 
     async def _send(self, client: httpx2.AsyncClient, message: Row) -> str | None:
-        """What went wrong, if anything did."""
+        """Returns what went wrong, or None."""
         name, now = f"msg_{message['alert_id'].hex}_{message['event']}", datetime.now(UTC)
         headers = {
             "content-type": "application/json",
@@ -98,9 +82,13 @@ class Webhook:
             return f"it could not be reached ({type(error).__name__})"
 
 
+async def _claim(queries: Queries) -> list[Row]:
+    return await outbox.claim(queries, AT_ONCE, 2 * TIMEOUT_SECONDS)
+
+
 async def _conclude(queries: Queries, message: Row, problem: str | None) -> None:
     pause = min(2 ** min(message["attempts"] - 1, 10), MAX_PAUSE_SECONDS) * random.uniform(0.8, 1.2)
-    parameters = {"id": message["id"], "problem": problem, "pause": pause, "patience": GIVE_UP_AFTER}
-    if (row := await queries.fetch_one(_CONCLUDE, parameters)) and problem:
+    row = await outbox.record_attempt(queries, message["id"], problem, pause, GIVE_UP_AFTER)
+    if row and problem:
         event = "webhook_failed" if row["due_at"] else "webhook_given_up"
         log.warning(event, alert_id=str(message["alert_id"]), attempts=message["attempts"], problem=problem)

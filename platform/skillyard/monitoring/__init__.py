@@ -1,1 +1,1 @@
-"""Statistics, alerts and `doctor`."""
+"""Alerts, SLAs, Prometheus metrics, `skillyard stats` and `skillyard doctor`."""

@@ -14,9 +14,9 @@ from skillyard.common.settings import Settings
 from skillyard.errors import SkillyardError, Unavailable
 from skillyard.messaging.broker import check_broker
 from skillyard.messaging.outbox import Webhook
-from skillyard.monitoring.statistics import load, slas
+from skillyard.store import load, outbox, rollup
 from skillyard.store.database import Database, Row
-from skillyard.store.schema import connect, require_current_schema
+from skillyard.store.schema import describe_server, require_current_schema
 
 T = TypeVar("T")
 State = Literal["ok", "warning", "failed"]
@@ -43,11 +43,11 @@ def diagnose(settings: Settings) -> list[Check]:
         checks.append(_attempt("api", _reach_api, settings))
     if settings.webhook_url:
         checks.append(_attempt("webhook", _webhook, settings))
-    return checks + (_in_database(settings, _of_the_work) if is_usable else [])
+    return checks + (_in_database(settings, _of_workload) if is_usable else [])
 
 
 def diagnose_own_worker(settings: Settings) -> list[Check]:
-    async def look(database: Database) -> list[Check]:
+    async def inspect(database: Database) -> list[Check]:
         host = socket.gethostname()
         if own := [worker for worker in await load.workers(database) if worker["name"].endswith(f"@{host}")]:
             # A liveness probe: restarting a worker that has paused would cut off the calls that it still runs.
@@ -57,7 +57,7 @@ def diagnose_own_worker(settings: Settings) -> list[Check]:
         return [Check("worker", "failed", f"No worker on {host} has reported lately. Read its log.")]
 
     require_current_schema(settings.address("database_url"))
-    return _in_database(settings, look)
+    return _in_database(settings, inspect)
 
 
 def _attempt(name: str, check: Callable[[Settings], str], settings: Settings) -> Check:
@@ -67,19 +67,16 @@ def _attempt(name: str, check: Callable[[Settings], str], settings: Settings) ->
         return Check(name, "failed", str(error))
 
 
-def _in_database(settings: Settings, look: Callable[[Database], Awaitable[T]]) -> T:
+def _in_database(settings: Settings, inspect: Callable[[Database], Awaitable[T]]) -> T:
     async def run() -> T:
         async with Database(settings.address("database_url"), connections=1) as database:
-            return await look(database)
+            return await inspect(database)
 
     return asyncio.run(run())
 
 
 def _reach_postgres(settings: Settings) -> str:
-    with connect(settings.address("database_url")) as connection:
-        [(version, used, limit)] = connection.execute("""
-            SELECT current_setting('server_version'), sum(numbackends), current_setting('max_connections')
-            FROM pg_stat_database""")
+    version, used, limit = describe_server(settings.address("database_url"))
     return f"PostgreSQL {version}, with {used} of {limit} connections in use."
 
 
@@ -119,14 +116,11 @@ def _webhook(settings: Settings) -> str:
     return "Its address and secret are well formed."
 
 
-async def _of_the_work(database: Database) -> list[Check]:
-    queues = await load.queues(database, slas.needed_queues(await slas.live_skills(database)))
-    [behind] = await database.fetch("""
-        SELECT (SELECT count(*) FROM endings WHERE is_first AND finished_at < now() - interval '1 minute') AS calls,
-            count(*) AS messages, max(problem) AS problem
-        FROM outbox WHERE due_at IS NOT NULL AND problem IS NOT NULL""")
+async def _of_workload(database: Database) -> list[Check]:
+    queues = await load.queues(database, await load.live_skills(database))
     workers = await load.workers(database)
-    return [*_of_queues(queues), *_of_pauses(workers), *_of_sandboxes(workers), *_of_upkeep(behind)]
+    backlogs = _of_backlogs(await rollup.count_overdue(database), await outbox.failures(database))
+    return [*_of_queues(queues), *_of_pauses(workers), *_of_sandboxes(workers), *backlogs]
 
 
 def _of_queues(queues: list[load.Queue]) -> Iterator[Check]:
@@ -168,10 +162,12 @@ def _of_sandboxes(workers: list[Row]) -> Iterator[Check]:
             yield Check("sandbox", "warning", f"Not enforced on {where}: {gaps}. {remedy}")
 
 
-def _of_upkeep(behind: Row) -> Iterator[Check]:
-    if behind["calls"]:
-        detail = f"{behind['calls']:,} calls ended over a minute ago and are not rolled up. Is an orchestrator running?"
+def _of_backlogs(overdue: int, failed: Row) -> Iterator[Check]:
+    if overdue:
+        detail = (
+            f"{overdue:,} calls ended over a minute ago and are not rolled up. Is an orchestrator running?"
+        )
         yield Check("statistics", "warning", detail)
-    if behind["messages"]:
-        detail = f"{behind['messages']:,} are undelivered: {behind['problem']}. Check SKILLYARD_WEBHOOK_URL."
+    if failed["messages"]:
+        detail = f"{failed['messages']:,} are undelivered: {failed['problem']}. Check SKILLYARD_WEBHOOK_URL."
         yield Check("alerts", "warning", detail)

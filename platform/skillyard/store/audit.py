@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from sqlalchemy import any_, literal, select
+
 from skillyard.sdk.jsonvalues import dumps
-from skillyard.store.database import Transaction
+from skillyard.store.database import Queries, Row, Transaction
+from skillyard.store.tables import registry
 
 
 async def audit(
@@ -22,3 +25,14 @@ async def audit(
         """,
         {"actor": actor, "action": action, "revision": revision, "entries": dumps(details_by_subject)},
     )
+
+
+async def drafts_published_by(queries: Queries, author: str, skills: list[str]) -> list[Row]:
+    """The `subject` and `version` of each version of `skills` that began as a draft by `author`."""
+    entry = registry.audit.c
+    found = select(entry.subject, entry.details["reach"]["version"].astext.label("version")).where(
+        entry.action == "publish_draft",
+        entry.subject == any_(literal(skills)),
+        entry.details["author"].astext == author,
+    )
+    return await queries.fetch(found)

@@ -41,6 +41,15 @@ def _open(database_url: str) -> psycopg.Connection[Any]:
         raise Invalid("SKILLYARD_DATABASE_URL must look like postgresql://USER:PASSWORD@HOST/NAME.") from None
 
 
+def describe_server(database_url: str) -> tuple[str, int, str]:
+    """Its version, the connections in use, and their limit."""
+    with connect(database_url) as connection:
+        [(version, used, limit)] = connection.execute("""
+            SELECT current_setting('server_version'), sum(numbackends), current_setting('max_connections')
+            FROM pg_stat_database""")
+    return version, used, limit
+
+
 def require_current_schema(database_url: str) -> None:
     with connect(database_url) as connection:
         if not is_current(connection):

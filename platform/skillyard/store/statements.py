@@ -40,9 +40,11 @@ def bind(statement: Statement, parameters: Mapping[str, Any] | None) -> tuple[st
     return compiled.sql, values
 
 
-def constant(word: str) -> ColumnClause[str]:
-    """A string written into the SQL itself. A prepared statement can use a partial index only that way."""
-    return literal_column("'{}'".format(word.replace("'", "''")), Text)
+def constant(value: str | int) -> ColumnClause[Any]:
+    """A value written into the SQL itself. A prepared statement can use a partial index only that way."""
+    if isinstance(value, int):
+        return literal_column(str(value))
+    return literal_column("'{}'".format(value.replace("'", "''")), Text)
 
 
 def _compile(statement: ClauseElement) -> _Compiled:

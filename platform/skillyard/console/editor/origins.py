@@ -11,6 +11,7 @@ from skillyard.manifest.version import SkillVersion
 from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.registry.catalog import Catalog
 from skillyard.registry.views import RegistryView
+from skillyard.store import audit
 from skillyard.store.database import Database
 
 
@@ -38,10 +39,7 @@ async def readable(database: Database, key: Key, skills: list[SkillVersion]) -> 
     """The API shows how a skill is built only to publishers. An author learns nothing from their own."""
     if key.has("publish"):
         return {skill.name for skill in skills}
-    sql = """
-        SELECT subject, details #>> '{reach,version}' AS version FROM audit
-        WHERE action = 'publish_draft' AND subject = ANY(%(names)s) AND details ->> 'author' = %(caller)s"""
-    rows = await database.fetch(sql, {"names": [skill.name for skill in skills], "caller": key.caller})
+    rows = await audit.drafts_published_by(database, key.caller, [skill.name for skill in skills])
     own = {(row["subject"], row["version"]) for row in rows}
     return {skill.name for skill in skills if (skill.name, skill.version) in own}
 

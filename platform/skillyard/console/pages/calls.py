@@ -3,27 +3,39 @@
 import asyncio
 import json
 from contextlib import suppress
-from typing import Literal
+from datetime import datetime
+from typing import Any, Literal
 from uuid import UUID
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from skillyard.console import call_search, outside
-from skillyard.console.call_search import Filters, Found
+from skillyard.console import outside
 from skillyard.console.formats import call_url, url
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Code, Invalid, NotFound
 from skillyard.protocols.http import replies
 from skillyard.protocols.http.access import describe
+from skillyard.protocols.http.bodies import Label
 from skillyard.sdk.statuses import Status
-from skillyard.store import lookups, values
+from skillyard.store import call_search, lookups, values
 
 PAGE = 50
 
 router = APIRouter(prefix="/console")
 _READS_CALLS = [needs("call", "approve")]
+
+
+class Filters(BaseModel):
+    skill: Label | None = None
+    version: Label | None = None
+    status: Status | Literal["trouble"] | None = None
+    error_code: Code | None = None
+    user_id: Label | None = None
+    session_id: UUID | None = None
+    request_id: UUID | None = None
+    until: datetime | None = None
 
 
 @router.get("/calls", dependencies=_READS_CALLS)
@@ -33,11 +45,13 @@ async def list_calls(http: Request, visit: Visiting, before: UUID | None = None)
     given = {
         name: text if name == "user_id" else text.strip() for name, text in typed.items() if text.strip()
     }
-    found, problem = Found([], None, None), None
+    found, problem = call_search.CallPage([]), None
     try:
         if "id" in given:
             return RedirectResponse(await _locate(visit, given), 303)
-        found = await call_search.search(visit.engine.database, visit.key, _filters(given), PAGE, before)
+        found = await call_search.search(
+            visit.engine.database, PAGE, before=before, caller=visit.visible_caller, **_filters(given)
+        )
     except Invalid as error:
         problem = str(error)
     return await visit.page(
@@ -96,9 +110,9 @@ async def go_to_flower(visit: Visiting, task: UUID | None = None) -> Response:
     return RedirectResponse(f"{address}/task/{task}" if task else f"{address}/", 303)
 
 
-def _filters(given: dict[str, str]) -> Filters:
+def _filters(given: dict[str, str]) -> dict[str, Any]:
     try:
-        return Filters.model_validate(given)
+        return Filters.model_validate(given).model_dump()
     except ValidationError as error:
         raise Invalid(describe(error.errors()[:1], [])) from None
 
@@ -113,7 +127,7 @@ async def _locate(visit: Visit, given: dict[str, str]) -> str:
     with suppress(NotFound):
         return call_url(await lookups.brief(engine.database, id, key))
     with suppress(NotFound):
-        await engine.requests.get(id, None if lookups.sees_all(key) else key.caller)
+        await engine.requests.get(id, visit.visible_caller)
         return f"/console/requests/{id}"
     return url("/console/calls", **{**given, "id": None, "session_id": id})
 

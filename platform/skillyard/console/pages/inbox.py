@@ -7,7 +7,7 @@ from uuid import UUID
 from fastapi import APIRouter, Response
 from pydantic import ValidationError
 
-from skillyard.console import characters, json_display, waiting
+from skillyard.console import characters, json_display
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Conflict, Invalid
 from skillyard.protocols.http.access import describe, off_the_loop
@@ -15,7 +15,7 @@ from skillyard.protocols.http.app import status_of
 from skillyard.protocols.http.bodies import Denial
 from skillyard.sdk.jsonvalues import Unparsed, dumps
 from skillyard.sdk.statuses import Status
-from skillyard.store import lookups
+from skillyard.store import call_search, inbox, lookups
 from skillyard.store.records import Call, Undoing
 
 LISTED = 50
@@ -107,7 +107,7 @@ async def _page(
     error: Exception | None = None,
 ) -> Response:
     database = visit.engine.database
-    items = await waiting.oldest(database, LISTED + 1, after)
+    items = await inbox.oldest(database, LISTED + 1, after)
     call_id = call_id or next((item.id for item in items), None)
     call = await lookups.get(database, call_id, visit.key) if call_id else None
     return await visit.page(
@@ -127,7 +127,7 @@ async def _details(visit: Visit, call: Call, is_editing: bool) -> dict[str, Any]
     engine, key, arguments = visit.engine, visit.key, call.arguments or "null"
     is_pending = call.status == Status.AWAITING_APPROVAL
     may_approve = is_pending and (key.is_admin or call.caller != key.caller)
-    above = await lookups.where(engine.database, "c.id = ANY(%(ids)s)", {"ids": call.ancestors})
+    above = await call_search.by_ids(engine.database, call.ancestors)
     manifest, editable = None, None
     if call.version_id and await visit.sees_skill(call.skill):
         manifest = (await engine.catalog.version(call.version_id)).manifest

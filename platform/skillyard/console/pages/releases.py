@@ -11,12 +11,12 @@ from skillyard.console.pages.skills import SkillPage
 from skillyard.console.traffic import WINDOWS
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Conflict, Invalid, NotFound
-from skillyard.monitoring.statistics import slas
-from skillyard.monitoring.statistics.report import compare_rollout
-from skillyard.monitoring.statistics.summaries import summarize
+from skillyard.monitoring.report import compare_rollout
 from skillyard.protocols.http.app import status_of
 from skillyard.registry import releases
 from skillyard.sdk.jsonvalues import shorten
+from skillyard.store import load
+from skillyard.store.summaries import summarize
 
 PAGE = 25
 
@@ -89,7 +89,7 @@ async def _release(visit: Visit, name: str, change: Awaitable[bool]) -> Response
 async def _versions(visit: Visit, name: str, start: int, error: Exception | None = None) -> Response:
     page, database = await SkillPage.of(visit, name), visit.engine.database
     timeline, window = page.view.catalog.index.timeline(name), WINDOWS["day"]
-    in_rollout = [skill for skill in await slas.live_skills(database, name) if skill.candidate]
+    in_rollout = [skill for skill in await load.live_skills(database, name) if skill.candidate]
     return await page.tab(
         "skill_versions.html",
         status_of(error)[0] if error else 200,

@@ -12,7 +12,7 @@ from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.console.waterfall import waterfall
 from skillyard.errors import NotFound
 from skillyard.sdk.statuses import Status
-from skillyard.store import lookups
+from skillyard.store import call_search, lookups
 from skillyard.store.records import Call
 
 MOST_CALLS = 300
@@ -20,22 +20,12 @@ MOST_ATTEMPTS = 10
 
 router = APIRouter(prefix="/console", dependencies=[needs("call", "approve")])
 
-_DRAWN = f"""
-    c.request_id = %(request)s AND c.id = ANY(
-        ARRAY(SELECT id FROM calls WHERE request_id = %(request)s ORDER BY created_at LIMIT {MOST_CALLS})
-        || (SELECT ancestors || id FROM calls WHERE id = %(chosen)s))"""
-_START = json_display.MOST_CHARACTERS + 1
-_VALUES = f"""
-    SELECT left(arguments, {_START}) AS arguments, left(result, {_START}) AS result,
-        left(original_arguments, {_START}) AS original_arguments, decision, decided_by, decided_at, reason
-    FROM calls LEFT JOIN approvals ON call_id = id WHERE id = %(id)s"""
-
 
 @router.get("/requests/{request_id}")
 async def show_request(request_id: UUID, visit: Visiting, call: UUID | None = None) -> Response:
-    engine, key = visit.engine, visit.key
-    request = await engine.requests.get(request_id, None if lookups.sees_all(key) else key.caller)
-    calls = await lookups.where(engine.database, _DRAWN, {"request": request.id, "chosen": call})
+    engine = visit.engine
+    request = await engine.requests.get(request_id, visit.visible_caller)
+    calls = await call_search.of_request(engine.database, request.id, MOST_CALLS, including=call)
     chosen = next((one for one in calls if one.id == call), None) if call else _most_telling(calls)
     if call and not chosen:
         raise NotFound(f"This request has no call {call}.")
@@ -61,7 +51,7 @@ def _most_telling(calls: list[Call]) -> Call | None:
 
 async def _details(visit: Visit, call: Call) -> dict[str, Any]:
     database, key = visit.engine.database, visit.key
-    [row] = await database.fetch(_VALUES, {"id": call.id})
+    row = await call_search.preview(database, call.id, json_display.MOST_CHARACTERS + 1)
     values = {
         name: row[name] and json_display.of_text(row[name])
         for name in ("arguments", "result", "original_arguments")

@@ -4,11 +4,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 from skillyard.auth.keys import Key
-from skillyard.console import sign_ins
 from skillyard.console.browsers import Browser
 from skillyard.console.rendering import render
 from skillyard.console.visits import Visiting, own_page
 from skillyard.errors import Unauthenticated
+from skillyard.store import sign_ins
 
 router = APIRouter(prefix="/console")
 
@@ -42,7 +42,7 @@ async def sign_in(http: Request) -> Response:
     except Unauthenticated as error:
         return show(browser, then, str(error))
     await sign_ins.end(database, browser.token)
-    browser.token = await sign_ins.begin(database, key)
+    browser.token = await sign_ins.begin(database, key.id)
     return browser.keep_token(RedirectResponse(then, 303), sign_ins.SIGN_IN_SECONDS)
 
 

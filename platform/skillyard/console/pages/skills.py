@@ -7,14 +7,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 
 from skillyard.auth.keys import ungranted
-from skillyard.console import call_search, dependencies, traffic
-from skillyard.console.call_search import Filters
+from skillyard.console import dependencies, traffic
 from skillyard.console.rendering import reads_calls, reads_statistics
 from skillyard.console.traffic import WINDOWS, Period
 from skillyard.console.visits import Visit, Visiting
-from skillyard.monitoring.statistics import load, slas
-from skillyard.monitoring.statistics.summaries import summarize
+from skillyard.monitoring import slas
 from skillyard.registry.views import Document, RegistryView
+from skillyard.store import call_search, load
+from skillyard.store.summaries import summarize
 
 PAGE = 50
 SEARCH_SECONDS = 0.1
@@ -75,14 +75,14 @@ async def show_skill(name: str, visit: Visiting, period: Period = "day") -> Resp
     }
     if reads_statistics(key):
         values["traffic"] = await traffic.of(database, period, name)
-        values["standing"] = (await slas.standings(database, await slas.live_skills(database, name))).get(
-            name
-        )
+        standings = await slas.standings(database, await load.live_skills(database, name))
+        values["standing"] = standings.get(name)
         values["breakers"] = [row for row in await load.open_breakers(database) if row["skill"] == name]
     if reads_calls(key):
-        values["trouble"] = (
-            await call_search.search(database, key, Filters(skill=name, status="trouble"), 5)
-        ).calls
+        found = await call_search.search(
+            database, 5, caller=visit.visible_caller, skill=name, status="trouble"
+        )
+        values["trouble"] = found.calls
     return await page.tab("skill.html", **values)
 
 

@@ -10,12 +10,12 @@ from skillyard.calls.submissions import Submission
 from skillyard.console import json_display, schema_forms
 from skillyard.console.formats import call_url
 from skillyard.console.pages.skills import SkillPage
-from skillyard.console.sign_ins import new_token
 from skillyard.console.visits import Visiting, needs
 from skillyard.errors import Code, Conflict, Forbidden, Invalid
 from skillyard.manifest.version import SkillVersion
 from skillyard.protocols.http.access import describe
 from skillyard.protocols.http.bodies import Limits
+from skillyard.store.sign_ins import new_token
 
 WAIT_SECONDS = 2
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 
 from skillyard.errors import Unauthenticated
-from skillyard.monitoring.statistics import metrics
-from skillyard.monitoring.statistics.report import report
+from skillyard.monitoring import metrics
+from skillyard.monitoring.report import report
 from skillyard.protocols.http.access import Caller, Services
 
 router = APIRouter(tags=["statistics"])

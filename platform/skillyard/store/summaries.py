@@ -1,4 +1,4 @@
-"""Counts and percentiles of ended calls. They are current to the last commit, and read no call."""
+"""Counts and percentiles of ended calls. They come from the tallies, and are current to the last commit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ MINUTES_KEPT = timedelta(hours=3)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Summary:
-    """Of the last six fields, only those grouped by are set. Names that are no skill's have no `skill`."""
+    """Of the last six fields, only those grouped by are set. `skill` is None for calls to an unknown name."""
 
     calls: int = 0
     succeeded: int = 0

@@ -1,4 +1,4 @@
-"""Prometheus metrics. All come from Postgres, so every orchestrator gives the same figures for the whole."""
+"""Prometheus metrics. All come from Postgres, so every orchestrator reports the whole installation."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from skillyard.monitoring.statistics import load, rollup, slas
+from skillyard.monitoring import slas
+from skillyard.store import alerts, load, outbox, rollup
 from skillyard.store.database import Queries, Row
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-# No skill can have this name.
+# The label of calls to a name that is no skill's. No skill can have it.
 UNKNOWN = "(unknown)"
 
 _OUTCOMES = ("succeeded", "failed", "rejected", "cancelled", "outcome_unknown")
@@ -33,12 +34,12 @@ class _Scrape:
 
 
 async def exposition(queries: Queries) -> bytes:
-    live = await slas.live_skills(queries)
+    live = await load.live_skills(queries)
     names = [skill.name for skill in live]
     metrics = [
         *_of_ended_calls(await rollup.counters(queries), names),
         *_of_open_calls(await load.unsettled(queries), await load.open_breakers(queries), names),
-        *_of_queues(await load.queues(queries, slas.needed_queues(live))),
+        *_of_queues(await load.queues(queries, live)),
         *_of_workers(await load.workers(queries)),
         *await _of_alerts(queries, live),
     ]
@@ -117,21 +118,16 @@ def _of_workers(workers: list[Row]) -> Iterator[Metric]:
         yield _gauge(f"worker_{field}_bytes", meaning, ["worker"], sizes)
 
 
-async def _of_alerts(queries: Queries, live: list[slas.LiveSkill]) -> list[Metric]:
+async def _of_alerts(queries: Queries, live: list[load.LiveSkill]) -> list[Metric]:
     standings = (await slas.standings(queries, live)).values()
     missed: Samples = {(one.skill, one.owner or ""): bool(one.misses) for one in standings}
-    sql = """
-        SELECT skill FROM alerts
-        WHERE kind = 'sla' AND recovered_at IS NULL AND fired_at IS NOT NULL"""
-    firing = {row["skill"] for row in await queries.fetch(sql)}
+    firing = {row["skill"] for row in await alerts.missed_slas(queries) if row["fired_at"]}
     alerting: Samples = {labels: labels[0] in firing for labels in missed}
-    [outbox] = await queries.fetch("SELECT count(*) AS waiting FROM outbox WHERE due_at IS NOT NULL")
+    undelivered: Samples = {(): await outbox.count_undelivered(queries)}
     return [
         _gauge("sla_missed", "1 while a skill misses its SLA.", ["skill", "owner"], missed),
         _gauge("sla_alerting", "1 once it has for alert_after_seconds.", ["skill", "owner"], alerting),
-        _gauge(
-            "undelivered_alerts", "Messages that the webhook has yet to take.", [], {(): outbox["waiting"]}
-        ),
+        _gauge("undelivered_alerts", "Messages that the webhook has yet to take.", [], undelivered),
     ]
 
 

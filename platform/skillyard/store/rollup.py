@@ -1,12 +1,17 @@
-"""Moves the ends of calls into tallies and counters. Any number of orchestrators may try at once."""
+"""Rolls the `endings` of calls up into tallies and counters. Any number of orchestrators may try at once."""
 
-from skillyard.monitoring.statistics.summaries import MINUTES_KEPT
+from datetime import timedelta
+
+from sqlalchemy import func, select
+
 from skillyard.store.database import Queries, Row
+from skillyard.store.summaries import MINUTES_KEPT, Grain
+from skillyard.store.tables.operations import endings
 
 BATCH = 5000
 
 # Counters keep a call under its first outcome, so that settling it later takes nothing away.
-# Waiting for a person is not waiting in a queue.
+# A call that needed approval counts as queued only from the decision.
 _COUNTED = """
     SELECT name, subject, label, count(*) AS count, coalesce(sum(ms), 0) AS total_ms
     FROM (
@@ -27,7 +32,7 @@ _COUNTED = """
     ) counted (name, subject, label, ms)
     GROUP BY name, subject, label"""
 
-# One statement, so that an ending is always on exactly one side and a frozen process holds no lock.
+# One statement, so that a reader counts each ending exactly once and a frozen process holds no lock.
 _ROLL_UP = f"""
     WITH taken AS (
         DELETE FROM endings WHERE ctid = ANY(ARRAY(
@@ -51,7 +56,7 @@ _ROLL_UP = f"""
 
 
 async def roll_up(queries: Queries) -> None:
-    """Returns when there is nothing left, or another process is at it."""
+    """Returns when there is nothing left, or when another process is rolling up."""
     while await queries.fetch_one("SELECT 1 FROM endings LIMIT 1"):
         [row] = await queries.fetch(_ROLL_UP, {"kept": MINUTES_KEPT})
         if row["endings"] < BATCH:
@@ -59,17 +64,29 @@ async def roll_up(queries: Queries) -> None:
 
 
 async def counters(queries: Queries) -> list[Row]:
-    """Rolled up or not, every ended call is in them."""
+    """The counters, including the calls that are not rolled up yet."""
     return await queries.fetch(f"""
         SELECT name, subject, label, sum(count)::bigint AS count, sum(total_ms) AS total_ms
         FROM (TABLE counters UNION ALL {_COUNTED.format(endings="endings")}) each GROUP BY name, subject, label""")
 
 
+async def count_overdue(queries: Queries) -> int:
+    """How many calls ended over a minute ago and are not rolled up."""
+    is_overdue = endings.c.is_first & (endings.c.finished_at < func.now() - timedelta(minutes=1))
+    [row] = await queries.fetch(select(func.count().label("calls")).where(is_overdue))
+    return int(row["calls"])
+
+
 async def drop_old_minutes(queries: Queries) -> None:
+    await drop_tallies(queries, ["minute"], MINUTES_KEPT)
+
+
+async def drop_tallies(queries: Queries, grains: list[Grain], age: timedelta) -> None:
+    """The cutoff is rounded down to the last of `grains`, which is to be the coarsest."""
     sql = f"""
         DELETE FROM tallies WHERE ctid = ANY(ARRAY(
-            SELECT ctid FROM tallies WHERE grain = 'minute' AND at < date_trunc('minute', now() - %(kept)s)
+            SELECT ctid FROM tallies WHERE grain = ANY(%(grains)s) AND at < date_trunc(%(unit)s, now() - %(age)s)
             LIMIT {BATCH} FOR UPDATE SKIP LOCKED))
         RETURNING 1"""
-    while len(await queries.fetch(sql, {"kept": MINUTES_KEPT})) == BATCH:
+    while len(await queries.fetch(sql, {"grains": grains, "unit": grains[-1], "age": age})) == BATCH:
         pass

@@ -5,10 +5,11 @@ from datetime import timedelta
 from typing import Any
 
 from skillyard.errors import NotFound
-from skillyard.monitoring.statistics import slas
-from skillyard.monitoring.statistics.summaries import Summary, summarize
+from skillyard.monitoring import slas
 from skillyard.sdk.jsonvalues import shorten, storable
+from skillyard.store import load
 from skillyard.store.database import Queries
+from skillyard.store.summaries import Summary, summarize
 
 Document = dict[str, Any]
 
@@ -20,11 +21,9 @@ _SLOWER_BY_MS = 10
 
 async def report(queries: Queries, window: timedelta, skill: str | None = None) -> Document:
     names = None if skill is None else [storable(skill)]
-    if names and not await queries.fetch(
-        "SELECT 1 FROM skills WHERE name = ANY(%(names)s)", {"names": names}
-    ):
+    if names and not await load.skill_exists(queries, names[0]):
         raise NotFound(f"There is no skill {shorten(names[0], 70)!r}. See `skillyard skills list`.")
-    live = await slas.live_skills(queries, skill)
+    live = await load.live_skills(queries, skill)
     versions = await summarize(queries, window, ["skill", "version"], skills=names)
     standings = await slas.standings(queries, live)
     return {
@@ -35,15 +34,9 @@ async def report(queries: Queries, window: timedelta, skill: str | None = None) 
     }
 
 
-async def compare_rollout(queries: Queries, skill: slas.LiveSkill, window: timedelta) -> Document:
-    """Both sides over the same stretch: `window`, or since the rollout began if that is shorter."""
-    sql = """
-        SELECT now() - min(created_at) AS age FROM releases r JOIN revisions ON id = revision
-        WHERE skill = %(skill)s AND NOT EXISTS (
-            SELECT FROM releases WHERE skill = r.skill AND revision >= r.revision AND candidate IS DISTINCT FROM
-                (SELECT id FROM skill_versions WHERE skill = r.skill AND version = %(candidate)s))"""
-    [rollout] = await queries.fetch(sql, {"skill": skill.name, "candidate": skill.candidate})
-    stretch = min(window, rollout["age"] or window)
+async def compare_rollout(queries: Queries, skill: load.LiveSkill, window: timedelta) -> Document:
+    """Compares the live version with the candidate over `window`, or since the rollout began if that is shorter."""
+    stretch = min(window, await load.rollout_age(queries, skill) or window)
     found = {one.version: one for one in await summarize(queries, stretch, ["version"], skills=[skill.name])}
     live, candidate = found.get(skill.version, Summary()), found.get(skill.candidate, Summary())
     return {
@@ -56,7 +49,7 @@ async def compare_rollout(queries: Queries, skill: slas.LiveSkill, window: timed
 
 
 def verdict(live: Summary, candidate: Summary) -> str:
-    """About the candidate. Success rates differ only if their 95% intervals do not overlap."""
+    """How the candidate compares. Success rates differ only if their 95% intervals do not overlap."""
     if min(one.succeeded + one.faults for one in (live, candidate)) < ENOUGH_TO_COMPARE:
         return "too few calls to tell"
     (live_low, live_high), (low, high) = _wilson_interval(live), _wilson_interval(candidate)
@@ -81,7 +74,7 @@ def _is_slower(one: Summary, other: Summary) -> bool:
     return one.p95_ms > max(other.p95_ms * _SLOWER_BY, other.p95_ms + _SLOWER_BY_MS)
 
 
-def _standing(standing: slas.Standing) -> Document:
+def _standing(standing: slas.SlaStanding) -> Document:
     return {
         "skill": standing.skill,
         "owner": standing.owner,

@@ -1,16 +1,17 @@
-"""Each skill's SLA, held against its recent calls. The live version's SLA covers all its versions."""
+"""Compares each skill's recent calls with its SLA. The live version's SLA covers all its versions."""
 
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
 from skillyard.manifest.model import Sla
-from skillyard.monitoring.statistics.summaries import Summary, summarize
 from skillyard.store.database import Queries
+from skillyard.store.load import LiveSkill
+from skillyard.store.summaries import Summary, summarize
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class SlaStanding:
     skill: str
     owner: str | None
     sla: Sla
@@ -18,7 +19,7 @@ class Standing:
 
     @property
     def misses(self) -> list[str]:
-        """Each target that is missed, in words. Too few calls miss nothing."""
+        """Each missed target, in words. A target is not judged on fewer than `min_calls` calls."""
         sla, recent, found = self.sla, self.recent, []
         rate, p95_ms = recent.sla_success_rate, recent.p95_ms
         if rate is not None and self._can_judge_success and rate < (sla.success_rate or 0):
@@ -43,36 +44,8 @@ class Standing:
         return self.sla.p95_seconds is not None and self.recent.timed >= self.sla.min_calls
 
 
-@dataclass(frozen=True, slots=True)
-class LiveSkill:
-    name: str
-    version: str
-    owner: str | None
-    queue: str
-    disabled: bool
-    sla: Sla | None
-    candidate: str | None
-    percent: int
-
-
-async def live_skills(queries: Queries, name: str | None = None) -> list[LiveSkill]:
-    """Every skill that is not retired, internal ones too."""
-    sql = f"""
-        SELECT s.name, v.version, v.owner, s.disabled, v.sla, v.queue, c.version AS candidate, r.percent
-        FROM skills s
-        JOIN LATERAL (SELECT * FROM releases WHERE skill = s.name ORDER BY revision DESC LIMIT 1) r ON true
-        JOIN skill_versions v ON v.id = r.live LEFT JOIN skill_versions c ON c.id = r.candidate
-        {"" if name is None else "WHERE s.name = %(name)s"} ORDER BY s.name"""
-    rows = await queries.fetch(sql, {"name": name})
-    return [LiveSkill(**{**row, "sla": row["sla"] and Sla.from_stored(row["sla"])}) for row in rows]
-
-
-def needed_queues(skills: list[LiveSkill]) -> set[str]:
-    return {skill.queue for skill in skills if not skill.disabled}
-
-
-async def standings(queries: Queries, skills: list[LiveSkill]) -> dict[str, Standing]:
-    """By name, for those of `skills` that have an SLA."""
+async def standings(queries: Queries, skills: list[LiveSkill]) -> dict[str, SlaStanding]:
+    """The standing of each of `skills` that has an SLA, by name."""
     by_window: dict[timedelta, list[str]] = {}
     for skill in skills:
         if skill.sla:
@@ -83,7 +56,7 @@ async def standings(queries: Queries, skills: list[LiveSkill]) -> dict[str, Stan
         for summary in await summarize(queries, window, ["skill"], skills=names)
     }
     return {
-        skill.name: Standing(skill.name, skill.owner, skill.sla, recent.get(skill.name, Summary()))
+        skill.name: SlaStanding(skill.name, skill.owner, skill.sla, recent.get(skill.name, Summary()))
         for skill in skills
         if skill.sla
     }

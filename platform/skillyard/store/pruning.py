@@ -6,12 +6,13 @@ from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
 from skillyard.errors import Invalid
+from skillyard.store import rollup
 from skillyard.store.database import Database, Row
 
 BATCH = 200
-# A caller may still be collecting a result.
-LEAST_AGE = timedelta(minutes=1)
-# Whatever the age: a conversation may go on, and a resent call must find its first outcome.
+MIN_AGE = timedelta(minutes=1)
+# Sessions, opened requests and calls with idempotency keys are kept at least this long, whatever the age:
+# a conversation may go on, and a resent call must find its first outcome.
 GRACE = timedelta(days=1)
 STATISTICS_KEPT = timedelta(days=400)
 
@@ -23,13 +24,13 @@ class _Kind:
     table: str
     unused: str
     stamp: str = "created_at"
-    # SQL that runs along with the deletion, over the ids that are `gone`, and what its rows count as.
-    # Foreign keys take everything else along.
+    # SQL that runs with the deletion, over the deleted ids in `gone`, and the name to count its rows under.
+    # Foreign keys cascade to everything else.
     besides: str = "TABLE gone"
     besides_name: str | None = None
 
 
-# A request that was made along with its call has that call's stamp. Any other was opened to be used again.
+# A request that was created with its call has the same `created_at`. Any other was opened for reuse.
 _FINISHED_REQUEST = """
     coalesce((
         SELECT bool_and(
@@ -64,29 +65,24 @@ _KINDS = (
 
 
 async def prune(database: Database, age: timedelta) -> dict[str, int]:
-    """How many of each thing it deleted. Rows that someone holds are left for the next time."""
+    """Returns how many rows of each kind it deleted. Locked rows are left for the next time."""
+    if age < MIN_AGE:
+        raise Invalid("The age must be at least 1m: a caller may still be collecting a result.")
     deleted = Counter(dict.fromkeys(("requests", "calls", "routes", "sessions", "memories", "alerts"), 0))
-    limits = await _limits(database, age)
+    sql = "SELECT now() - %(age)s AS cutoff, now() - %(grace)s AS grace"
+    [limits] = await database.fetch(sql, {"age": age, "grace": GRACE})
     for kind in _KINDS:
         after: Row | None = {"at": datetime.min.replace(tzinfo=UTC), "id": UUID(int=0)}
         while after:
             after = await _delete_batch(database, kind, limits | after, deleted)
-    await _drop_old_statistics(database, max(age, STATISTICS_KEPT))
+    await rollup.drop_tallies(database, ["hour", "day"], max(age, STATISTICS_KEPT))
     return dict(deleted)
-
-
-async def _limits(database: Database, age: timedelta) -> Row:
-    if age < LEAST_AGE:
-        raise Invalid("The age must be at least 1m: a caller may still be collecting a result.")
-    sql = "SELECT now() - %(age)s AS cutoff, now() - %(grace)s AS grace"
-    [limits] = await database.fetch(sql, {"age": age, "grace": GRACE})
-    return limits
 
 
 async def _delete_batch(
     database: Database, kind: _Kind, parameters: Row, deleted: Counter[str]
 ) -> Row | None:
-    """Gives the place from which to go on."""
+    """Returns the last row that it examined, after which the next batch begins."""
     page = f"""
         SELECT {kind.stamp} AS at, id FROM {kind.table}
         WHERE {kind.stamp} < %(cutoff)s AND {kind.stamp} >= %(at)s AND ({kind.stamp}, id) > (%(at)s, %(id)s)
@@ -107,13 +103,3 @@ async def _delete_batch(
     if kind.besides_name:
         deleted[kind.besides_name] += counts["besides"]
     return rows[-1]
-
-
-async def _drop_old_statistics(database: Database, age: timedelta) -> None:
-    sql = """
-        DELETE FROM tallies WHERE ctid = ANY(ARRAY(
-            SELECT ctid FROM tallies WHERE grain IN ('hour', 'day') AND at < date_trunc('day', now() - %(age)s)
-            LIMIT 5000 FOR UPDATE SKIP LOCKED))
-        RETURNING 1"""
-    while await database.fetch(sql, {"age": age}):
-        pass

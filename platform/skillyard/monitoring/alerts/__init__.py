@@ -1,1 +1,0 @@
-"""Tells people when something needs them, and again when it no longer does."""

@@ -1,1 +1,0 @@
-"""How calls have gone: rolled up as they end, and read by people, alerts and Prometheus."""

@@ -1,0 +1,48 @@
+"""The outbox of messages for the webhook. A message is undelivered for as long as it has a `due_at`."""
+
+from datetime import timedelta
+
+from sqlalchemy import case, func, select, update
+
+from skillyard.store.database import Queries, Row
+from skillyard.store.tables.operations import outbox
+
+_UNDELIVERED = select(func.count().label("messages")).where(outbox.c.due_at.is_not(None))
+
+
+async def claim(queries: Queries, limit: int, seconds: float) -> list[Row]:
+    """Takes due messages by postponing them for `seconds`, so that they are resent if this process dies.
+
+    An alert's messages go in order. Approvals go last, so that a flood of them delays no other alert.
+    """
+    sql = f"""
+        UPDATE outbox SET attempts = attempts + 1, due_at = now() + make_interval(secs => %(seconds)s)
+        WHERE id = ANY(ARRAY(
+            SELECT o.id FROM outbox o JOIN alerts a ON a.id = o.alert_id
+            WHERE due_at <= now()
+              AND NOT EXISTS (SELECT FROM outbox WHERE alert_id = o.alert_id AND id < o.id AND due_at IS NOT NULL)
+            ORDER BY kind = 'approval', o.id LIMIT {limit:d} FOR UPDATE OF o SKIP LOCKED))
+        RETURNING id, alert_id, event, body, attempts"""
+    return await queries.fetch(sql, {"seconds": seconds})
+
+
+async def record_attempt(
+    queries: Queries, message_id: int, problem: str | None, pause: float, max_age: timedelta
+) -> Row | None:
+    """Returns the message's next `due_at`, or None if another process has delivered it meanwhile."""
+    retry_at = case((outbox.c.created_at > func.now() - max_age, func.now() + timedelta(seconds=pause)))
+    times = {"due_at": retry_at} if problem else {"due_at": None, "delivered_at": func.now()}
+    message = update(outbox).where(outbox.c.id == message_id, outbox.c.delivered_at.is_(None))
+    return await queries.fetch_one(message.values(problem=problem, **times).returning(outbox.c.due_at))
+
+
+async def count_undelivered(queries: Queries) -> int:
+    [row] = await queries.fetch(_UNDELIVERED)
+    return int(row["messages"])
+
+
+async def failures(queries: Queries) -> Row:
+    """How many undelivered `messages` have failed at least once, and one `problem` among them."""
+    failing = _UNDELIVERED.where(outbox.c.problem.is_not(None))
+    [row] = await queries.fetch(failing.add_columns(func.max(outbox.c.problem).label("problem")))
+    return row
