@@ -31,6 +31,14 @@ def with_currency(default):
     return {"type": "object", "properties": {"amount": {}, "currency": {"default": default}}}
 
 
+def test_a_model_is_not_told_both_to_resend_and_not_to(add, http):
+    add("refund_for_a_model", "idempotent")
+    body = {"format": "anthropic", "tool_calls": [{"name": "refund_for_a_model", "input": {"amount": 5}}]}
+    [told] = http.post("/v1/tool-calls", json=body).json()["results"]
+    assert "outcome_unknown" in told["content"] and "Sending the same call again" in told["content"]
+    assert "Do not" not in told["content"]
+
+
 def test_a_resend_runs_under_the_first_key_and_settles_it(cluster, add, ledger, http):
     add("refund", "idempotent")
     first, second = (submit(http, "refund", {"amount": 5}, user_id="ann") for _ in range(2))
