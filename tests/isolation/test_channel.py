@@ -1,11 +1,14 @@
 """Whatever a skill writes on its runner's channel costs that call, and no more."""
 
+import asyncio
 import json
 import random
 
 import pytest
 
+from skillyard.common import large
 from skillyard.sdk import jsonvalues
+from skillyard_worker.isolation import child
 
 WRITER = """
     import struct
@@ -89,3 +92,22 @@ def test_seeded_mutations_of_valid_frames_always_end_in_a_sound_report(pool, wri
             assert jsonvalues.dumps(json.loads(report.result)) == report.result
     assert kinds == {"result", "retry", "invalid_output", "crashed"}
     assert pool.result(writer) == "honest"
+
+
+def test_a_large_result_that_waits_for_its_turn_outlasts_the_skills_timeout(pool):
+    skill = pool.skill("def run(ctx):\n    return 'x' * 3_000_000")
+    pool.result(skill)
+
+    async def behind_another():
+        async with large.turn("another", 3_000_000, "recording"):
+            attempt = asyncio.create_task(pool.attempt(skill, timeout=1.5))
+            assert not (await asyncio.wait([attempt], timeout=2))[0]
+        return await attempt
+
+    assert len(pool.wait(behind_another()).result) == 3_000_002
+
+
+def test_a_sender_that_stalls_in_a_large_payload_gives_up_its_turn(pool, writer, monkeypatch):
+    monkeypatch.setattr(child, "_PAYLOAD_SECONDS", 0.2)
+    report = pool.run(writer, {"message": RESULT, "sizes": [len(RESULT), 3_000_000]})
+    assert report.kind == "crashed" and "garbage" in report.message
