@@ -13,6 +13,7 @@ from cachetools import LRUCache
 
 from skillyard.errors import Forbidden, Invalid, NotFound, Unauthenticated
 from skillyard.sdk.jsonvalues import shorten, storable
+from skillyard.store import keys
 from skillyard.store.audit import audit
 from skillyard.store.database import Database, Row
 
@@ -23,10 +24,6 @@ CACHE_SECONDS = 0.5
 
 _MARK = "sky_"
 _PREFIX_LENGTH = len(_MARK) + 12
-_SHOWN = """
-    id::text, caller, prefix, roles, actions, secrets,
-    to_json(created_at) AS created_at, to_json(revoked_at) AS revoked_at
-"""
 
 
 @dataclass(frozen=True)
@@ -86,18 +83,12 @@ class Keys:
         }
         _check_caller(caller)
         async with self._database.transaction() as transaction:
-            await transaction.fetch(
-                """
-                INSERT INTO api_keys (id, caller, prefix, hash, roles, actions, secrets)
-                VALUES (%(id)s, %(caller)s, %(prefix)s, %(hash)s, %(roles)s, %(actions)s, %(secrets)s)
-                """,
-                {**details, "caller": caller, "hash": _hash(secret)},
-            )
+            await keys.add(transaction, {**details, "caller": caller, "hash": _hash(secret)})
             await audit(transaction, actor, "create_key", {caller: details})
         return secret
 
     async def authenticate(self, secret: str) -> Key:
-        if key := await self._find("hash", _hash(secret)):
+        if key := await self._find(_hash(secret)):
             return key
         raise Unauthenticated(
             "The API key is unknown or revoked. Check SKILLYARD_API_KEY, or make a key with "
@@ -106,20 +97,14 @@ class Keys:
 
     async def get(self, id: uuid.UUID) -> Key | None:
         """None once the key is revoked."""
-        return await self._find("id", id)
+        return await self._find(id)
 
     async def revoke(self, which: str, *, actor: str) -> list[Row]:
         """Revokes the key with this id or prefix, or every key of the caller with this name."""
-        # Someone who holds only a leaked key can give that; it goes no further than this line.
+        # A leaked key may be given whole. Only its prefix reaches the query and the error message.
         which = storable(prefix_of(which) if which.startswith(_MARK) else which)
         async with self._database.transaction() as transaction:
-            revoked = await transaction.fetch(
-                f"""
-                UPDATE api_keys SET revoked_at = now()
-                WHERE %(which)s IN (id::text, prefix, caller) AND revoked_at IS NULL RETURNING {_SHOWN}
-                """,
-                {"which": which},
-            )
+            revoked = await keys.revoke(transaction, which)
             for row in revoked:
                 details = {"id": str(row["id"]), "prefix": row["prefix"]}
                 await audit(transaction, actor, "revoke_key", {row["caller"]: details})
@@ -132,26 +117,18 @@ class Keys:
         return revoked
 
     async def list(self) -> list[Row]:
-        return await self._database.fetch(
-            f"SELECT {_SHOWN} FROM api_keys ORDER BY caller, api_keys.created_at"
-        )
+        return await keys.listing(self._database)
 
-    async def _find(self, column: str, value: object) -> Key | None:
+    async def _find(self, id_or_hash: uuid.UUID | bytes) -> Key | None:
         # Taken before the query, so that a slow answer does not lengthen a revoked key's life.
         now = time.monotonic()
-        if (recent := self._recent.get(value)) and now - recent[0] < CACHE_SECONDS:
+        if (recent := self._recent.get(id_or_hash)) and now - recent[0] < CACHE_SECONDS:
             return recent[1]
-        row = await self._database.fetch_one(
-            f"SELECT {_SHOWN} FROM api_keys WHERE {column} = %(value)s AND revoked_at IS NULL",
-            {"value": value},
-        )
-        if row is None:
+        if (row := await keys.active(self._database, id_or_hash)) is None:
             return None
         actions = None if row["actions"] is None else tuple(row["actions"])
-        key = Key(
-            uuid.UUID(row["id"]), row["caller"], frozenset(row["roles"]), actions, tuple(row["secrets"])
-        )
-        self._recent[value] = (now, key)
+        key = Key(row["id"], row["caller"], frozenset(row["roles"]), actions, tuple(row["secrets"]))
+        self._recent[id_or_hash] = (now, key)
         return key
 
 
@@ -186,7 +163,7 @@ def _checked_secrets(given: Iterable[str]) -> list[str]:
     globs = list(dict.fromkeys(given))
     for glob in globs:
         if not re.fullmatch(r"[A-Za-z0-9_*?]{1,128}", glob):
-            # Not repeated, in case it is the secret itself.
+            # The message does not quote the value, which may be the secret itself.
             raise Invalid(
                 "Grant a secret by its name or a glob, as in `--secret CRM_TOKEN --secret 'SHOP_*'`."
             )

@@ -24,21 +24,16 @@ from skillyard.manifest.model import Manifest
 from skillyard.registry.catalog import Catalog
 from skillyard.registry.publish import publish
 from skillyard.sdk.jsonvalues import dumps, shorten, storable
+from skillyard.store import drafts
 from skillyard.store.audit import audit
 from skillyard.store.database import Database, Queries, Row, Transaction
 from skillyard.store.records import new_id
 
 MAX_DRAFTS_AN_AUTHOR = 1000
 
-_LISTED = """
-    id::text, name, author, status, revision, comment, decided_by,
-    to_json(updated_at) AS updated_at, to_json(submitted_at) AS submitted_at,
-    status = 'submitted' AND source <> submitted_source AS edited_since_submitted"""
-_WHOLE = f"{_LISTED}, source"
-
 
 class Drafts:
-    """As one key may use them. An author sees their own, and a publisher sees all."""
+    """The drafts that one key may use. An author sees their own, and a publisher sees all."""
 
     def __init__(
         self, settings: Settings, database: Database, catalog: Catalog, keys: Keys, key: Key
@@ -48,56 +43,40 @@ class Drafts:
         self._keys, self._key = keys, key
 
     async def list(self, status: str | None = None) -> list[Row]:
-        sql = f"""
-            SELECT {_LISTED}, author = %(caller)s AS is_yours FROM drafts
-            WHERE (%(sees_all)s OR author = %(caller)s) AND status = coalesce(%(status)s, status)
-            ORDER BY drafts.updated_at DESC"""
-        asker = {"sees_all": self._key.has("publish"), "caller": self._key.caller}
-        return await self._database.fetch(sql, {**asker, "status": status})
+        only_own = not self._key.has("publish")
+        return await drafts.listing(self._database, self._key.caller, status, only_own=only_own)
 
     async def get(self, id: UUID) -> Row:
-        return await self._find(self._database, id, _WHOLE)
+        return await self._find(self._database, id)
 
     async def create(self, source: str) -> Row:
         """A draft is saved whatever its problems."""
-        sql = f"""
-            INSERT INTO drafts (id, name, author, source) SELECT %(id)s, %(name)s, %(author)s, %(source)s
-            WHERE (SELECT count(*) FROM drafts WHERE author = %(author)s) < {MAX_DRAFTS_AN_AUTHOR}
-            RETURNING {_WHOLE}"""
-        draft = {"id": new_id(), "name": await _name_in(source), "author": self._key.caller, "source": source}
-        if row := await self._database.fetch_one(sql, draft):
+        name, author = await _name_in(source), self._key.caller
+        if row := await drafts.add(self._database, new_id(), name, author, source, MAX_DRAFTS_AN_AUTHOR):
             return row
         raise Conflict(f"You have {MAX_DRAFTS_AN_AUTHOR:,} drafts, which is the limit. Delete some.")
 
     async def save(self, id: UUID, source: str, revision: int) -> Row:
         """`revision` is the one that was edited, so that two editors cannot overwrite each other unawares."""
-        sql = f"""
-            UPDATE drafts SET source = %(source)s, name = coalesce(%(name)s, name), revision = revision + 1,
-                updated_at = now(), status = CASE status WHEN 'published' THEN 'editing' ELSE status END
-            WHERE id = %(id)s AND revision = %(revision)s RETURNING {_WHOLE}"""
         await self._own(id)
-        changes = {"id": id, "source": source, "name": await _name_in(source), "revision": revision}
-        if row := await self._database.fetch_one(sql, changes):
+        if row := await drafts.save(self._database, id, await _name_in(source), source, revision):
             return row
         raise Conflict("The draft has been saved from elsewhere since you read it. Read it again first.")
 
     async def delete(self, id: UUID) -> None:
         await self._own(id)
-        await self._database.fetch("DELETE FROM drafts WHERE id = %(id)s", {"id": id})
+        await drafts.delete(self._database, id)
 
     async def submit(self, id: UUID) -> Row:
-        source, catalog = (await self._own(id))["source"], self._catalog
-        manifest = (await check_draft(catalog, self._key, source)).sound_manifest()
-        for taken in catalog.index.timeline(manifest.name).versions:
+        source = (await self._own(id))["source"]
+        manifest = (await check_draft(self._catalog, self._key, source)).sound_manifest()
+        for taken in self._catalog.index.timeline(manifest.name).versions:
             if semver.parse(taken) >= semver.parse(manifest.version):
                 raise Conflict(f"{manifest.name} {taken} is published already. Give this a higher `version`.")
-        sql = f"""
-            UPDATE drafts SET status = 'submitted', submitted_source = %(source)s, submitted_at = now(),
-                submitted_key_id = %(key_id)s, comment = NULL, decided_by = NULL, updated_at = now()
-            WHERE id = %(id)s RETURNING {_WHOLE}"""
         async with self._database.transaction() as transaction:
-            await self._find(transaction, id, "author", lock=True)
-            [row] = await transaction.fetch(sql, {"id": id, "source": source, "key_id": self._key.id})
+            await self._find(transaction, id, lock=True)
+            row = await drafts.submit(transaction, id, source, self._key.id)
+            assert row
             await self._audit(transaction, "submit_draft", row, version=manifest.version)
         return row
 
@@ -120,28 +99,31 @@ class Drafts:
             now, _ = await self._review(transaction, Catalog(transaction), id, lock=True)
             if now["digest"] != digest or now["problems"]:
                 raise _changed()
-            await self._decide(transaction, id, "published", None)
+            await drafts.decide(transaction, id, "published", self._key.caller, None)
             await self._audit(transaction, "publish_draft", review, digest=digest, reach=review["reach"])
 
         build = bundle.Build(manifest, bundle.pack({}))
-        [done] = await publish(self._database, self._settings, [build], actor=self._key.caller, first=confirm)
+        [done] = await publish(
+            self._database, self._settings, [build], actor=self._key.caller, before=confirm
+        )
         await self._catalog.refresh()
         return {**await self.get(id), "published": asdict(done)}
 
     async def send_back(self, id: UUID, comment: str) -> Row:
         self._key.require("publish")
         async with self._database.transaction() as transaction:
-            _require_submitted(await self._find(transaction, id, "author, status", lock=True))
-            row = await self._decide(transaction, id, "sent_back", storable(comment))
+            _require_submitted(await self._find(transaction, id, lock=True))
+            row = await drafts.decide(transaction, id, "sent_back", self._key.caller, storable(comment))
+            assert row
             await self._audit(transaction, "send_back_draft", row, comment=row["comment"])
         return row
 
     async def _review(
         self, queries: Queries, catalog: Catalog, id: UUID, *, lock: bool = False
     ) -> tuple[Row, Manifest | None]:
-        draft = await self._find(queries, id, f"{_LISTED}, submitted_source, submitted_key_id", lock=lock)
+        draft = await self._find(queries, id, as_submitted=True, lock=lock)
         _require_submitted(draft)
-        # By the submitter's grants, which the reviewer's wider ones must not stand in for.
+        # The draft is checked against the submitter's grants, not the reviewer's wider ones.
         if (submitter := await self._keys.get(draft.pop("submitted_key_id"))) is None:
             raise Conflict("The key that submitted this draft has been revoked. It must be submitted again.")
         found = await check_draft(catalog, submitter, draft.pop("submitted_source"))
@@ -150,9 +132,8 @@ class Drafts:
         shown = {"source": found.source, "document": found.document, "problems": found.problems}
         return {**draft, **shown, "reach": reach, "digest": digest}, found.manifest
 
-    async def _find(self, queries: Queries, id: UUID, columns: str, *, lock: bool = False) -> Row:
-        sql = f"SELECT {columns} FROM drafts WHERE id = %(id)s {'FOR UPDATE' if lock else ''}"
-        row = await queries.fetch_one(sql, {"id": id})
+    async def _find(self, queries: Queries, id: UUID, **options: bool) -> Row:
+        row = await drafts.get(queries, id, **options)
         if row is None or not (row["author"] == self._key.caller or self._key.has("publish")):
             raise NotFound(f"There is no draft {id}. See `skillyard drafts list`.")
         return row
@@ -164,18 +145,6 @@ class Drafts:
                 f"Only {draft['author']} or an admin may change this draft. Send it back instead."
             )
         return draft
-
-    async def _decide(self, transaction: Transaction, id: UUID, status: str, comment: str | None) -> Row:
-        """Edits made since the submission are not live, so their draft goes back to being edited."""
-        sql = f"""
-            UPDATE drafts SET comment = %(comment)s, decided_by = %(by)s, updated_at = now(),
-                status = CASE WHEN %(status)s::text = 'published' AND source <> submitted_source THEN 'editing'
-                              ELSE %(status)s::text END
-            WHERE id = %(id)s RETURNING {_WHOLE}"""
-        [row] = await transaction.fetch(
-            sql, {"id": id, "status": status, "comment": comment, "by": self._key.caller}
-        )
-        return row
 
     async def _audit(self, transaction: Transaction, action: str, draft: Row, **details: Any) -> None:
         subject = details["reach"]["name"] if "reach" in details else draft["name"]

@@ -21,11 +21,11 @@ from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.registry import published
 from skillyard.registry.catalog import Catalog, Pin
 from skillyard.sdk.jsonvalues import dumps, encode, shorten
-from skillyard.store import lookups
+from skillyard.store import drafts, lookups
 from skillyard.store.database import Database
 from skillyard.store.records import Call
 
-# Nobody has reviewed the draft's own limits yet.
+# Caps on the draft's own limits, which nobody has reviewed yet.
 MAX_TIMEOUT_SECONDS = 60.0
 MAX_MEMORY_MB = 512
 
@@ -56,12 +56,12 @@ class TestRuns:
         self._settings, self._database, self._catalog = settings, database, catalog
         self._requests, self._admission, self._key = requests, admission, key
 
-    async def start(self, trial: TestRun) -> Call:
+    async def start(self, run: TestRun) -> Call:
         key = self._key
-        manifest = (await check_draft(self._catalog, key, trial.source)).sound_manifest()
-        request = await self._requests.for_scope(key, trial.scope)
-        skill = await self._store(await self._for_test(manifest, trial, request.pin), request.id)
-        submission = Submission(skill=skill.name, arguments=trial.arguments, unpublished=skill)
+        manifest = (await check_draft(self._catalog, key, run.source)).sound_manifest()
+        request = await self._requests.for_scope(key, run.scope)
+        skill = await self._store(await self._for_test(manifest, run, request.pin), request.id)
+        submission = Submission(skill=skill.name, arguments=run.arguments, unpublished=skill)
         return await self._admission.admit(key, request, submission)
 
     async def find(self, call_id: UUID) -> Call:
@@ -71,9 +71,8 @@ class TestRuns:
         return call
 
     async def steps_of(self, call: Call) -> dict[str, list[dict[str, Any]]]:
-        """By step id, each time that the step ran."""
-        sql = "SELECT value FROM steps WHERE call_id = %(id)s"
-        notes = [json.loads(row["value"]) for row in await self._database.fetch(sql, {"id": call.id})]
+        """A record of each time that each step ran, by step id."""
+        notes = [json.loads(row["value"]) for row in await drafts.test_run_steps(self._database, call.id)]
         callees = await self._callees(call) if notes else {}
         by_step: dict[str, list[dict[str, Any]]] = {}
         for note in sorted(notes, key=lambda note: note.pop("number")):
@@ -91,12 +90,12 @@ class TestRuns:
         uses = {name: action.get("call") for name, action in steps.actions(execute.steps)}
         return {name: resolved[use].skill for name, use in uses.items() if use in resolved}
 
-    async def _for_test(self, manifest: Manifest, trial: TestRun, pin: Pin) -> Manifest:
+    async def _for_test(self, manifest: Manifest, run: TestRun, pin: Pin) -> Manifest:
         execute = manifest.execute
         assert isinstance(execute, WorkflowExecute)
         # Only someone who could publish it anyway may have an unreviewed draft send requests.
-        sends = trial.real_effects and self._key.has("publish")
-        plan = {"fakes": await self._fakes(execute, trial, pin, sends), "real_effects": trial.real_effects}
+        sends = run.real_effects and self._key.has("publish")
+        plan = {"fakes": await self._fakes(execute, run, pin, sends), "real_effects": run.real_effects}
         written = manifest.model_dump(
             mode="json", exclude={"approval", "cache", "rate_limit", "max_concurrency", "sla"}
         )
@@ -108,10 +107,10 @@ class TestRuns:
         }
         return Manifest.model_validate(written | {"breaker": None, "retry": {"attempts": 1}})
 
-    async def _fakes(self, execute: WorkflowExecute, trial: TestRun, pin: Pin, sends: bool) -> dict[str, Any]:
+    async def _fakes(self, execute: WorkflowExecute, run: TestRun, pin: Pin, sends: bool) -> dict[str, Any]:
         settings, actions = self._settings, dict(steps.actions(execute.steps))
-        given = {name: {"result": result} for name, result in trial.results.items()}
-        given |= {name: {"error": message} for name, message in trial.errors.items()}
+        given = {name: {"result": result} for name, result in run.results.items()}
+        given |= {name: {"error": message} for name, message in run.errors.items()}
         encode(given, "the fakes", max_bytes=settings.max_arguments_bytes, max_nesting=settings.max_nesting)
         for name in given.keys() - actions.keys():
             raise Invalid(
@@ -123,30 +122,16 @@ class TestRuns:
         for name, action in actions.items():
             if "http" in action:
                 made |= {} if sends else {name: {"result": {}}}
-            elif (callee := resolved.get(action["call"])) and not (trial.real_effects or callee.read_only):
+            elif (callee := resolved.get(action["call"])) and not (run.real_effects or callee.read_only):
                 made[name] = {"result": sample_of(callee.skill.manifest.output_schema)}
         return made | given
 
     async def _store(self, manifest: Manifest, request_id: UUID) -> SkillVersion:
-        """Its id is drawn from those of published versions, so a worker loads it as it does them."""
-        sql = """
-            WITH bundled AS (
-                INSERT INTO bundles (digest, content) VALUES (%(digest)s, %(bundle)s) ON CONFLICT DO NOTHING
-            ), tidied AS (
-                DELETE FROM test_versions WHERE id IN (
-                    SELECT id FROM test_versions t WHERE created_at < now() - interval '1 hour'
-                      AND NOT EXISTS (SELECT FROM requests WHERE id = t.request_id)
-                    LIMIT 100 FOR UPDATE SKIP LOCKED)
-            )
-            INSERT INTO test_versions (id, request_id, skill, version, manifest, bundle_digest)
-            VALUES (nextval(pg_get_serial_sequence('skill_versions', 'id')), %(request_id)s, %(skill)s,
-                    %(version)s, %(manifest)s, %(digest)s)
-            RETURNING id"""
         names = {"request_id": request_id, "skill": f"draft:{manifest.name}", "version": manifest.version}
         files = {"digest": bundle.digest(_NO_FILES), "bundle": _NO_FILES}
         text = dumps(manifest.model_dump(mode="json"))
-        [row] = await self._database.fetch(sql, {**names, **files, "manifest": text})
-        return await self._catalog.version(row["id"])
+        version_id = await drafts.add_test_version(self._database, {**names, **files, "manifest": text})
+        return await self._catalog.version(version_id)
 
 
 def _refusal(skill: SkillVersion, arguments: dict[str, Any]) -> str | None:

@@ -1,1 +1,1 @@
-"""What exists, and in which version."""
+"""Which skills are published, and which of their versions a call gets."""

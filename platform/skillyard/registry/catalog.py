@@ -12,9 +12,10 @@ from skillyard.errors import Code, Invalid, NotFound, Rejection, Unavailable
 from skillyard.manifest.model import Manifest
 from skillyard.manifest.version import MAX_PARTS, SkillVersion
 from skillyard.registry import graph
-from skillyard.registry.index import Pin, RegistryIndex, read_rows
+from skillyard.registry.index import Pin, RegistryIndex
 from skillyard.registry.timeline import Outline, outline_fields
 from skillyard.sdk.jsonvalues import shorten
+from skillyard.store import registry
 from skillyard.store.database import Queries, Row
 
 __all__ = ["Catalog", "Pin", "Resolved"]
@@ -40,7 +41,7 @@ class Catalog:
         self.revision = 0
         self.index = RegistryIndex()
         self.disabled: frozenset[str] = frozenset()
-        self.internal: set[str] = set()  # skills whose live version is
+        self.internal: set[str] = set()  # skills whose live version is internal
         self._database = database
         self._versions: LRUCache[int, SkillVersion] = LRUCache(CACHED_VERSIONS)
         self._resolved: LRUCache[object, Resolved] = LRUCache(
@@ -49,20 +50,22 @@ class Catalog:
 
     async def refresh(self) -> None:
         """Reads what is new. Revisions commit in order, so nothing can appear below the latest later."""
-        (row,) = await self._database.fetch("SELECT coalesce(max(id), 0) AS latest FROM revisions")
-        if (latest := row["latest"]) <= self.revision:
+        if (latest := await registry.latest_revision(self._database)) <= self.revision:
             return
-        span = "revision > %(seen)s AND revision <= %(latest)s"
-        news = await read_rows(self._database, span, {"seen": self.revision, "latest": latest})
-        disabled = await self._database.fetch("SELECT name FROM skills WHERE disabled")
-        # Refreshes take no lock, so that none queues behind another in an outage: one may have got ahead.
+        news = await registry.changes(self._database, self.revision + 1, latest)
+        disabled = await registry.disabled_names(self._database)
+        # Another refresh may have got ahead. They take no lock, so that none queues behind another in an outage.
         if latest > self.revision:
             self.index.add(*([row for row in rows if row["revision"] > self.revision] for rows in news))
-            self.disabled = frozenset(row["name"] for row in disabled)
+            self.disabled = disabled
             for name in {row["skill"] for row in news[1]}:
                 live = self.index.timeline(name).last_live(latest)
                 (self.internal.add if live and live.internal else self.internal.discard)(name)
             self.revision = latest
+
+    async def catch_up(self, revision: int) -> None:
+        if revision > self.revision:
+            await self.refresh()
 
     async def follow(self) -> None:
         failing = False
@@ -77,14 +80,14 @@ class Catalog:
             await asyncio.sleep(FOLLOW_SECONDS)
 
     async def version(self, id: int, queries: Queries | None = None) -> SkillVersion:
-        """Inside a transaction, pass it: to wait for a second connection can deadlock the pool."""
+        """A caller inside a transaction passes it, since waiting for a second connection can deadlock the pool."""
         if id < 0:
             whole, position = divmod(-id, MAX_PARTS)
             return list((await self.version(whole, queries)).parts.values())[position]
         return self._versions.get(id) or (await self._load([id], queries))[id]
 
     async def guarding(self, skill: SkillVersion) -> SkillVersion | None:
-        """The live version, if it has a guard that binds `skill`. Drafts and parts are in no timeline."""
+        """The live version, if its approval or internal exposure also binds `skill`. None for drafts and parts."""
         timeline = self.index.timeline(skill.name)
         outline = timeline.versions.get(skill.version)
         live = timeline.guarding(outline) if outline and outline.id == skill.id else None
@@ -96,16 +99,14 @@ class Catalog:
         return self.index.timeline(outline.name).guarding(outline) is not None
 
     async def bundle(self, digest: str) -> bytes:
-        sql = "SELECT content FROM bundles WHERE digest = %(digest)s"
-        if row := await self._database.fetch_one(sql, {"digest": digest}):
-            return bytes(row["content"])
+        if (content := await registry.bundle(self._database, digest)) is not None:
+            return content
         raise NotFound(f"There is no bundle {digest}.")
 
     async def resolve(
         self, name: str, pin: Pin, *, version: str | None = None, parent: SkillVersion | None = None
     ) -> Resolved:
-        if pin.revision > self.revision:
-            await self.refresh()
+        await self.catch_up(pin.revision)
         if parent and (part := parent.parts.get(name)):
             self._refuse_disabled(parent.name)
             return _resolved([part], part.manifest.effects == "none")
@@ -115,28 +116,25 @@ class Catalog:
 
     async def resolve_unpublished(self, skill: SkillVersion, pin: Pin) -> Resolved:
         """A version that is in no revision, with what it can reach under the pin."""
-        if pin.revision > self.revision:
-            await self.refresh()
+        await self.catch_up(pin.revision)
         reach = self._reach(Outline(**outline_fields(skill.manifest)), pin)
         versions = await self._load(outline.id for outline in reach[1:])
         return _resolved([skill, *versions.values()], all(one.effects == "none" for one in reach))
 
     async def check_pins(self, pin: Pin) -> None:
-        if pin.revision > self.revision:
-            await self.refresh()
+        await self.catch_up(pin.revision)
         absent = [
             f"There is no version {shorten(version, 64)!r} of {shorten(name, 64)!r}. "
             "`skillyard skills show NAME` lists a skill's versions."
             for name, version in pin.versions.items()
             if self.index.choose(name, pin) is None
         ]
-        found = absent + self.index.evasions(pin.versions, pin.revision)
+        found = absent + self.index.bypassed_guards(pin.versions, pin.revision)
         if found := found or self.index.problems(pin.versions, pin):
             raise Invalid(graph.refusal("These versions cannot be pinned:", found))
 
     async def listing(self, pin: Pin) -> list[Resolved]:
-        if pin.revision > self.revision:
-            await self.refresh()
+        await self.catch_up(pin.revision)
         return await self.expand(self._offered(pin), pin)
 
     def names(self, pin: Pin) -> list[str]:
@@ -178,7 +176,7 @@ class Catalog:
                 f"{name} has no version {shorten(version, 64)!r}, or had none when this session or request "
                 f"began. Leave `version` out to get {outline.version}.",
             )
-        found = self.index.evasions({name: version}, pin.revision)
+        found = self.index.bypassed_guards({name: version}, pin.revision)
         # No publish has checked this version against the children that it would get now.
         if found := found or graph.problems([other], self._targets(pin)):
             raise Rejection(Code.UNKNOWN_SKILL, graph.refusal(f"{other} cannot run any more:", found))
@@ -206,15 +204,7 @@ class Catalog:
         ids = set(ids)
         found = {id: self._versions[id] for id in ids if id in self._versions}
         if missing := ids.difference(found):
-            rows = await (queries or self._database).fetch(
-                """
-                SELECT id, skill AS name, version, manifest, bundle_digest, lock
-                FROM skill_versions WHERE id = ANY(%(ids)s)
-                UNION ALL
-                SELECT id, skill, version, manifest, bundle_digest, NULL FROM test_versions WHERE id = ANY(%(ids)s)
-                """,
-                {"ids": list(missing)},
-            )
+            rows = await registry.versions(queries or self._database, missing)
             for version in await asyncio.to_thread(_parse, rows):
                 found[version.id] = self._versions.setdefault(version.id, version)
         return found

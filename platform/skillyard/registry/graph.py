@@ -1,4 +1,4 @@
-"""The rules that hold between skills. Pure, and linear in the size of the graph."""
+"""Checks the rules between skills, such as having no cycle, in time linear in the size of the graph."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
@@ -7,7 +7,7 @@ from skillyard.manifest import semver
 from skillyard.manifest.model import Manifest
 from skillyard.registry.timeline import Outline, outline_fields
 
-# The versions that an entry of `uses` can resolve to, given its name and range. None is "nothing".
+# The versions that an entry of `uses` can resolve to, given its name and range. None means no version.
 Targets = Callable[[str, str | None], Sequence[Outline | None]]
 Children = Mapping[Outline, Sequence[Outline]]
 
@@ -91,7 +91,7 @@ def _follow(
 
 
 def _path(path: Sequence[Outline]) -> str:
-    """Names alone first, since that is what people look for in `uses`."""
+    """The names come before the versions, since names are what people look for in `uses`."""
     if len(path) > _LONGEST_PATH:
         start, end = path[: _LONGEST_PATH // 2], path[-2:]
         return f"{' -> '.join(step.name for step in start)} -> … -> {' -> '.join(step.name for step in end)}"

@@ -8,11 +8,8 @@ from functools import cache
 from skillyard.manifest import semver
 from skillyard.registry import graph
 from skillyard.registry.timeline import Outline, Release, Timeline
+from skillyard.store import registry
 from skillyard.store.database import Queries, Row
-
-OUTLINE_COLUMNS = (
-    "id, skill AS name, version, revision, digest, uses, effects, internal, needs_approval, cached"
-)
 
 
 @dataclass(frozen=True)
@@ -32,9 +29,9 @@ class RegistryIndex:
 
     @classmethod
     async def of(cls, queries: Queries, names: Iterable[str]) -> "RegistryIndex":
-        """The whole timelines of these skills alone."""
+        """An index of only these skills, with their whole timelines."""
         index = cls()
-        index.add(*await read_rows(queries, "skill = ANY(%(names)s)", {"names": list(names)}))
+        index.add(*await registry.timelines(queries, names))
         return index
 
     def add(self, versions: Iterable[Row], releases: Iterable[Row] = ()) -> None:
@@ -54,7 +51,7 @@ class RegistryIndex:
         return self.timelines.get(name) or Timeline()
 
     def release(self, name: str, pin: Pin) -> Release:
-        """The release at the pin's revision, as its explicit version overrides it."""
+        """The release at the pin's revision, or the version that the pin names in its place."""
         timeline = self.timeline(name)
         release = timeline.release_at(pin.revision)
         if release.live and name in pin.versions:
@@ -73,8 +70,8 @@ class RegistryIndex:
         roots = [root for name in self.with_users(changed) for root in self.release(name, pin).choices]
         return graph.problems(roots, cache(lambda name, wanted: self.possibilities(name, pin, wanted)))
 
-    def evasions(self, versions: Mapping[str, str], revision: int) -> list[str]:
-        """Naming a version must not be a way round a guard that the live one has."""
+    def bypassed_guards(self, versions: Mapping[str, str], revision: int) -> list[str]:
+        """A problem for each named version that lacks the live version's approval or internal exposure."""
         found = []
         for name, version in versions.items():
             timeline = self.timeline(name)
@@ -96,16 +93,10 @@ class RegistryIndex:
         return self.timelines[choice.name].highest(pin.revision, wanted)
 
     def with_users(self, names: Iterable[str]) -> list[str]:
+        """These skills, and those that use them, directly or not."""
         found = list(names)
         seen = set(found)
         for name in found:
             found += (new := self._users.get(name, set()) - seen)
             seen |= new
         return sorted(found)
-
-
-async def read_rows(queries: Queries, condition: str, parameters: Row) -> tuple[list[Row], list[Row]]:
-    """Versions and releases, as `RegistryIndex.add` takes them."""
-    versions = f"SELECT {OUTLINE_COLUMNS} FROM skill_versions WHERE {condition} ORDER BY id"
-    releases = f"SELECT * FROM releases WHERE {condition} ORDER BY revision"
-    return await queries.fetch(versions, parameters), await queries.fetch(releases, parameters)

@@ -11,11 +11,24 @@ from skillyard.manifest.bundle import Build
 from skillyard.manifest.runtimes.agent_skill import AgentSkillExecute
 from skillyard.registry import graph, published
 from skillyard.registry.breaking import breaking_changes
+from skillyard.registry.builds import (
+    NOTHING_PUBLISHED,
+    CheckedBuild,
+    check_builds,
+    manifest_values,
+    store_versions,
+)
 from skillyard.registry.index import RegistryIndex
-from skillyard.registry.releases import check_percent, share, standing, summary
-from skillyard.registry.revisions import append_releases, changing, graph_problems, new_revision
-from skillyard.registry.submissions import NOTHING_PUBLISHED, CheckedBuild, store, stored, vet
+from skillyard.registry.releases import (
+    append_releases,
+    check_percent,
+    graph_problems,
+    share,
+    standing,
+    summary,
+)
 from skillyard.registry.timeline import Outline, Release, Timeline
+from skillyard.store import registry
 from skillyard.store.audit import audit
 from skillyard.store.database import Database, Transaction
 
@@ -37,34 +50,34 @@ async def publish(
     actor: str,
     development: bool = False,
     percent: int | None = None,
-    first: Callable[[Transaction], Awaitable[None]] | None = None,
+    before: Callable[[Transaction], Awaitable[None]] | None = None,
 ) -> list[Published]:
     """`percent` is the new versions' share of sessions. `development` is for a watched folder.
 
-    `first` runs with the registry locked, and stands or falls with the publish.
+    `before` runs first, with the registry locked and in the same transaction.
     """
     if percent is not None:
         check_percent(percent)
-    submissions = await asyncio.to_thread(vet, builds, settings)
-    async with changing(database) as transaction:
-        if first:
-            await first(transaction)
-        index = await RegistryIndex.of(transaction, (one.name for one in submissions))
+    checked = await asyncio.to_thread(check_builds, builds, settings)
+    async with registry.locked(database) as transaction:
+        if before:
+            await before(transaction)
+        index = await RegistryIndex.of(transaction, (one.name for one in checked))
         if development:
-            submissions = [_as_development_build(one, index.timeline(one.name)) for one in submissions]
-        _refuse_overwrites(submissions, index)
-        new = [one for one in submissions if one.version not in index.timeline(one.name).versions]
+            checked = [_as_development_build(one, index.timeline(one.name)) for one in checked]
+        _refuse_overwrites(checked, index)
+        new = [one for one in checked if one.version not in index.timeline(one.name).versions]
         await _refuse_breaking_changes(transaction, new, index)
         changed = {one.name: one for one in new}
-        # These have no new version to show for an undone edit.
-        followed = [one for one in submissions if development or semver.is_of_content(one.version)]
+        # Undoing an edit of these makes no new version, so it is found by comparing with the digest last seen.
+        followed = [one for one in checked if development or semver.is_of_content(one.version)]
         if followed:
             changed |= await _edited_since_last_seen(transaction, followed, index)
 
         releases: dict[str, Release] = {}
         if changed:
-            revision = await new_revision(transaction)
-            index.add(await store(transaction, revision, new, actor))
+            revision = await registry.new_revision(transaction)
+            index.add(await store_versions(transaction, revision, new, actor))
             for name, one in changed.items():
                 timeline = index.timelines[name]
                 releases[name] = _release(
@@ -85,8 +98,8 @@ async def publish(
                 details = {name: {"after": summary(release)} for name, release in dropped.items()}
                 await audit(transaction, actor, "retire", details, revision=revision)
         if followed:
-            await _mark_as_seen(transaction, followed)
-    return [_outcome(one, index.timelines[one.name], releases.get(one.name)) for one in submissions]
+            await registry.set_watched_digests(transaction, {one.name: one.digest for one in followed})
+    return [_outcome(one, index.timelines[one.name], releases.get(one.name)) for one in checked]
 
 
 def _release(timeline: Timeline, outline: Outline, percent: int | None) -> Release:
@@ -109,7 +122,7 @@ async def _retire_dropped_scripts(
     releases: dict[str, Release],
     index: RegistryIndex,
 ) -> dict[str, Release]:
-    """A SKILL.md that has lost its last script gives no NAME-run, whose old version must not stay live."""
+    """Retires NAME-run when the SKILL.md called NAME has lost its last script."""
     replaced = [
         live.id
         for name, one in changed.items()
@@ -118,12 +131,10 @@ async def _retire_dropped_scripts(
     ]
     if not replaced:
         return {}
-    sections = (await stored(transaction, "execute", replaced)).values()
+    sections = (await manifest_values(transaction, "execute", replaced)).values()
     names = [name for execute in sections if (name := execute.get("runs_with")) and name not in changed]
     # So that the same scripts, put back, count as an edit and go live again.
-    await transaction.fetch(
-        "UPDATE skills SET watched_digest = '' WHERE name = ANY(%(names)s)", {"names": names}
-    )
+    await registry.set_watched_digests(transaction, dict.fromkeys(names, ""))
     timelines = (await RegistryIndex.of(transaction, names)).timelines
     return {
         name: Release(rolled_back=timelines[name].latest.rolled_back)
@@ -137,10 +148,10 @@ def _outcome(one: CheckedBuild, timeline: Timeline, release: Release | None) -> 
     return Published(one.name, one.version, one.digest, release is not None, where)
 
 
-def _refuse_overwrites(submissions: Sequence[CheckedBuild], index: RegistryIndex) -> None:
+def _refuse_overwrites(checked: Sequence[CheckedBuild], index: RegistryIndex) -> None:
     found = [
         f"{known} is already published with other content. Versions never change: give this a new `version`."
-        for one in submissions
+        for one in checked
         if (known := index.timeline(one.name).versions.get(one.version)) and known.digest != one.digest
     ]
     if found:
@@ -153,7 +164,7 @@ async def _refuse_breaking_changes(
     pairs = [(old, one) for one in new for old in _predecessors(one.version, index.timeline(one.name))]
     if not pairs:
         return
-    schemas = await stored(transaction, "input_schema", [old.id for old, _ in pairs])
+    schemas = await manifest_values(transaction, "input_schema", [old.id for old, _ in pairs])
 
     def compare() -> list[str]:
         return [
@@ -191,28 +202,14 @@ def _as_development_build(one: CheckedBuild, timeline: Timeline) -> CheckedBuild
 
 
 async def _edited_since_last_seen(
-    transaction: Transaction, submissions: Sequence[CheckedBuild], index: RegistryIndex
+    transaction: Transaction, checked: Sequence[CheckedBuild], index: RegistryIndex
 ) -> dict[str, CheckedBuild]:
-    """Those that the folder has gone back to. One that it held all along stays as an operator left it."""
-    rows = await transaction.fetch(
-        "SELECT name, watched_digest FROM skills WHERE name = ANY(%(names)s) AND watched_digest IS NOT NULL",
-        {"names": [one.name for one in submissions]},
-    )
-    seen = {row["name"]: row["watched_digest"] for row in rows}
+    """The builds that the folder has gone back to. An unedited skill keeps the release that an operator gave it."""
+    states = await registry.states(transaction, (one.name for one in checked))
+    seen = {name: state["watched_digest"] for name, state in states.items()}
     return {
         one.name: one
-        for one in submissions
-        if seen.get(one.name, one.digest) != one.digest
+        for one in checked
+        if seen.get(one.name) not in (None, one.digest)
         and [live.digest for live in index.timeline(one.name).latest.choices] != [one.digest]
     }
-
-
-async def _mark_as_seen(transaction: Transaction, submissions: Sequence[CheckedBuild]) -> None:
-    await transaction.fetch(
-        """
-        UPDATE skills SET watched_digest = seen.digest
-        FROM unnest(%(names)s::text[], %(digests)s::text[]) AS seen (name, digest)
-        WHERE skills.name = seen.name AND watched_digest IS DISTINCT FROM seen.digest
-        """,
-        {"names": [one.name for one in submissions], "digests": [one.digest for one in submissions]},
-    )

@@ -1,4 +1,4 @@
-"""Checks a workflow against the skills that are published. This is the check that counts."""
+"""Checks a workflow against the published skills that it calls."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
@@ -7,8 +7,8 @@ from skillyard.manifest.model import Manifest
 from skillyard.manifest.workflow import checker
 from skillyard.manifest.workflow.checker import Callee, Callees, Declared, Finding
 from skillyard.manifest.workflow.execute import WorkflowExecute
+from skillyard.registry.builds import CheckedBuild
 from skillyard.registry.catalog import Catalog, Pin, Resolved
-from skillyard.registry.submissions import CheckedBuild
 from skillyard.store.database import Transaction
 
 
@@ -27,7 +27,7 @@ def reserved_keys(test_run: object) -> list[Finding]:
 
 
 async def resolve_uses(catalog: Catalog, uses: Iterable[str], pin: Pin | None = None) -> dict[str, Resolved]:
-    """Those that exist under the pin. Without one: those that exist now and, of two in a rollout, the newer."""
+    """What each use resolves to, if anything. Without a pin it resolves now, and to the candidate of a rollout."""
     index, pin, found = catalog.index, pin or Pin(catalog.revision), {}
     for use in uses:
         name, _, versions = use.partition("@")
@@ -48,9 +48,9 @@ async def callees_in(
     return Callees(by_use, catalog.names(Pin(catalog.revision)))
 
 
-async def problems(transaction: Transaction, submissions: Sequence[CheckedBuild]) -> list[str]:
-    """Of the workflows among these, in the revision that the transaction has written."""
-    workflows = [one for one in submissions if isinstance(one.manifest.execute, WorkflowExecute)]
+async def problems(transaction: Transaction, checked: Sequence[CheckedBuild]) -> list[str]:
+    """The problems of the workflows among these builds, in the revision that the transaction has written."""
+    workflows = [one for one in checked if isinstance(one.manifest.execute, WorkflowExecute)]
     if not workflows:
         return []
     catalog = Catalog(transaction)

@@ -1,21 +1,25 @@
-"""Moving traffic between published versions: rollout, rollback, retire, and the emergency stop."""
+"""Moving traffic between published versions: rollout, rollback, retire and disable.
 
-from collections.abc import Callable
+Each returns whether it changed anything.
+"""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from skillyard.errors import Conflict, Invalid, NotFound
 from skillyard.registry import graph
-from skillyard.registry.index import RegistryIndex
-from skillyard.registry.revisions import append_releases, changing, graph_problems, new_revision
+from skillyard.registry.index import Pin, RegistryIndex
 from skillyard.registry.timeline import Outline, Release, Timeline
 from skillyard.sdk.jsonvalues import shorten, storable
+from skillyard.store import registry
 from skillyard.store.audit import audit
-from skillyard.store.database import Database
+from skillyard.store.database import Database, Transaction
 
 
 async def rollout(database: Database, name: str, version: str, percent: int, *, actor: str) -> bool:
-    """Gives `version` this share of new sessions. Each function here says if it changed anything."""
+    """Gives `version` this share of new sessions."""
     check_percent(percent)
 
     def plan(timeline: Timeline) -> Release:
@@ -62,17 +66,36 @@ async def retire(database: Database, name: str, *, actor: str) -> bool:
 
 
 async def set_disabled(database: Database, name: str, disabled: bool, *, actor: str) -> bool:
-    async with changing(database) as transaction:
-        given = {"name": storable(name), "disabled": disabled}
-        skill = await transaction.fetch_one("SELECT disabled FROM skills WHERE name = %(name)s", given)
-        if skill is None:
+    async with registry.locked(database) as transaction:
+        if (skill := (await registry.states(transaction, [storable(name)])).get(name)) is None:
             raise no_such_skill(name)
         if skill["disabled"] == disabled:
             return False
-        await transaction.fetch("UPDATE skills SET disabled = %(disabled)s WHERE name = %(name)s", given)
-        revision = await new_revision(transaction)
+        await registry.set_disabled(transaction, name, disabled)
+        revision = await registry.new_revision(transaction)
         await audit(transaction, actor, "disable" if disabled else "enable", {name: {}}, revision=revision)
         return True
+
+
+async def append_releases(transaction: Transaction, revision: int, releases: Mapping[str, Release]) -> None:
+    rows = [
+        {
+            "skill": name,
+            "revision": revision,
+            "live": release.live and release.live.id,
+            "candidate": release.candidate and release.candidate.id,
+            "percent": release.percent,
+            "rolled_back": sorted(outline.id for outline in release.rolled_back),
+        }
+        for name, release in releases.items()
+    ]
+    await registry.add_releases(transaction, rows)
+
+
+async def graph_problems(transaction: Transaction, revision: int, changed: Collection[str]) -> list[str]:
+    """What the uncommitted revision would break. Only the skills that it can affect are read."""
+    index = await RegistryIndex.of(transaction, await registry.affected_by(transaction, changed))
+    return await asyncio.to_thread(index.problems, changed, Pin(revision))
 
 
 def share(timeline: Timeline, outline: Outline, percent: int) -> Release:
@@ -106,7 +129,7 @@ def summary(release: Release) -> dict[str, Any]:
 
 
 def standing(outline: Outline, release: Release) -> str:
-    """live, candidate, rolled_back, retired, or standby: there only for pins and ranges."""
+    """live, candidate, rolled_back, retired, or standby, which only pins and ranges reach."""
     if release.live is None:
         return "retired"
     if outline in release.choices:
@@ -126,13 +149,13 @@ def no_such_skill(name: str) -> NotFound:
 async def _move(
     database: Database, name: str, plan: Callable[[Timeline], Release], action: str, actor: str
 ) -> bool:
-    async with changing(database) as transaction:
+    async with registry.locked(database) as transaction:
         timeline = (await RegistryIndex.of(transaction, [storable(name)])).timelines.get(name)
         if timeline is None:
             raise no_such_skill(name)
         if (release := plan(timeline)) == timeline.latest:
             return False
-        revision = await new_revision(transaction)
+        revision = await registry.new_revision(transaction)
         await append_releases(transaction, revision, {name: release})
         if found := await graph_problems(transaction, revision, [name]):
             raise Conflict(graph.refusal(_HEADINGS[action].format(name=name), found))

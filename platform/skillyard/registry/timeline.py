@@ -30,7 +30,7 @@ class Outline:
 
 
 def outline_fields(manifest: Manifest) -> dict[str, Any]:
-    # One whose parts have effects can be replayed, and yet is not read-only.
+    # A workflow whose HTTP steps have effects can be replayed, but is not read-only.
     acts_in_parts = any(part["effects"] != "none" for part in manifest.execute.parts.values())
     return {
         "name": manifest.name,
@@ -45,7 +45,7 @@ def outline_fields(manifest: Manifest) -> dict[str, Any]:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """What new sessions get: the candidate for `percent` of them, else the live version. None is retired."""
+    """New sessions get the candidate (`percent` of them) or the live version. A retired skill has neither."""
 
     live: Outline | None = None
     candidate: Outline | None = None

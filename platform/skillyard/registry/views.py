@@ -9,6 +9,7 @@ from skillyard.registry import graph
 from skillyard.registry.catalog import Catalog, Pin, Resolved
 from skillyard.registry.releases import no_such_skill, standing, summary
 from skillyard.registry.timeline import Outline
+from skillyard.store import registry
 from skillyard.store.database import Database
 
 Document = dict[str, Any]
@@ -129,11 +130,5 @@ class RegistryView:
     async def _versions(self, name: str, database: Database) -> list[Document]:
         timeline = self.catalog.index.timeline(name)
         release = timeline.release_at(self.pin.revision)
-        rows = await database.fetch(
-            """
-            SELECT version, digest, published_by, to_json(published_at) AS published_at FROM skill_versions
-            WHERE skill = %(name)s AND revision <= %(revision)s ORDER BY id DESC
-            """,
-            {"name": name, "revision": self.pin.revision},
-        )
+        rows = await registry.publications(database, name, self.pin.revision)
         return [row | {"standing": standing(timeline.versions[row["version"]], release)} for row in rows]

@@ -79,8 +79,7 @@ class Corpus:
         return known[:size]
 
     async def _build(self, revision: int) -> Snapshot:
-        if revision > self._catalog.revision:
-            await self._catalog.refresh()
+        await self._catalog.catch_up(revision)
         async with self._building:
             if shelf := self._shelves.get(revision):
                 return shelf

@@ -3,16 +3,17 @@
 import asyncio
 from contextlib import suppress
 
+import numpy as np
 import structlog
 
 from skillyard.common.settings import Settings
 from skillyard.errors import Unavailable
-from skillyard.search import vectors
 from skillyard.search.corpus import Corpus
 from skillyard.search.documents import SearchDocument
-from skillyard.search.index import Query, Vector
+from skillyard.search.index import Query
 from skillyard.search.models import Model, ModelFailed, TextRefused, open_model
 from skillyard.search.selection import FAILED, LOADING, NO_MODEL, UNREAD
+from skillyard.store import embeddings
 from skillyard.store.database import Database
 
 _BATCH = 16
@@ -101,9 +102,9 @@ class Embedder:
         self._missing |= {versions[slot].id: slot for slot in range(self._seen, len(versions))}
         self._seen = len(versions)
         for some in _batches(list(self._missing), _READ_AT_ONCE):
-            await self._take(await vectors.stored(self._database, model.key, some))
+            await self._take(await embeddings.stored(self._database, model.key, some))
         for some in _batches(list(self._missing), _BATCH):
-            if claimed := await vectors.claim(self._database, model.key, some):
+            if claimed := await embeddings.claim(self._database, model.key, some):
                 await self._compute(model, sorted(claimed))
 
     async def _compute(self, model: Model, version_ids: list[int]) -> None:
@@ -112,16 +113,22 @@ class Embedder:
             documents = await asyncio.to_thread(
                 lambda: [SearchDocument.of(manifest) for manifest in manifests]
             )
-            computed = dict(zip(version_ids, await model.skills(documents), strict=True))
+            vectors = await model.skills(documents)
         except (ModelFailed, asyncio.CancelledError):
             with suppress(Unavailable):
-                await vectors.release(self._database, model.key, version_ids)
+                await embeddings.release(self._database, model.key, version_ids)
             raise
-        await vectors.store(self._database, model.key, computed)
+        computed = {
+            id: b"" if vector is None else vector.astype("<f4").tobytes()
+            for id, vector in zip(version_ids, vectors, strict=True)
+        }
+        await embeddings.save(self._database, model.key, computed)
         await self._take(computed)
 
-    async def _take(self, found: dict[int, Vector | None]) -> None:
-        if by_slot := {self._missing[id]: vector for id, vector in found.items() if vector is not None}:
+    async def _take(self, found: dict[int, bytes]) -> None:
+        if by_slot := {
+            self._missing[id]: np.frombuffer(vector, "<f4") for id, vector in found.items() if vector
+        }:
             await asyncio.to_thread(self._library.index.set_vectors, by_slot)
         for version_id in found:
             del self._missing[version_id]

@@ -12,6 +12,7 @@ from skillyard.search import prose
 from skillyard.search.corpus import Corpus
 from skillyard.search.embedder import Embedder
 from skillyard.search.selection import Match, SearchContext, Selection, lexical_note
+from skillyard.store import routing_log
 from skillyard.store.database import Database, until_available
 
 # For this long after the model is first wanted, or new skills arrive, searches wait for their vectors.
@@ -59,8 +60,7 @@ class Search:
 
     async def run(self) -> None:
         """Where searches are being made, a restarted orchestrator gets ready before its first one."""
-        sql = "SELECT FROM routes WHERE created_at > now() - interval '1 day' LIMIT 1"
-        if await until_available(lambda: self._database.fetch(sql)):
+        if await until_available(lambda: routing_log.any_in_last_day(self._database)):
             self._want()
         await self._wanted.wait()
         async with asyncio.TaskGroup() as group:

@@ -15,9 +15,9 @@ from skillyard.manifest.model import Manifest
 from skillyard.protocols.http.access import Caller, Services, documents, read_body
 from skillyard.protocols.http.bodies import Strict
 from skillyard.registry import graph, releases
+from skillyard.registry.builds import NOTHING_PUBLISHED
 from skillyard.registry.catalog import Pin
 from skillyard.registry.publish import publish
-from skillyard.registry.submissions import NOTHING_PUBLISHED
 from skillyard.registry.views import Document, RegistryView
 from skillyard.sdk.jsonvalues import dumps, shorten
 

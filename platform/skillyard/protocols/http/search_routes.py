@@ -12,6 +12,7 @@ from skillyard.protocols.http.bodies import Label, Strict, Wait
 from skillyard.protocols.tools.offers import audience_of
 from skillyard.search import routes
 from skillyard.search.routes import routing_report
+from skillyard.store import routing_log
 
 router = APIRouter(prefix="/v1", tags=["search"])
 
@@ -56,7 +57,9 @@ async def list_routes(
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> dict[str, Any]:
     """The caller's own searches, or all of them for an admin, newest first."""
-    return {"routes": await routes.recent(engine.database, key, limit, before, confirmed)}
+    return {
+        "routes": await routing_log.recent(engine.database, routes.visible_to(key), limit, before, confirmed)
+    }
 
 
 @router.get("/routes/report")

@@ -14,6 +14,7 @@ from skillyard.protocols.tools.records import Tool
 from skillyard.search import budget, prose, routes
 from skillyard.search.selection import SearchContext, Selection
 from skillyard.server.engine import Engine
+from skillyard.store import routing_log
 
 
 @dataclass(frozen=True)
@@ -55,4 +56,4 @@ async def offer(
 async def note_route(engine: Engine, key: Key, route_id: UUID | None, call_id: UUID) -> None:
     if route_id:
         with suppress(Unavailable):  # The call was accepted, and a 503 now would suggest otherwise.
-            await routes.link(engine.database, key, route_id, call_id)
+            await routing_log.link(engine.database, route_id, key.caller, call_id)

@@ -1,4 +1,4 @@
-"""A build on its way into the registry: vetted without trusting its sender or running it, then stored."""
+"""Checks builds without trusting their sender or running them, and stores them as versions."""
 
 import asyncio
 import json
@@ -14,14 +14,14 @@ from skillyard.manifest import bundle, semver
 from skillyard.manifest.bundle import Build
 from skillyard.manifest.model import Manifest
 from skillyard.registry import graph
-from skillyard.registry.index import OUTLINE_COLUMNS
 from skillyard.registry.timeline import outline_fields
 from skillyard.sdk.jsonvalues import dumps, shorten, storable
+from skillyard.store import registry
 from skillyard.store.database import Row, Transaction
 
 NOTHING_PUBLISHED = "Nothing was published:"
 
-# No option, path or URL: the installer runs on the workers, with their credentials for indexes.
+# A lock may hold no option, path or URL, since the installer has the workers' credentials for indexes.
 _PINNED = re.compile(r"""\w[\w.-]*(\[[\w,.-]+\])?==[\w.!+]+( ?;[\w .'"=<>!~*()]+)?""", re.ASCII)
 _HASH = re.compile(r"--hash=\w+:[0-9a-f]+")
 
@@ -43,7 +43,7 @@ class CheckedBuild:
         return self.manifest.version
 
 
-def vet(builds: Sequence[Build], settings: Settings) -> list[CheckedBuild]:
+def check_builds(builds: Sequence[Build], settings: Settings) -> list[CheckedBuild]:
     if not builds:
         raise Invalid("There is no skill to publish.")
     counts = Counter(build.manifest.name for build in builds)
@@ -79,44 +79,19 @@ def _problems(build: Build, settings: Settings) -> Iterator[str]:
             yield f"its lock may hold only NAME==VERSION lines, not {shorten(line, 60)!r}."
 
 
-async def store(
+async def store_versions(
     transaction: Transaction, revision: int, new: Sequence[CheckedBuild], actor: str
 ) -> list[Row]:
     """Writes the versions, and gives their rows for the index."""
     bundles = {one.bundle_digest: one.bundle for one in new}
-    await transaction.fetch(
-        """
-        INSERT INTO bundles (digest, content) SELECT * FROM unnest(%(digests)s::text[], %(contents)b::bytea[])
-        ON CONFLICT DO NOTHING
-        """,
-        {"digests": list(bundles), "contents": list(bundles.values())},
-    )
-    return await transaction.fetch(
-        f"""
-        WITH new AS (
-            SELECT * FROM json_populate_recordset(NULL::skill_versions, %(rows)s::json)
-        ), named AS (
-            INSERT INTO skills (name) SELECT skill FROM new ON CONFLICT DO NOTHING
-        ), linked AS (
-            INSERT INTO dependencies SELECT skill, jsonb_object_keys(uses) FROM new ON CONFLICT DO NOTHING
-        )
-        INSERT INTO skill_versions (
-            skill, version, digest, bundle_digest, manifest, lock, owner,
-            uses, effects, internal, needs_approval, cached, revision, published_by
-        )
-        SELECT skill, version, digest, bundle_digest, manifest, lock, owner,
-            uses, effects, internal, needs_approval, cached, %(revision)s, %(actor)s
-        FROM new RETURNING {OUTLINE_COLUMNS}
-        """,
-        {"rows": await asyncio.to_thread(_rows, new), "revision": revision, "actor": actor},
+    return await registry.add_versions(
+        transaction, await asyncio.to_thread(_rows, new), bundles, revision, actor
     )
 
 
-async def stored(transaction: Transaction, key: str, ids: list[int]) -> dict[int, Any]:
+async def manifest_values(transaction: Transaction, key: str, ids: list[int]) -> dict[int, Any]:
     """One key of these versions' manifests."""
-    rows = await transaction.fetch(
-        "SELECT id, manifest FROM skill_versions WHERE id = ANY(%(ids)s)", {"ids": ids}
-    )
+    rows = await registry.versions(transaction, ids)
     return await asyncio.to_thread(lambda: {row["id"]: json.loads(row["manifest"])[key] for row in rows})
 
 

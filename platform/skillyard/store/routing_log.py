@@ -1,0 +1,78 @@
+"""The routing log. Where `caller` may be None, that means every caller."""
+
+from datetime import timedelta
+from typing import Any
+from uuid import UUID
+
+from sqlalchemy import Select, Uuid, any_, bindparam, column, func, select, table, text, tuple_
+from sqlalchemy.dialects.postgresql import insert
+
+from skillyard.store.database import Queries, Row
+from skillyard.store.tables.search import route_calls, routes
+
+_route = routes.c
+# The view adds the calls that followed each route.
+_view = table("routes", column("id"), column("created_at"), schema="history")
+_RECORDED = ("id", "caller", "session_id", "request_id", "user_id", "query", "mode", "offered", "candidates")
+_ADD = routes.insert().values({name: bindparam(name) for name in _RECORDED})
+_OWN_ROUTE = (
+    select(bindparam("call_id", type_=Uuid), _route.id)
+    .where(_route.id == bindparam("id"), _route.caller == bindparam("caller"))
+    .with_for_update(read=True, key_share=True)
+)
+_LINK = insert(route_calls).from_select(["call_id", "route_id"], _OWN_ROUTE).on_conflict_do_nothing()
+
+
+async def add(queries: Queries, route: Row) -> None:
+    await queries.fetch(_ADD, route)
+
+
+async def link(queries: Queries, route_id: UUID, caller: str, call_id: UUID) -> None:
+    """A route that is gone, or is another caller's, is ignored: it is no reason to fail a call."""
+    await queries.fetch(_LINK, {"id": route_id, "caller": caller, "call_id": call_id})
+
+
+async def get(queries: Queries, id: UUID, caller: str | None) -> Row | None:
+    return await queries.fetch_one(_newest(caller, 1, _route.id == id))
+
+
+async def recent(
+    queries: Queries, caller: str | None, limit: int, before: UUID | None, confirmed: bool
+) -> list[Row]:
+    """Newest first. A route is confirmed when its feedback says which skills were right."""
+    conditions: list[Any] = [_route.expected.is_not(None)] if confirmed else []
+    if before:
+        last = routes.alias()
+        position = select(last.c.created_at, last.c.id).where(last.c.id == before).scalar_subquery()
+        conditions.append(tuple_(_route.created_at, _route.id) < position)
+    return await queries.fetch(_newest(caller, limit, *conditions))
+
+
+async def of_last_days(queries: Queries, caller: str | None, days: float, limit: int) -> list[Row]:
+    """Newest first, without their candidates."""
+    columns = ("id", "query", "mode", "offered", "called", "correct", "expected", "created_at")
+    found = _newest(caller, limit, _route.created_at > func.now() - timedelta(days=days))
+    return await queries.fetch(found.with_only_columns(*map(column, columns)))
+
+
+async def any_in_last_day(queries: Queries) -> bool:
+    found = select(_route.id).where(_route.created_at > func.now() - timedelta(days=1))
+    return bool(await queries.fetch(found.limit(1)))
+
+
+async def set_feedback(
+    queries: Queries, id: UUID, correct: bool, expected: list[str] | None, comment: str | None
+) -> None:
+    update = routes.update().where(_route.id == id).values(feedback_at=func.now())
+    await queries.fetch(update.values(correct=correct, expected=expected, comment=comment))
+
+
+def _newest(caller: str | None, limit: int, *conditions: Any) -> Select[Any]:
+    """Picks the ids from the table first, so that the view looks up the calls of only those routes."""
+    ids = (
+        select(_route.id).where(*conditions).order_by(_route.created_at.desc(), _route.id.desc()).limit(limit)
+    )
+    if caller is not None:
+        ids = ids.where(_route.caller == caller)
+    found = select(text("*")).select_from(_view).where(_view.c.id == any_(func.array(ids.scalar_subquery())))
+    return found.order_by(_view.c.created_at.desc(), _view.c.id.desc())
