@@ -207,3 +207,13 @@ def test_an_async_client_retries_and_outlives_its_event_loop():
         client = AsyncClient(url, "key")
         assert [asyncio.run(client.call("s")) for _ in range(2)] == [7, 7]
     assert len(received) == 3
+
+
+def test_a_stream_that_is_cut_is_asked_for_again_and_its_result_may_be_large(pauses):
+    headers, seen = {"content-type": "text/event-stream"}, []
+    result = "\u2028" * 1_000_000
+    call = json.dumps(DONE[1] | {"result": result}, ensure_ascii=False)
+    whole = f'event: progress\ndata: {{"done": 1}}\n\nevent: result\ndata: {call}\n\n'.encode()
+    with scripted_server(in_turn((200, whole[:100], headers), (200, whole, headers))) as (url, _):
+        assert Client(url, "key").result(ID, on_progress=seen.append) == result
+    assert seen == [{"done": 1}] * 2

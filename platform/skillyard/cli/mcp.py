@@ -21,10 +21,6 @@ def mcp(
     """Bridge an MCP client that speaks stdio to the server's /mcp."""
     import asyncio
 
-    from skillyard.client.address import locate
     from skillyard.client.bridge import bridge
 
-    context = {"Skillyard-Session": session, "Skillyard-User": user}
-    asyncio.run(
-        bridge(*locate(None, None, home), {name: str(value) for name, value in context.items() if value})
-    )
+    asyncio.run(bridge(home, session, user))

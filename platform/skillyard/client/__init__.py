@@ -4,9 +4,17 @@ Each operation is written once, as a coroutine. The driver that it runs on makes
 """
 
 from skillyard.client.clients import AsyncClient, Client
-from skillyard.client.records import ApprovalPending, Attempt, Call, CallError, CallPending, StaleResult, Tree
+from skillyard.client.records import (
+    ApprovalPending,
+    Attempt,
+    Call,
+    CallError,
+    CallPending,
+    StaleResult,
+    Tools,
+    Tree,
+)
 from skillyard.client.scopes import AsyncRequest, AsyncSession, Request, Session
-from skillyard.client.tools import Tools
 
 __all__ = [
     "ApprovalPending",

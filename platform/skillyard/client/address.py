@@ -1,4 +1,4 @@
-"""Where the server is, the key for it, and the way there."""
+"""Finds the server's URL, the API key and the proxy."""
 
 import os
 from ipaddress import ip_address
@@ -8,30 +8,26 @@ from urllib.request import getproxies, proxy_bypass
 import httpx2
 
 from skillyard.errors import Invalid, Unauthenticated
+from skillyard.sdk.local_stack import DEFAULT_HOME, read_address
 
 
 def locate(url: str | None, api_key: str | None, home: str | Path | None) -> tuple[httpx2.URL, str]:
-    """What is given, else what the environment says, else what the local stack wrote in its home."""
+    """The URL and the key, each from its argument, else the environment, else the local stack."""
     url = url or os.environ.get("SKILLYARD_URL")
     if api_key is None:
         api_key = os.environ.get("SKILLYARD_API_KEY") or None
-    if url and api_key is not None:
-        return _parse_url(url), _check_key(api_key)
-
-    from skillyard.common.settings import load_settings  # Slow to import, and needed for nothing else.
-
-    settings = load_settings(home=home, url=url, api_key=api_key)
-    server = _parse_url(settings.address("url"))
+    home = Path(home or os.environ.get("SKILLYARD_HOME") or DEFAULT_HOME)
+    server = _parse_url(url or read_address(home, "url"))
     if api_key is None and url and not _is_local(server.host):
         raise Unauthenticated(
             f"There is no API key for {server}: set SKILLYARD_API_KEY. "
             "The local stack's key is never sent to another machine."
         )
-    return server, _check_key(settings.address("api_key") if api_key is None else api_key)
+    return server, _check_key(read_address(home, "api_key") if api_key is None else api_key)
 
 
 def proxy_for(server: httpx2.URL) -> str | None:
-    """The proxy that the environment names. It would see the key, and cannot reach our loopback anyway."""
+    """The environment's proxy. A loopback server gets none: a proxy could not reach it, and would see the key."""
     if _is_local(server.host) or proxy_bypass(server.netloc.decode()):
         return None
     proxies = getproxies()

@@ -1,21 +1,24 @@
-"""One exchange with the server: its headers, its retries, and the exception for its failure."""
+"""Sends one HTTP request to the server, retries it where that is safe, and turns failures into exceptions."""
 
 import json
 import random
 import sys
 import time
-from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Coroutine, Mapping
+from functools import wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
 import httpx2
 
 from skillyard import errors
-from skillyard.client.drivers import Awaitable, Blocking
+from skillyard.client.drivers import EVENT_STREAM, AsyncDriver, OnProgress, SyncDriver
 from skillyard.client.encoding import encode_body
-from skillyard.client.events import EVENT_STREAM, OnProgress
 from skillyard.sdk.retry_after import seconds_to_wait
 
-Driver = TypeVar("Driver", bound=Blocking | Awaitable)
+Driver = TypeVar("Driver", bound=SyncDriver | AsyncDriver)
+P = ParamSpec("P")
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 CONNECT_SECONDS = 5
 FIRST_PAUSE_SECONDS = 0.1
@@ -59,7 +62,7 @@ class Api(Generic[Driver]):
         wait: float = 0,
         on_progress: OnProgress | None = None,
     ) -> Any:
-        """The reply's JSON. What is not `repeatable` is sent again only if it provably never left."""
+        """The reply's JSON. A request that is not `repeatable` is retried only after a failure to connect."""
         request = self._build(method, path, body, params, wait)
         if on_progress:
             request.headers["accept"] = f"{EVENT_STREAM}, application/json"
@@ -129,6 +132,32 @@ class Api(Generic[Driver]):
         )
 
 
+class HasApi(Generic[Driver]):
+    _api: Api[Driver]
+
+
+class Operation(Protocol[P, T_co]):
+    """Tells type checkers that a method blocks on a `Client` and is awaited on an `AsyncClient`."""
+
+    @overload
+    def __get__(self, instance: HasApi[SyncDriver], owner: Any, /) -> Callable[P, T_co]: ...
+
+    @overload
+    def __get__(
+        self, instance: HasApi[AsyncDriver], owner: Any, /
+    ) -> Callable[P, Coroutine[Any, Any, T_co]]: ...
+
+
+def operation(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Operation[P, T]:
+    """Turns a coroutine into a method that the object's driver runs."""
+
+    @wraps(method)
+    def run(self: HasApi[Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return self._api.driver.run(method(self, *args, **kwargs))
+
+    return cast(Operation[P, T], run)
+
+
 def given(**values: Any) -> dict[str, Any]:
     """The values that are not None, so that the server's defaults hold for the rest."""
     return {name: value for name, value in values.items() if value is not None}
@@ -140,7 +169,7 @@ class _Backoff:
         self._step: float = FIRST_PAUSE_SECONDS
 
     def next_pause(self, at_least: float = 0) -> float | None:
-        """None when the next try would come too late."""
+        """Seconds to sleep before the next try, or None once the time for retries is used up."""
         pause = at_least + self._step * random.uniform(0.5, 1)
         self._step = min(self._step * 2, LONGEST_PAUSE_SECONDS)
         return pause if time.monotonic() + pause < self._end else None
@@ -157,7 +186,7 @@ def _worth_retrying(response: httpx2.Response) -> bool:
     if response.status_code not in _TRY_LATER:
         return False
     match _parse(response):
-        case {"status": str(), "error": {"code": code}}:  # An open breaker is there to fail fast.
+        case {"status": str(), "error": {"code": code}}:  # Not circuit_open, which should fail fast.
             return bool(code == errors.Code.OVERLOADED)
     return True
 

@@ -1,4 +1,7 @@
-"""Carries MCP between a desktop client's pipes and /mcp. It passes messages on unchanged, in either revision."""
+"""Relays MCP messages unchanged between standard input and output and the server's /mcp.
+
+It does not use the MCP SDK's transports, which would more than double the packages that skillyard-slim installs.
+"""
 
 import asyncio
 import json
@@ -7,12 +10,14 @@ import threading
 from base64 import b64encode
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import httpx2
 
-from skillyard.client.address import proxy_for
-from skillyard.client.events import EVENT_STREAM, Events, is_stream
+from skillyard.client.address import locate, proxy_for
+from skillyard.client.drivers import EVENT_STREAM, events_of, is_stream
 
 RECONNECT_SECONDS = 2
 LAST_REPLIES_SECONDS = 5
@@ -24,11 +29,17 @@ _CHANGED = b'{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}'
 _TIMEOUT = httpx2.Timeout(60, connect=5, pool=None)
 
 
-async def bridge(server: httpx2.URL, api_key: str, context: dict[str, str]) -> None:
+async def bridge(home: Path | None, session: UUID | None, user: str | None) -> None:
     """Runs until standard input ends."""
-    headers = {"authorization": f"Bearer {api_key}", "accept": f"application/json, {EVENT_STREAM}", **context}
+    server, api_key = locate(None, None, home)
+    headers = {
+        "authorization": f"Bearer {api_key}",
+        "accept": f"application/json, {EVENT_STREAM}",
+        "skillyard-session": session,
+        "skillyard-user": user,
+    }
+    encoded = {name.encode(): str(value).encode() for name, value in headers.items() if value}
     transport = httpx2.AsyncHTTPTransport(proxy=proxy_for(server))
-    encoded = {name.encode(): value.encode() for name, value in headers.items()}
     async with httpx2.AsyncClient(transport=transport, headers=encoded, timeout=_TIMEOUT) as http:
         await _Bridge(http, f"{str(server).rstrip('/')}/mcp").run(_lines())
 
@@ -37,20 +48,20 @@ class _Bridge:
     def __init__(self, http: httpx2.AsyncClient, url: str) -> None:
         self._http = http
         self._url = url
-        self._open: dict[asyncio.Task[None], Any] = {}  # to the JSON-RPC id
+        self._open: dict[asyncio.Task[None], Any] = {}  # the JSON-RPC id of each message in flight
 
     async def run(self, lines: asyncio.Queue[bytes]) -> None:
         listening = None
         while line := await lines.get():
             match message := _parse(line):
                 case {"method": "initialize"}:
-                    await self._forward(line, message)  # what follows needs the headers from its reply
+                    await self._forward(line, message)  # Later messages need the headers from its reply.
                     listening = listening or asyncio.create_task(self._listen())
                 case {"method": "notifications/cancelled", "params": {"requestId": which}}:
                     if listening:
                         await self._forward(line, message)
                     for task in [task for task, sent in self._open.items() if sent == which]:
-                        task.cancel()  # in the newer revision, hanging up is how to cancel
+                        task.cancel()  # A client without a session cancels by closing the connection.
                 case dict():
                     task = asyncio.create_task(self._forward(line, message))
                     self._open[task] = message.get("id")
@@ -76,14 +87,9 @@ class _Bridge:
             _fail(message["id"], _INTERNAL_ERROR, problem)
 
     async def _relay(self, response: httpx2.Response, sent: dict[str, Any]) -> str | None:
-        """Writes the reply out. Gives the reason if there was none."""
+        """Writes the response's messages to standard output. Returns the reason if none was a reply."""
         problem: str | None = f"{self._url} gave no MCP reply (HTTP {response.status_code})."
-        events = Events()
-        if is_stream(response):
-            messages = (data async for chunk in response.aiter_bytes() for _, data in events.feed(chunk))
-        else:
-            messages = _only(await response.aread())
-        async for data in messages:
+        async for data in _messages(response):
             match reply := _parse(data):
                 case {"jsonrpc": _, "method": _}:
                     _write(data)
@@ -98,7 +104,7 @@ class _Bridge:
         return problem
 
     async def _listen(self) -> None:
-        """The older revision's stream of changes."""
+        """Relays a session's notifications. After a reconnect it reports that the tools may have changed."""
         missed = False
         while True:
             with suppress(httpx2.HTTPError):
@@ -112,7 +118,7 @@ class _Bridge:
 
 
 def _routing(message: dict[str, Any]) -> dict[str, str]:
-    """The newer revision repeats these parts of a message in headers."""
+    """The headers in which MCP's stateless revision repeats a message's version, method and name."""
     match message:
         case {"method": str(method), "params": {"_meta": dict(meta)} as params} if _VERSION_KEY in meta:
             named = {
@@ -131,7 +137,7 @@ def _header_text(text: str) -> str:
 
 
 def _lines() -> asyncio.Queue[bytes]:
-    """Standard input, and then an empty line. A thread reads it, since it may be a file, which cannot be polled."""
+    """The lines of standard input, then b"". A thread reads them, since asyncio cannot poll a file."""
     lines: asyncio.Queue[bytes] = asyncio.Queue()
     loop = asyncio.get_running_loop()
 
@@ -145,8 +151,12 @@ def _lines() -> asyncio.Queue[bytes]:
     return lines
 
 
-async def _only(data: bytes) -> AsyncGenerator[bytes, None]:
-    yield data
+async def _messages(response: httpx2.Response) -> AsyncGenerator[bytes, None]:
+    if is_stream(response):
+        async for event in events_of(response):
+            yield event.data.encode()
+    else:
+        yield await response.aread()
 
 
 def _parse(data: bytes) -> Any:

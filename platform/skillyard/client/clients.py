@@ -6,10 +6,8 @@ from typing import Any, Self
 from uuid import UUID
 
 from skillyard.client.address import locate
-from skillyard.client.api import Api, Driver, given
-from skillyard.client.drivers import Awaitable, Blocking
-from skillyard.client.events import OnProgress
-from skillyard.client.operations import operation
+from skillyard.client.api import Api, Driver, given, operation
+from skillyard.client.drivers import AsyncDriver, OnProgress, SyncDriver
 from skillyard.client.records import Attempt, Call, Tree, read
 from skillyard.client.scopes import OpensRequests, RequestOf, SessionOf, result_of
 from skillyard.client.waiting import deadline_after, follow, path_of
@@ -29,7 +27,7 @@ class ClientOf(OpensRequests[Driver]):
         timeout: float = 60,
         retry_seconds: float = 30,
     ) -> None:
-        """`timeout` bounds a silent server, not a call. `retry_seconds` bounds the retries of an outage."""
+        """`timeout` limits how long the server may be silent, not a call. `retry_seconds` limits retrying."""
         server, key = locate(url, api_key, home)
         driver = self._driver_type(server)
         super().__init__(Api(driver, server, key, timeout=timeout, retry_seconds=retry_seconds))
@@ -46,7 +44,7 @@ class ClientOf(OpensRequests[Driver]):
         pins: Mapping[str, str] | None = None,
         actions: Sequence[str] | None = None,
     ) -> SessionOf[Driver]:
-        """Opens a session on today's versions, or on `pins`. `actions` narrows what the key grants."""
+        """Opens a session on the current versions, or on `pins`. `actions` narrows what the key grants."""
         body = given(user_id=user_id, pins=pins, actions=actions)
         # A resend leaves at worst a session that nobody uses.
         return SessionOf(self._api, await self._api.send("POST", "/v1/sessions", body, repeatable=True))
@@ -90,7 +88,7 @@ class ClientOf(OpensRequests[Driver]):
     async def result(
         self, call_id: Id, timeout: float | None = None, *, on_progress: OnProgress | None = None
     ) -> Any:
-        """Waits, for a person too. Raises `CallFailed`, or `CallPending` after `timeout` seconds."""
+        """Waits, even through an approval. Raises `CallFailed`, or `CallPending` after `timeout` seconds."""
         deadline = deadline_after(timeout)
         return result_of(
             await follow(self._api, call_id, deadline, through_approval=True, on_progress=on_progress)
@@ -128,7 +126,7 @@ class ClientOf(OpensRequests[Driver]):
 
     @operation
     async def cancel(self, call_id: Id) -> Call:
-        """Stops the call and all below it."""
+        """Stops the call and its descendants."""
         return await self._decide(call_id, "cancel", {})
 
     @operation
@@ -150,7 +148,7 @@ class ClientOf(OpensRequests[Driver]):
     async def send(
         self, method: str, path: str, *, json: Any = None, params: Mapping[str, Any] | None = None
     ) -> Any:
-        """Any route: its JSON, or the matching exception of `skillyard.errors`. Only a GET is repeated."""
+        """Calls any route, and returns its JSON or raises from `skillyard.errors`. Only a GET is retried."""
         return await self._api.send(method, path, json, params, repeatable=method.upper() == "GET")
 
     @operation
@@ -165,10 +163,10 @@ class ClientOf(OpensRequests[Driver]):
         return read(Call, await self._api.send("POST", f"{path_of('call', call_id)}/{verb}", body))
 
 
-class Client(ClientOf[Blocking]):
+class Client(ClientOf[SyncDriver]):
     """Calls skills. One client serves all of a program's threads."""
 
-    _driver_type = Blocking
+    _driver_type = SyncDriver
 
     def __enter__(self) -> Self:
         return self
@@ -177,10 +175,10 @@ class Client(ClientOf[Blocking]):
         self.close()
 
 
-class AsyncClient(ClientOf[Awaitable]):
+class AsyncClient(ClientOf[AsyncDriver]):
     """`Client` for asyncio: the same methods, awaited."""
 
-    _driver_type = Awaitable
+    _driver_type = AsyncDriver
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """The only code that differs between blocking and asyncio: sending, sleeping and running an operation."""
 
+import json
 import os
 import ssl
 import time
@@ -11,17 +12,18 @@ from typing import Any, Generic, TypeVar
 import httpx2
 
 from skillyard.client.address import proxy_for
-from skillyard.client.events import OnProgress, Progress, is_stream
 
 T = TypeVar("T")
 Transport = TypeVar("Transport", httpx2.HTTPTransport, httpx2.AsyncHTTPTransport)
+OnProgress = Callable[[dict[str, Any]], object]
 
+EVENT_STREAM = "text/event-stream"
 MAX_IDLE_CONNECTIONS = 100
 # Less than the server's five seconds, so that it never closes a connection just as we use it.
 _ONE_CONNECTION = httpx2.Limits(max_connections=1, keepalive_expiry=4)
 
 
-class Connections(Generic[Transport]):
+class IdleConnections(Generic[Transport]):
     """Idle connections, one in each transport.
 
     httpx2's own pool scans every connection on each request, which doubles the cost of a call at 32 in flight.
@@ -39,7 +41,7 @@ class Connections(Generic[Transport]):
         self._held: tuple[object, deque[Transport]] = (None, deque())
 
     def idle(self, owner: object) -> deque[Transport]:
-        """A socket belongs to the process or event loop that opened it, so a new owner starts with none."""
+        """`owner` is a process id or an event loop. Sockets cannot be shared between them, so a new one gets none."""
         held = self._held
         if held[0] != owner:
             held = self._held = (owner, deque())
@@ -58,11 +60,11 @@ class Connections(Generic[Transport]):
                 yield idle.popleft()
 
 
-class Blocking:
+class SyncDriver:
     """Its coroutines block where they would suspend, so an operation ends in one step with no event loop."""
 
     def __init__(self, server: httpx2.URL) -> None:
-        self._connections = Connections(httpx2.HTTPTransport, server)
+        self._connections = IdleConnections(httpx2.HTTPTransport, server)
 
     def run(self, operation: Coroutine[Any, Any, T]) -> T:
         try:
@@ -78,10 +80,10 @@ class Blocking:
         try:
             response = transport.handle_request(request)
             if on_progress and is_stream(response):
-                progress = Progress(on_progress)
-                for chunk in response.iter_bytes():
-                    progress.feed(chunk)
-                response = progress.reply()
+                response.request, result = request, None
+                for event in events_of(response):
+                    result = _handle(event, on_progress) or result
+                response = _as_reply(result)
             response.read()
         except BaseException:
             transport.close()
@@ -98,15 +100,15 @@ class Blocking:
             transport.close()
 
 
-class Awaitable:
-    """Leaves an operation to the caller's event loop."""
+class AsyncDriver:
+    """Returns each operation's coroutine, for the caller's event loop to run."""
 
     def __init__(self, server: httpx2.URL) -> None:
-        import asyncio  # Blocking programs do not pay for this import.
+        import asyncio  # Imported here, since it is slow and blocking programs do not need it.
 
         self._loop = asyncio.get_running_loop
         self._sleep = asyncio.sleep
-        self._connections = Connections(httpx2.AsyncHTTPTransport, server)
+        self._connections = IdleConnections(httpx2.AsyncHTTPTransport, server)
 
     def run(self, operation: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         return operation
@@ -117,10 +119,10 @@ class Awaitable:
         try:
             response = await transport.handle_async_request(request)
             if on_progress and is_stream(response):
-                progress = Progress(on_progress)
-                async for chunk in response.aiter_bytes():
-                    progress.feed(chunk)
-                response = progress.reply()
+                response.request, result = request, None
+                async for event in events_of(response):
+                    result = _handle(event, on_progress) or result
+                response = _as_reply(result)
             await response.aread()
         except BaseException:
             await transport.aclose()
@@ -135,3 +137,26 @@ class Awaitable:
     async def close(self, keep: int = 0) -> None:
         for transport in self._connections.surplus(self._connections.idle(self._loop()), keep):
             await transport.aclose()
+
+
+def is_stream(response: httpx2.Response) -> bool:
+    return response.headers.get("content-type", "").startswith(EVENT_STREAM)
+
+
+def events_of(response: httpx2.Response) -> httpx2.EventSource:
+    # One event holds a whole result, which may be larger than httpx2's default limit of 1 MiB.
+    return httpx2.EventSource(response, max_event_size=None)
+
+
+def _handle(event: httpx2.ServerSentEvent, on_progress: OnProgress) -> str | None:
+    """Reports a progress event, and returns the data of a result event."""
+    if event.event == "progress":
+        on_progress(json.loads(event.data))
+    return event.data if event.event == "result" else None
+
+
+def _as_reply(result: str | None) -> httpx2.Response:
+    """A stream's result, as the reply that the server would have sent without streaming."""
+    if result is None:
+        raise httpx2.ReadError("the stream ended before its result")
+    return httpx2.Response(200, content=result)

@@ -1,4 +1,4 @@
-"""Python values as the JSON that a skill's type hints read back."""
+"""Encodes a request's body, converting dates, models and the like to the JSON that pydantic reads back."""
 
 import dataclasses
 import sys
@@ -13,7 +13,7 @@ from uuid import UUID
 from skillyard.errors import Invalid
 from skillyard.sdk import jsonvalues
 
-# The server has the real limits. This one is above any that it can be given, and stops a cycle.
+# This only stops cycles. The server enforces the real limit, which is at most 200.
 _MAX_NESTING = 210
 _WRITTEN_AS_TEXT = (date, time, timedelta, UUID, Decimal)
 
@@ -23,7 +23,7 @@ def encode_body(body: Any) -> bytes:
     try:
         return _encode(body)
     except Invalid:
-        pass  # Plain JSON is the common case, so only the rest pays for conversion.
+        pass  # Plain JSON is the common case, so it is tried before the slower conversion.
     try:
         return _encode(_convert(body, _MAX_NESTING))
     except Invalid as problem:

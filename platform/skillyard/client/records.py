@@ -1,8 +1,9 @@
-"""What the server says about calls. Each record keeps the server's own JSON in `raw`."""
+"""The client's results and its own exceptions. A record keeps the server's JSON in `raw`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from skillyard.errors import CallFailed, SkillyardError
 
@@ -114,7 +115,7 @@ Record = TypeVar("Record", Call, Attempt, Tree, CallError)
 
 
 def read(kind: type[Record], raw: dict[str, Any]) -> Record:
-    """Keys that a newer server adds are found in `raw` alone."""
+    """Builds a record from the server's JSON. Keys that only a newer server knows stay in `raw`."""
     values: dict[str, Any] = {name: raw.get(name) for name in kind.__dataclass_fields__}
     for name in ("created_at", "started_at", "finished_at"):
         if values.get(name):
@@ -126,3 +127,22 @@ def read(kind: type[Record], raw: dict[str, Any]) -> Record:
     if "raw" in values:
         values["raw"] = raw
     return kind(**values)
+
+
+class Tools(list[Any]):
+    """A list of definitions to pass to a provider's SDK, with the details of the search that chose them."""
+
+    route_id: str | None = None
+    search: Mapping[str, Any] | None = None
+    left_out: int = 0
+    prompt: str | None = None
+
+    @classmethod
+    def of(cls, reply: Mapping[str, Any]) -> Self:
+        tools = cls(reply["tools"])
+        tools.route_id, tools.search = reply.get("route_id"), reply.get("search")
+        tools.left_out, tools.prompt = reply.get("left_out", 0), reply.get("prompt")
+        return tools
+
+    def __str__(self) -> str:
+        return super().__repr__() if self.prompt is None else self.prompt

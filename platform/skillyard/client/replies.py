@@ -21,7 +21,7 @@ _ARGUMENTS = {"anthropic": "input", "gemini": "args"}
 
 
 def tool_calls_in(reply: Any, format: str | None) -> tuple[str | None, list[Json]]:
-    """Their format, and the calls as that format writes them. Text and other parts are passed over."""
+    """The reply's format, and its tool calls as JSON in that format. Text and other parts are skipped."""
     if isinstance(reply, str | bytes):
         raise Invalid("This is text. Pass the model's reply itself, or its tool calls.")
     found = list(_calls(reply))
@@ -39,7 +39,7 @@ def tool_calls_in(reply: Any, format: str | None) -> tuple[str | None, list[Json
 
 
 def as_messages(format: str | None, results: list[Json]) -> list[Json]:
-    """What follows the model's reply in a conversation."""
+    """Wraps the results as the messages that follow the model's reply."""
     match format:
         case "anthropic":
             return [{"role": "user", "content": results}]
@@ -73,7 +73,7 @@ def _calls(node: Any) -> Iterator[tuple[str | None, Any]]:
 
 
 def _inside(node: Any) -> Any:
-    """What holds the calls of a whole response or message."""
+    """The part of a whole response or message that holds its tool calls."""
     if _get(node, "type") in _BY_TYPE:
         return _ABSENT
     if (choices := _first(node, ("choices", "candidates"))) is not None:
@@ -95,7 +95,7 @@ def _was_cut_short(reply: Any, last_call: Any) -> bool:
 
 
 def _leave_unfinished(call: Json, place: str) -> None:
-    """Text shows where it was cut. An object, or nothing, would pass for whole, so it goes as cut-off text."""
+    """Turns parsed or missing arguments into truncated JSON text, so that the server sees that they were cut."""
     if not (isinstance(arguments := call.get(place), str) and arguments.strip()):
         call[place] = json.dumps(arguments or {})[:-1]
 
@@ -115,7 +115,7 @@ def _entry(format: str, call: Any) -> Json:
 
 
 def _sendable(arguments: Any) -> Any:
-    """What is not JSON goes as text, so that the server refuses that one call and not the batch."""
+    """Arguments that are not valid JSON go as text, so that the server refuses one call and not the batch."""
     if isinstance(arguments, str):
         return arguments.encode(errors="backslashreplace").decode()
     try:
@@ -130,7 +130,7 @@ def _plain(value: Any) -> Any:
 
 
 def _field(node: Any, name: str) -> Any:
-    """An SDK's object has None for what the provider left out; in a dict, null was written."""
+    """The field, or `_ABSENT`. None means absent in an SDK's object, but is a real null in a dict."""
     if isinstance(node, Mapping):
         return node.get(name, _ABSENT)
     return _ABSENT if (value := getattr(node, name, None)) is None else value

@@ -1,4 +1,4 @@
-"""The places in which a call can be made: on its own, in a session, or in a request."""
+"""Sessions and requests, and the methods for making calls that they share with the client."""
 
 import math
 import warnings
@@ -7,28 +7,25 @@ from typing import Any
 from uuid import uuid4
 
 from skillyard.client import waiting
-from skillyard.client.api import Api, Driver, given
-from skillyard.client.drivers import Awaitable, Blocking
-from skillyard.client.events import OnProgress
-from skillyard.client.operations import Operations, operation
-from skillyard.client.records import Call, StaleResult, Tree, read
+from skillyard.client.api import Api, Driver, HasApi, given, operation
+from skillyard.client.drivers import AsyncDriver, OnProgress, SyncDriver
+from skillyard.client.records import Call, StaleResult, Tools, Tree, read
 from skillyard.client.replies import as_messages, tool_calls_in
-from skillyard.client.tools import Tools
 from skillyard.errors import Unavailable
 from skillyard.sdk.jsonvalues import abridge, storable
 
 
-class Scope(Operations[Driver]):
-    """Makes calls, and adds to each the ids that say where it belongs."""
+class MakesCalls(HasApi[Driver]):
+    """Makes calls, and adds its own `session_id` or `request_id` to each."""
 
-    def __init__(self, api: Api[Driver], **context: str) -> None:
+    def __init__(self, api: Api[Driver], **ids: str) -> None:
         self._api = api
-        self._context = context
+        self._ids = ids
 
     @operation
     async def call(self, name: str, /, **arguments: Any) -> Any:
         """The skill's result, however long it takes. Raises `CallFailed`, or `ApprovalPending`."""
-        body = {"skill": name, "arguments": arguments, **self._context}
+        body = {"skill": name, "arguments": arguments, **self._ids}
         return result_of(await waiting.submit(self._api, body, math.inf))
 
     @operation
@@ -62,7 +59,7 @@ class Scope(Operations[Driver]):
             "skill": name,
             "arguments": {} if arguments is None else arguments,
             **options,
-            **self._context,
+            **self._ids,
         }
         return await waiting.submit(self._api, body, waiting.deadline_after(wait), on_progress)
 
@@ -92,7 +89,7 @@ class Scope(Operations[Driver]):
             "idempotency_key": key,
             "wait": wait,
             **given(route_id=route_id),
-            **self._context,
+            **self._ids,
         }
         try:
             reply = await self._api.send(
@@ -105,7 +102,7 @@ class Scope(Operations[Driver]):
         return as_messages(format, reply["results"])
 
 
-class RequestOf(Scope[Driver]):
+class RequestOf(MakesCalls[Driver]):
     """One user turn. Its calls share one budget."""
 
     def __init__(self, api: Api[Driver], request_id: str) -> None:
@@ -121,7 +118,7 @@ class RequestOf(Scope[Driver]):
         return read(Tree, await self._api.send("GET", waiting.path_of("request", self.id), repeatable=True))
 
 
-class OpensRequests(Scope[Driver]):
+class OpensRequests(MakesCalls[Driver]):
     @operation
     async def tools(
         self,
@@ -140,7 +137,7 @@ class OpensRequests(Scope[Driver]):
         """
         query = query and abridge(storable(query))
         chosen = given(query=query, category=category, limit=limit, token_budget=token_budget, fixed=fixed)
-        params = given(format=format, builtins=builtins, **chosen, **self._context)
+        params = given(format=format, builtins=builtins, **chosen, **self._ids)
         return Tools.of(await self._api.send("GET", "/v1/tools", params=params, repeatable=True))
 
     @operation
@@ -164,7 +161,7 @@ class OpensRequests(Scope[Driver]):
         options = given(
             max_calls=max_calls, max_depth=max_depth, deadline_seconds=deadline_seconds, user_id=user_id
         )
-        body = {"id": str(uuid4()), **options, **self._context}
+        body = {"id": str(uuid4()), **options, **self._ids}
         opened = await self._api.send("POST", "/v1/requests", body, repeatable=True)
         return RequestOf(self._api, opened["id"])
 
@@ -182,14 +179,14 @@ class SessionOf(OpensRequests[Driver]):
         return f"<Session {self.id}>"
 
 
-Session = SessionOf[Blocking]
-AsyncSession = SessionOf[Awaitable]
-Request = RequestOf[Blocking]
-AsyncRequest = RequestOf[Awaitable]
+Session = SessionOf[SyncDriver]
+AsyncSession = SessionOf[AsyncDriver]
+Request = RequestOf[SyncDriver]
+AsyncRequest = RequestOf[AsyncDriver]
 
 
 def result_of(call: Call) -> Any:
-    """A bare result cannot say that it is stale, so a warning does."""
+    """Unwraps the call, and warns if its result is stale, which the bare value would not show."""
     if call.stale:
         warnings.warn(f"{call.skill} failed, and gave an earlier result instead", StaleResult, stacklevel=1)
     return call.unwrap()

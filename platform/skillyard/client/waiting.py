@@ -6,19 +6,19 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from skillyard.client.api import Api
-from skillyard.client.events import OnProgress
+from skillyard.client.drivers import OnProgress
 from skillyard.client.records import Call, read
 from skillyard.errors import Invalid, Unavailable
 from skillyard.sdk.jsonvalues import shorten
 
-# Within the minute after which most load balancers drop a silent connection.
+# Most load balancers drop a connection that is silent for a minute.
 HTTP_WAIT_SECONDS = 30
 FIRST_POLL_SECONDS = 0.1
 LONGEST_POLL_SECONDS = 2
 
 
 def path_of(kind: str, identifier: str | UUID) -> str:
-    """The route of one call, request or session."""
+    """The URL path of one call, request, session or route."""
     try:
         return f"/v1/{kind}s/{UUID(str(identifier).strip())}"
     except ValueError:
@@ -77,7 +77,7 @@ async def follow(
         call, now = read(Call, reply), time.monotonic()
         if call.ended or now >= deadline or (call.needs_approval and not through_approval):
             return call
-        # The server holds no wait while a person is asked, or while it shuts down.
+        # The server answers at once while a call awaits approval or while it shuts down, so pause here.
         if now - asked < wait:
             await api.driver.sleep(min(pause, deadline - now))
             pause = min(pause * 1.5, LONGEST_POLL_SECONDS)

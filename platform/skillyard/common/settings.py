@@ -1,6 +1,5 @@
 """Every setting, read from `SKILLYARD_*` variables and then from the local stack's home."""
 
-import json
 import os
 from ipaddress import ip_network
 from pathlib import Path
@@ -9,10 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from skillyard.errors import Invalid, SkillyardError
+from skillyard.errors import Invalid
+from skillyard.sdk.local_stack import DEFAULT_HOME, read_address
 
 MIB = 1024 * 1024
-ADDRESSES_FILE = "addresses.json"
 
 Address = Literal["url", "api_key", "database_url", "broker_url", "flower_url"]
 
@@ -25,7 +24,7 @@ def _check_networks(text: str) -> str:
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="SKILLYARD_", env_ignore_empty=True, frozen=True)
 
-    home: Path = Path(".skillyard")
+    home: Path = DEFAULT_HOME
     url: str | None = None
     api_key: str | None = Field(None, repr=False)
     database_url: str | None = Field(None, repr=False)
@@ -88,15 +87,7 @@ class Settings(BaseSettings):
 
     def address(self, name: Address) -> str:
         """The setting itself or, where it is not set, what the local stack wrote in its home."""
-        if given := getattr(self, name):
-            return str(given)
-        try:
-            return str(json.loads((self.home / ADDRESSES_FILE).read_bytes())[name])
-        except (FileNotFoundError, NotADirectoryError, KeyError):
-            raise SkillyardError(
-                f"SKILLYARD_{name.upper()} is not set, and there is no local stack in {self.home}. "
-                "Set it, or run `skillyard up`."
-            ) from None
+        return str(getattr(self, name) or read_address(self.home, name))
 
 
 def load_settings(**given: Any) -> Settings:

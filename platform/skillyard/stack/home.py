@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from skillyard.common.settings import ADDRESSES_FILE, Settings
+from skillyard.common.settings import Settings
 from skillyard.errors import Conflict, SkillyardError
+from skillyard.sdk.local_stack import ADDRESSES_FILE
 from skillyard.stack.files import kept_password, lock, write_private
 
 _START_SECONDS = 300
