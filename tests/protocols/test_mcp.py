@@ -11,7 +11,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 from mcp.shared.exceptions import MCPError
 
-from skillyard.protocols.mcp.tickets import TOGETHER_SECONDS
+from skillyard.protocols.mcp.resends import TOGETHER_SECONDS
 from skillyard.stack.commands import SKILLYARD
 from skillyard.stack.ports import free_port
 from skillyard.testing.cluster import wait_until

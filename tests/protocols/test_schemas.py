@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from skillyard.manifest.model import Manifest
 from skillyard.protocols.providers import FORMATS
 from skillyard.protocols.tools.portable import portable
-from skillyard.protocols.tools.previews import preview
 from skillyard.protocols.tools.records import Tool
+from skillyard.protocols.tools.results import preview
 
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 

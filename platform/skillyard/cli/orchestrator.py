@@ -18,8 +18,8 @@ from skillyard.common.settings import Settings
 from skillyard.console.entry import add_console
 from skillyard.errors import SkillyardError
 from skillyard.messaging.notifications import CHANGES, ROOTS_ENDED
-from skillyard.protocols.http.app import create_app, with_shortcut
-from skillyard.protocols.http.connections import Connections, LimitedProtocol
+from skillyard.protocols.app import create_app, with_shortcut
+from skillyard.protocols.http.connections import ConnectionTracker, LimitedProtocol
 from skillyard.server.engine import in_background, open_engine
 from skillyard.server.periodic import PeriodicTasks
 from skillyard.server.reconciler import Reconciler
@@ -56,7 +56,7 @@ def serve(settings: Settings, host: str, port: int, skills: Path | None) -> None
 async def _serve(settings: Settings, listener: socket.socket, skills: Path | None) -> None:
     async with open_engine(settings) as engine:
         ready, periodic = asyncio.Event(), PeriodicTasks(engine.database, settings)
-        connections = Connections(settings)
+        connections = ConnectionTracker(settings)
         jobs = [
             connections.enforce_timeouts(),
             engine.catalog.follow(),
@@ -83,7 +83,7 @@ async def _serve(settings: Settings, listener: socket.socket, skills: Path | Non
             timeout_keep_alive=75,
             timeout_graceful_shutdown=5,
         )
-        server = _Server(config)
+        server = _UvicornServer(config)
 
         def stop() -> None:
             server.should_exit = True
@@ -97,7 +97,7 @@ async def _serve(settings: Settings, listener: socket.socket, skills: Path | Non
             await server.serve([listener])
 
 
-class _Server(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Uvicorn would raise the signal again once it has stopped, before spans and events are sent."""

@@ -31,8 +31,8 @@ from skillyard.console.pages import (
 )
 from skillyard.console.rendering import render
 from skillyard.console.visits import signed_in
-from skillyard.protocols.http.access import describe
-from skillyard.protocols.http.app import status_of
+from skillyard.protocols.http.bodies import describe
+from skillyard.protocols.http.failures import status_of
 from skillyard.server.engine import Engine
 
 PAGES = (overview, calls, requests, inbox, skills, releases, trials, routing, workflows, editing, reviews)

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 
 from skillyard.common import large, offload
 from skillyard.errors import Forbidden, Invalid, TooLarge
-from skillyard.protocols.http.access import read_bytes
+from skillyard.protocols.http.bodies import read_bytes
 from skillyard.server.engine import Engine
 from skillyard.store.sign_ins import new_token
 

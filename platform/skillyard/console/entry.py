@@ -6,7 +6,7 @@ from fastapi import APIRouter, FastAPI
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from skillyard.protocols.http.access import Caller, Services
+from skillyard.protocols.http.routing import Caller, Services
 from skillyard.server.engine import Engine
 from skillyard.store import sign_ins
 

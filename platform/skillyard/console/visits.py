@@ -12,7 +12,7 @@ from skillyard.console import outside
 from skillyard.console.browsers import Browser
 from skillyard.console.rendering import render
 from skillyard.errors import Unauthenticated
-from skillyard.protocols.http.bodies import room_for
+from skillyard.protocols.http.bodies import body_limit
 from skillyard.registry.catalog import Pin
 from skillyard.registry.views import RegistryView
 from skillyard.server.engine import Engine
@@ -68,7 +68,7 @@ async def signed_in(http: Request) -> Visit:
     if http.method not in ("GET", "HEAD"):
         settings = engine.settings
         largest = settings.max_result_bytes if key.has("approve") else 0
-        visit.form = await browser.read_form(room_for(max(largest, settings.max_arguments_bytes)))
+        visit.form = await browser.read_form(body_limit(max(largest, settings.max_arguments_bytes)))
     return visit
 
 

@@ -16,8 +16,7 @@ from skillyard.console.formats import call_url, url
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Code, Invalid, NotFound
 from skillyard.protocols.http import replies
-from skillyard.protocols.http.access import describe
-from skillyard.protocols.http.bodies import Label
+from skillyard.protocols.http.bodies import Label, describe
 from skillyard.sdk.statuses import Status
 from skillyard.store import call_search, lookups, values
 
@@ -84,7 +83,7 @@ async def download_value(call_id: UUID, part: Literal["arguments", "result"], vi
     call = await lookups.brief(visit.engine.database, call_id, visit.key)
     name = f"{call.id}-{part}.json"
     if part == "result" and call.status == Status.SUCCEEDED:
-        response = await replies.reply(values.result(visit.engine.database, call))
+        response: Response = await replies.reply_from(values.result(visit.engine.database, call))
     elif part == "arguments" and (data := await values.arguments(visit.engine.database, call)):
         response = Response(data, media_type="application/json")
     else:

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 from skillyard.console import characters, json_display
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Conflict, Invalid
-from skillyard.protocols.http.access import describe, off_the_loop
-from skillyard.protocols.http.app import status_of
-from skillyard.protocols.http.bodies import Denial
+from skillyard.protocols.http.bodies import describe, parse_in_helper
+from skillyard.protocols.http.call_routes import DenialBody
+from skillyard.protocols.http.failures import status_of
 from skillyard.sdk.jsonvalues import Unparsed, dumps
 from skillyard.sdk.statuses import Status
 from skillyard.store import call_search, inbox, lookups
@@ -49,7 +49,7 @@ async def approve(call_id: UUID, visit: Visiting) -> Response:
 async def deny(call_id: UUID, visit: Visiting) -> Response:
     async def decide(call: Call) -> str:
         try:
-            denial = Denial(reason=visit.form.get("reason", "").strip().replace("\r\n", "\n"))
+            denial = DenialBody(reason=visit.form.get("reason", "").strip().replace("\r\n", "\n"))
         except ValidationError as error:
             raise Invalid(describe(error.errors(), [])) from None
         await visit.engine.decisions.deny(visit.key, call.id, denial.reason)
@@ -64,7 +64,7 @@ async def resolve(call_id: UUID, visit: Visiting) -> Response:
         if (happened := {"yes": True, "no": False}.get(visit.form.get("happened", ""))) is None:
             raise Invalid("Say whether it happened.")
         typed = visit.form.get("result", "").strip()
-        result = await off_the_loop(_result, typed.encode(), visit.key) if typed else None
+        result = await parse_in_helper(_result, typed.encode(), visit.key) if typed else None
         await visit.engine.decisions.resolve(visit.key, call.id, happened, result)
         if call.undoing == Undoing.PAUSED:
             return f"The effects of {call.skill} stand." if happened else f"Undoing {call.skill} goes on."

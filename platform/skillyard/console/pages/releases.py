@@ -12,7 +12,7 @@ from skillyard.console.traffic import WINDOWS
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Conflict, Invalid, NotFound
 from skillyard.monitoring.report import compare_rollout
-from skillyard.protocols.http.app import status_of
+from skillyard.protocols.http.failures import status_of
 from skillyard.registry import releases
 from skillyard.sdk.jsonvalues import shorten
 from skillyard.store import load

@@ -14,7 +14,7 @@ from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.drafts.reach import reach_of
 from skillyard.errors import Conflict, Invalid
 from skillyard.manifest.model import Manifest
-from skillyard.protocols.http.access import describe
+from skillyard.protocols.http.bodies import describe
 from skillyard.protocols.http.workflow_routes import Objection
 from skillyard.store.database import Row
 

@@ -13,8 +13,8 @@ from skillyard.console.pages.skills import SkillPage
 from skillyard.console.visits import Visiting, needs
 from skillyard.errors import Code, Conflict, Forbidden, Invalid
 from skillyard.manifest.version import SkillVersion
-from skillyard.protocols.http.access import describe
-from skillyard.protocols.http.bodies import Limits
+from skillyard.protocols.http.bodies import describe
+from skillyard.protocols.http.shapes import Limits
 from skillyard.store.sign_ins import new_token
 
 WAIT_SECONDS = 2

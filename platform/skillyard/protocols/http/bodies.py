@@ -1,78 +1,93 @@
-"""What callers send about sessions, requests and calls."""
+"""Reads and checks requests' bodies.
 
-from typing import Annotated, Any
-from uuid import UUID
+Routes do this themselves, not through FastAPI, so that the key is checked first and a long body is refused unread.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
+from typing import Annotated, Any, TypeVar
 
-from skillyard.calls.requests import Scope
-from skillyard.common.settings import Settings
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-MAX_WAIT_SECONDS = 300
+from skillyard.auth.keys import Key
+from skillyard.common import large, offload
+from skillyard.common.suggestions import nearest
+from skillyard.errors import Invalid, TooLarge
+from skillyard.sdk.jsonvalues import shorten, storable
+
+T = TypeVar("T")
+B = TypeVar("B", bound="Body")
 
 Label = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00]*$")]
-Wait = Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the end.")]
+WaitSeconds = Annotated[float, Field(ge=0, le=300, description="Seconds to wait for the end.")]
 
 
-def room_for(json_bytes: int) -> int:
-    """A body may spell its JSON at greater length than the limits count it: with spaces, or `\\u` escapes."""
-    return 3 * json_bytes + 64 * 1024
-
-
-def room_for_arguments(settings: Settings) -> int:
-    return room_for(settings.max_arguments_bytes)
-
-
-class Strict(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class NewSession(Strict):
-    user_id: Label | None = None
-    pins: dict[Label, Label] | None = Field(None, description="Exact versions, by skill.")
-    actions: list[Label] | None = Field(None, description="Globs that narrow the key's actions.")
+def body_limit(json_bytes: int) -> int:
+    """The largest body for JSON of this compact size. Spaces and `\\u` escapes make the same JSON longer."""
+    return 3 * json_bytes + 64 * 1024
 
 
-class Limits(Strict):
-    session_id: UUID | None = None
-    user_id: Label | None = None
-    max_calls: int | None = Field(None, strict=True, ge=1, le=100_000, description="25 unless given.")
-    max_depth: int | None = Field(None, strict=True, ge=1, le=20, description="3 unless given.")
-    deadline_seconds: float | None = Field(
-        None, strict=True, gt=0, le=30 * 86_400, description="For each root call; 3600 unless given."
-    )
-
-    def scope(self, request_id: UUID | None) -> Scope:
-        return Scope(
-            request_id, self.session_id, self.user_id, self.max_calls, self.max_depth, self.deadline_seconds
-        )
+async def read_bytes(request: Request, max_bytes: int) -> bytes:
+    too_large = TooLarge(f"The request's body is over the limit of {max_bytes:,} bytes.")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > max_bytes:
+            raise too_large
+    return bytes(body)
 
 
-class NewRequest(Limits):
-    id: UUID | None = Field(None, description="Made by the client, so that sending this twice is harmless.")
+async def read_body(request: Request, model: type[B], *, max_bytes: int = 256 * 1024) -> B:
+    return parse_body(await read_bytes(request, max_bytes), model)
 
 
-class CallContext(Limits):
-    request_id: UUID | None = Field(None, description="Without it, a request is opened.")
-    idempotency_key: Label | None = None
-    route_id: UUID | None = Field(None, description="The search that led to this, for the routing log.")
-    wait: Wait = 30
+@asynccontextmanager
+async def large_body(request: Request, key: Key, max_bytes: int) -> AsyncIterator[bytes]:
+    """Reads a body that may be large. Only a few such blocks run at once, which bounds the process's memory."""
+    is_small = int(request.headers.get("content-length", max_bytes)) <= large.INLINE_BYTES
+    async with nullcontext() if is_small else large.uploads(key.caller):
+        body = await read_bytes(request, max_bytes)
+        async with large.turn(key.caller, len(body)):
+            yield body
 
 
-class NewCall(CallContext):
-    skill: str
-    arguments: Any = Field(default_factory=dict)
-    version: Label | None = None
+async def parse_in_helper(function: Callable[[bytes], T], body: bytes, key: Key) -> T:
+    """Runs `function`, in a helper process if the body is large. It must return large values as text."""
+    try:
+        return await large.run(function, body, owner=key.caller, size=len(body))
+    except offload.Stopped as stop:
+        raise TooLarge(f"The request's body could not be read: {stop}. Nothing was done.") from None
 
 
-class Approval(Strict):
-    arguments: dict[str, Any] | None = Field(None, description="Replaces the arguments whole.")
+def parse_body(body: bytes, model: type[B]) -> B:
+    try:
+        return model.model_validate(json.loads(body or "{}"))
+    except RecursionError:
+        raise TooLarge("The request's body is nested too deeply.") from None
+    except ValidationError as error:
+        raise Invalid(describe(error.errors(), list(model.model_fields))) from None
+    except ValueError as error:
+        raise Invalid(f"The request's body is not JSON: {error}.") from None
 
 
-class Denial(Strict):
-    reason: str | None = Field(None, max_length=2000)
-
-
-class Resolution(Strict):
-    happened: bool = Field(strict=True)
-    result: Any = None
+def describe(errors: Any, known: list[str]) -> str:
+    """Names each bad field, and never its value."""
+    problems = []
+    for error in errors[:10]:
+        field = shorten(storable(".".join(map(str, error["loc"]))), 80) or "body"
+        if error["type"] == "extra_forbidden":
+            meant = nearest(field, known)
+            problems.append(f"{field}: unknown field" + (f"; did you mean {meant}?" if meant else ""))
+        elif error["type"] == "model_type":
+            problems.append(f"{field}: should be a JSON object")
+        else:
+            problems.append(f"{field}: {error['msg']}")
+    return "; ".join(problems)

@@ -1,53 +1,82 @@
-"""Submitting calls, reading them, and deciding on them."""
+"""Routes that submit calls, read them, and decide on them. A root call starts at `submit_call`."""
 
+from datetime import datetime
 from typing import Annotated, Any
 from uuid import UUID
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Query, Request
+from pydantic import Field
+from typing_extensions import TypedDict
 
 from skillyard.auth.keys import Key
 from skillyard.calls.submissions import Submission
-from skillyard.protocols.http import bodies, events, replies
-from skillyard.protocols.http.access import (
-    Caller,
-    Services,
-    body_in_turn,
-    documents,
-    off_the_loop,
+from skillyard.errors import Code
+from skillyard.protocols.http.bodies import (
+    Body,
+    Label,
+    WaitSeconds,
+    body_limit,
+    large_body,
     parse_body,
+    parse_in_helper,
     read_body,
 )
-from skillyard.protocols.http.bodies import Label, Wait
-from skillyard.protocols.http.replies import CallReply
-from skillyard.protocols.tools.offers import note_route
+from skillyard.protocols.http.failures import ErrorReply
+from skillyard.protocols.http.replies import EventStream, JsonReply, JsonText, Report, reply, wants_events
+from skillyard.protocols.http.routing import Caller, Services, TypedRoute, takes
+from skillyard.protocols.http.shapes import (
+    CallProgress,
+    CallReply,
+    NewCall,
+    call_replies,
+    call_reply,
+    progress_of,
+)
+from skillyard.protocols.tools.listing import link_to_route
 from skillyard.sdk.jsonvalues import Unparsed
 from skillyard.sdk.statuses import Status
 from skillyard.server.engine import Engine
 from skillyard.store import lookups, values
+from skillyard.store.database import Database
 from skillyard.store.records import Call
 
-router = APIRouter(prefix="/v1/calls", tags=["calls"])
+router = APIRouter(prefix="/v1/calls", tags=["calls"], route_class=TypedRoute)
+
+CallOrEvents = JsonReply[CallReply] | EventStream[CallProgress, CallReply]
+
+_STATUS_OF_REJECTION = {
+    Code.UNKNOWN_SKILL: 404,
+    Code.INVALID_ARGUMENTS: 422,
+    Code.FORBIDDEN: 403,
+    Code.UNDECLARED_CALL: 403,
+    Code.APPROVAL_DENIED: 403,
+    Code.APPROVAL_EXPIRED: 403,
+    Code.BUDGET_EXCEEDED: 429,
+    Code.RATE_LIMITED: 429,
+    Code.CIRCUIT_OPEN: 503,
+    Code.OVERLOADED: 503,
+}
+_OTHER_REPLIES: dict[int | str, dict[str, Any]] = {
+    202: {"model": CallReply, "description": "Accepted, and not yet ended."},
+    **{status: {"model": CallReply | ErrorReply} for status in ("4XX", 503)},
+}
 
 
-@router.post(
-    "",
-    response_model=CallReply,
-    responses={202: {"model": CallReply, "description": "Accepted, and not yet ended."}},
-    openapi_extra=documents(bodies.NewCall),
-)
-async def submit_call(http: Request, key: Caller, engine: Services) -> Response:
+@router.post("", responses=_OTHER_REPLIES, openapi_extra=takes(NewCall))
+async def submit_call(http: Request, key: Caller, engine: Services) -> CallOrEvents:
     """Runs a skill. A rejected call comes back as the same object, with a 4xx or 503."""
     key.require("call")
     call, wait = await _admit(http, key, engine)
-    if events.are_wanted(http) and not call.has_ended:
-        return events.of_call(engine, call, wait)
-    return await replies.submitted_reply(engine, await engine.wait(call, wait))
+    if wants_events(http) and not call.has_ended:
+        return _stream_progress(engine, call, wait)
+    call = await engine.wait(call, wait)
+    return await reply(call_reply(engine.database, call), *_status_and_headers(call))
 
 
 async def _admit(http: Request, key: Key, engine: Engine) -> tuple[Call, float]:
-    """The call, and how long to wait for it. Nothing large is kept for that wait."""
-    async with body_in_turn(http, key, bodies.room_for_arguments(engine.settings)) as sent:
-        body = parse_body(sent, bodies.NewCall)
+    """The call, and how long to wait for it. It is a function of its own so that the body is freed before the wait."""
+    async with large_body(http, key, body_limit(engine.settings.max_arguments_bytes)) as sent:
+        body = parse_body(sent, NewCall)
         request = await engine.requests.for_scope(key, body.scope(body.request_id))
         submission = Submission(
             skill=body.skill,
@@ -57,11 +86,31 @@ async def _admit(http: Request, key: Key, engine: Engine) -> tuple[Call, float]:
             traceparent=http.headers.get("traceparent"),
         )
         call = await engine.admission.admit(key, request, submission)
-    await note_route(engine, key, body.route_id, call.id)
+    await link_to_route(engine.database, key, body.route_id, call.id)
     return values.without_large(call), body.wait
 
 
-@router.get("", response_model=dict[str, list[CallReply]])
+def _status_and_headers(call: Call) -> tuple[int, dict[str, str] | None]:
+    if call.status != Status.REJECTED or call.error is None:
+        return 200 if call.has_ended else 202, None
+    seconds = call.error.details.get("retry_after_seconds")
+    return _STATUS_OF_REJECTION.get(call.error.code, 409), {"Retry-After": str(seconds)} if seconds else None
+
+
+def _stream_progress(engine: Engine, call: Call, wait: float) -> EventStream[CallProgress, CallReply]:
+    async def work(report: Report[CallProgress]) -> CallReply:
+        return call_reply(
+            engine.database, await engine.wait(call, wait, lambda now: report(progress_of(now)))
+        )
+
+    return EventStream(work)
+
+
+class CallList(TypedDict):
+    calls: JsonText[list[CallReply]]
+
+
+@router.get("")
 async def list_calls(
     key: Caller,
     engine: Services,
@@ -72,59 +121,93 @@ async def list_calls(
     request_id: UUID | None = None,
     before: Annotated[UUID | None, Query(description="The last id of the page before.")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
-) -> Response:
+) -> JsonReply[CallList]:
     """Newest first, without results."""
     key.require("call", "approve")
     filters = {"skill": skill, "status": status, "user_id": user_id, "session_id": session_id}
     filters |= {"request_id": request_id, "caller": None if lookups.sees_all(key) else key.caller}
-    return await replies.calls_reply(engine, lookups.recent(engine.database, filters, limit, before))
+    calls = lookups.recent(engine.database, filters, limit, before)
+    return await reply({"calls": call_replies(engine.database, calls, with_results=False)})
 
 
-@router.get("/{call_id}", response_model=CallReply)
-async def get_call(call_id: UUID, http: Request, key: Caller, engine: Services, wait: Wait = 0) -> Response:
+@router.get("/{call_id}")
+async def get_call(
+    call_id: UUID, http: Request, key: Caller, engine: Services, wait: WaitSeconds = 0
+) -> CallOrEvents:
     key.require("call", "approve")
     call = await lookups.brief(engine.database, call_id, key)
-    if events.are_wanted(http) and not call.has_ended:
-        return events.of_call(engine, call, wait)
-    return await replies.call_reply(engine, await engine.wait(call, wait))
+    if wants_events(http) and not call.has_ended:
+        return _stream_progress(engine, call, wait)
+    return await reply(call_reply(engine.database, await engine.wait(call, wait)))
 
 
-@router.get("/{call_id}/attempts")
-async def list_attempts(call_id: UUID, key: Caller, engine: Services) -> dict[str, list[dict[str, Any]]]:
-    """Tracebacks and logs, which are for those who write and run skills."""
+class AttemptReply(TypedDict):
+    number: int
+    worker: str | None
+    started_at: datetime | None
+    finished_at: datetime | None
+    error_code: Code | None
+    traceback: str | None
+    log: str
+
+
+class AttemptList(TypedDict):
+    attempts: list[AttemptReply]
+
+
+@router.get("/{call_id}/attempts", response_model=AttemptList)
+async def list_attempts(call_id: UUID, key: Caller, engine: Services) -> Any:
+    """Each attempt's log and traceback, which only publishers and admins may read."""
     key.require("publish", "admin")
     call = await lookups.brief(engine.database, call_id)
     return {"attempts": await lookups.attempts(engine.database, call.id)}
 
 
-@router.post("/{call_id}/cancel", response_model=CallReply)
-async def cancel_call(call_id: UUID, key: Caller, engine: Services) -> Response:
+class ApprovalBody(Body):
+    arguments: dict[str, Any] | None = Field(None, description="Replaces the arguments whole.")
+
+
+class DenialBody(Body):
+    reason: str | None = Field(None, max_length=2000)
+
+
+class ResolutionBody(Body):
+    happened: bool = Field(strict=True)
+    result: Any = None
+
+
+@router.post("/{call_id}/cancel")
+async def cancel_call(call_id: UUID, key: Caller, engine: Services) -> JsonReply[CallReply]:
     await engine.decisions.cancel(key, call_id)
-    return await replies.call_reply(engine, await lookups.brief(engine.database, call_id))
+    return await _current(engine.database, call_id)
 
 
-@router.post("/{call_id}/approve", response_model=CallReply, openapi_extra=documents(bodies.Approval))
-async def approve_call(call_id: UUID, http: Request, key: Caller, engine: Services) -> Response:
-    body = await read_body(http, bodies.Approval, max_bytes=bodies.room_for_arguments(engine.settings))
+@router.post("/{call_id}/approve", openapi_extra=takes(ApprovalBody))
+async def approve_call(call_id: UUID, http: Request, key: Caller, engine: Services) -> JsonReply[CallReply]:
+    body = await read_body(http, ApprovalBody, max_bytes=body_limit(engine.settings.max_arguments_bytes))
     await engine.decisions.approve(key, call_id, body.arguments)
-    return await replies.call_reply(engine, await lookups.brief(engine.database, call_id))
+    return await _current(engine.database, call_id)
 
 
-@router.post("/{call_id}/deny", response_model=CallReply, openapi_extra=documents(bodies.Denial))
-async def deny_call(call_id: UUID, http: Request, key: Caller, engine: Services) -> Response:
-    await engine.decisions.deny(key, call_id, (await read_body(http, bodies.Denial)).reason)
-    return await replies.call_reply(engine, await lookups.brief(engine.database, call_id))
+@router.post("/{call_id}/deny", openapi_extra=takes(DenialBody))
+async def deny_call(call_id: UUID, http: Request, key: Caller, engine: Services) -> JsonReply[CallReply]:
+    await engine.decisions.deny(key, call_id, (await read_body(http, DenialBody)).reason)
+    return await _current(engine.database, call_id)
 
 
-@router.post("/{call_id}/resolve", response_model=CallReply, openapi_extra=documents(bodies.Resolution))
-async def resolve_call(call_id: UUID, http: Request, key: Caller, engine: Services) -> Response:
+@router.post("/{call_id}/resolve", openapi_extra=takes(ResolutionBody))
+async def resolve_call(call_id: UUID, http: Request, key: Caller, engine: Services) -> JsonReply[CallReply]:
     """Settles an unknown outcome, once a person has found out what happened."""
     key.require("approve")
-    async with body_in_turn(http, key, bodies.room_for(engine.settings.max_result_bytes)) as sent:
-        await engine.decisions.resolve(key, call_id, *await off_the_loop(_resolution, sent, key))
-    return await replies.call_reply(engine, await lookups.brief(engine.database, call_id))
+    async with large_body(http, key, body_limit(engine.settings.max_result_bytes)) as sent:
+        await engine.decisions.resolve(key, call_id, *await parse_in_helper(_resolution, sent, key))
+    return await _current(engine.database, call_id)
 
 
 def _resolution(sent: bytes) -> tuple[bool, Unparsed | None]:
-    body = parse_body(sent, bodies.Resolution)
+    body = parse_body(sent, ResolutionBody)
     return body.happened, None if body.result is None else Unparsed.of(body.result)
+
+
+async def _current(database: Database, call_id: UUID) -> JsonReply[CallReply]:
+    return await reply(call_reply(database, await lookups.brief(database, call_id)))

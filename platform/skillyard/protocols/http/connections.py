@@ -4,7 +4,6 @@ Time counts only while the server waits for the client, so a long wait or an eve
 """
 
 import asyncio
-import json
 import resource
 import time
 from http import HTTPStatus
@@ -14,11 +13,12 @@ import structlog
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from skillyard.common.settings import Settings
+from skillyard.protocols.http.failures import ErrorCode, error_response
 
 MAX_HEADER_BYTES = 32 * 1024
 MAX_HEADERS = 100
 MAX_PIPELINED = 16
-MIN_BODY_BYTES_A_SECOND = 1024
+MIN_BODY_BYTES_PER_SECOND = 1024
 # A new client gets this long to send its request before it can lose its place to another.
 _GRACE_SECONDS = 1
 # Closing with input unread would reset the connection, and the client might never see why it was refused.
@@ -29,7 +29,7 @@ _OTHER_FILES = 256
 log = structlog.get_logger()
 
 
-class Connections:
+class ConnectionTracker:
     """Every open connection of one server. Each dict is a set, oldest first."""
 
     def __init__(self, settings: Settings) -> None:
@@ -41,7 +41,7 @@ class Connections:
         self._warned_at = float("-inf")
 
     def make_room(self) -> bool:
-        """At the limit, an idle or half-sent connection gives way, so those cannot lock callers out."""
+        """At the limit, drops an idle or half-sent connection, so that such connections cannot lock callers out."""
         if len(self.open) < self.limit:
             return True
         now = time.monotonic()
@@ -62,7 +62,7 @@ class Connections:
         self.lingering.pop(connection, None)
 
     async def enforce_timeouts(self) -> None:
-        """One sweep costs less than a timer for each request."""
+        """Checks all connections periodically, which costs less than a timer for each request."""
         while True:
             await asyncio.sleep(min(1, self.timeout / 4))
             now = time.monotonic()
@@ -71,7 +71,7 @@ class Connections:
 
 
 class LimitedProtocol(HttpToolsProtocol):
-    def __init__(self, connections: Connections, **options: Any) -> None:
+    def __init__(self, connections: ConnectionTracker, **options: Any) -> None:
         super().__init__(**options)
         self._all = connections
         self._due: float | None = None  # when the client must have sent more
@@ -116,8 +116,8 @@ class LimitedProtocol(HttpToolsProtocol):
         if self not in self._all.open:
             return
         self._header_bytes = 0
-        if self._due and not self.cycle.response_complete:  # The body of a refused request earns no time.
-            earned = self._due + len(body) / MIN_BODY_BYTES_A_SECOND
+        if self._due and not self.cycle.response_complete:  # A refused request's body gets no more time.
+            earned = self._due + len(body) / MIN_BODY_BYTES_PER_SECOND
             self._await_client(min(earned - time.monotonic(), self._all.timeout))
         super().on_body(body)
 
@@ -148,7 +148,7 @@ class LimitedProtocol(HttpToolsProtocol):
         if self in self._all.lingering:
             self.drop()
         elif self.pipeline or self.flow.read_paused or (self.cycle and self.cycle.waiting_for_100_continue):
-            self._due = now + self._all.timeout  # It is the server that is not ready for more.
+            self._due = now + self._all.timeout  # The server is the one that is not reading.
         elif self._header_bytes or (self.cycle and not self.cycle.response_complete):
             self._refuse(
                 408, "timeout", f"The request came too slowly; it may stall for {self._all.timeout:g} s."
@@ -171,7 +171,7 @@ class LimitedProtocol(HttpToolsProtocol):
         if self in self._all.open:
             self._refuse(431, "too_large", f"The request's URL and headers are over the limit of {limit}.")
 
-    def _refuse(self, status: int, code: str, message: str) -> None:
+    def _refuse(self, status: int, code: ErrorCode, message: str) -> None:
         if self.cycle and not self.cycle.response_complete:
             if self.cycle.response_started or self.pipeline:
                 return self.drop()
@@ -182,16 +182,15 @@ class LimitedProtocol(HttpToolsProtocol):
             next(iter(self._all.lingering)).drop()
         self._all.lingering[self] = None
         self._due = time.monotonic() + _LINGER_SECONDS
-        body = json.dumps({"error": {"code": code, "message": message}})
-        head = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", "content-type: application/json"]
-        head += [f"content-length: {len(body)}", "connection: close", *["retry-after: 1"] * (status == 503)]
-        self.transport.write("\r\n".join([*head, "", body]).encode())
+        reply = error_response(status, code, message)
+        head = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), b"connection: close"]
+        self.transport.write(b"\r\n".join([*head, *map(b": ".join, reply.raw_headers), b"", reply.body]))
         self.transport.write_eof()
         return None
 
 
 def _within_file_limit(connections: int) -> int:
-    """Raises the limit on open files as far as is needed and allowed. Postgres must always find one free."""
+    """Raises the limit on open files, and gives how many connections fit with files to spare for Postgres."""
     reserved = _MAX_LINGERING + _OTHER_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     files = connections + reserved if hard == resource.RLIM_INFINITY else min(connections + reserved, hard)

@@ -12,8 +12,8 @@ from pydantic import Field, ValidationError
 from skillyard.errors import Invalid
 from skillyard.manifest.bundle import Build
 from skillyard.manifest.model import Manifest
-from skillyard.protocols.http.access import Caller, Services, documents, read_body
-from skillyard.protocols.http.bodies import Strict
+from skillyard.protocols.http.bodies import Body, read_body
+from skillyard.protocols.http.routing import Caller, Services, takes
 from skillyard.registry import graph, releases
 from skillyard.registry.builds import NOTHING_PUBLISHED
 from skillyard.registry.catalog import Pin
@@ -26,18 +26,18 @@ router = APIRouter(prefix="/v1", tags=["registry"])
 Percent = Annotated[int, Field(strict=True, ge=0, le=100, description="The share of new sessions.")]
 
 
-class Upload(Strict):
+class Upload(Body):
     manifest: dict[str, Any]
     bundle: str = Field(description="The skill's files as a zip without compression, in base64.")
     lock: str | None = Field(None, max_length=1_000_000, description="Its requirements, pinned.")
 
 
-class Publication(Strict):
+class Publication(Body):
     skills: list[Upload]
     percent: Percent | None = None
 
 
-class Rollout(Strict):
+class Rollout(Body):
     version: str
     percent: Percent
 
@@ -59,7 +59,7 @@ Seen = Annotated[RegistryView, Depends(_view)]
 Publisher = Annotated[str, Depends(_publisher)]
 
 
-@router.post("/skills", openapi_extra=documents(Publication))
+@router.post("/skills", openapi_extra=takes(Publication))
 async def publish_skills(request: Request, actor: Publisher, services: Services) -> Document:
     """Publishes all of these skills, or none."""
     settings = services.settings
@@ -106,7 +106,7 @@ async def retire(name: str, actor: Publisher, services: Services) -> Document:
     return await _state(name, await releases.retire(services.database, name, actor=actor), services)
 
 
-@router.post("/skills/{name}/rollout", openapi_extra=documents(Rollout))
+@router.post("/skills/{name}/rollout", openapi_extra=takes(Rollout))
 async def rollout(name: str, request: Request, actor: Publisher, services: Services) -> Document:
     """Gives a version a share of new sessions."""
     body = await read_body(request, Rollout, max_bytes=4096)

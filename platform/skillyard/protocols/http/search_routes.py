@@ -7,9 +7,9 @@ from fastapi import APIRouter, Query, Request
 from pydantic import Field
 
 from skillyard.calls.requests import Scope
-from skillyard.protocols.http.access import Caller, Services, documents, read_body
-from skillyard.protocols.http.bodies import Label, Strict, Wait
-from skillyard.protocols.tools.offers import audience_of
+from skillyard.protocols.http.bodies import Body, Label, WaitSeconds, read_body
+from skillyard.protocols.http.routing import Caller, Services, takes
+from skillyard.protocols.tools.listing import search_context
 from skillyard.search import routes
 from skillyard.search.routes import routing_report
 from skillyard.store import routing_log
@@ -17,26 +17,26 @@ from skillyard.store import routing_log
 router = APIRouter(prefix="/v1", tags=["search"])
 
 
-class Trial(Strict):
+class Trial(Body):
     query: str = Field(min_length=1)
     limit: int = Field(5, ge=1, le=100)
     category: Label | None = None
     session_id: UUID | None = None
-    wait: Wait = Field(0, description="Seconds to wait for the model and the skills' vectors.")
+    wait: WaitSeconds = Field(0, description="Seconds to wait for the model and the skills' vectors.")
 
 
-class Feedback(Strict):
+class Feedback(Body):
     correct: bool = Field(strict=True, description="Whether the search led to the right skills.")
     expected: list[Label] | None = Field(None, max_length=20, description="The skills that were right.")
     comment: str | None = Field(None, max_length=2000)
 
 
-@router.post("/search", openapi_extra=documents(Trial))
+@router.post("/search", openapi_extra=takes(Trial))
 async def try_search(http: Request, key: Caller, engine: Services) -> dict[str, Any]:
     """The ranking with its scores, hot and cold skills alike. It is for people and tests, so it is not logged."""
     key.require("call", "publish")
     body = await read_body(http, Trial)
-    audience = audience_of(key, await engine.requests.for_scope(key, Scope(session_id=body.session_id)))
+    audience = search_context(key, await engine.requests.for_scope(key, Scope(session_id=body.session_id)))
     selection = await engine.search.select(
         audience, body.query, limit=body.limit, category=body.category, with_hot=False, wait=body.wait
     )
@@ -78,7 +78,7 @@ async def get_route(route_id: UUID, key: Caller, engine: Services) -> dict[str, 
     return await routes.get(engine.database, key, route_id)
 
 
-@router.post("/routes/{route_id}/feedback", openapi_extra=documents(Feedback))
+@router.post("/routes/{route_id}/feedback", openapi_extra=takes(Feedback))
 async def give_feedback(route_id: UUID, http: Request, key: Caller, engine: Services) -> dict[str, Any]:
     key.require("call")
     body = await read_body(http, Feedback)

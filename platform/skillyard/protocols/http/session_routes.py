@@ -1,55 +1,113 @@
-"""Sessions and requests."""
+"""Routes that open and read sessions and requests."""
 
-from typing import Any
+from datetime import datetime
+from typing import Annotated
 from uuid import UUID
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Request
+from pydantic import Field
+from typing_extensions import TypedDict
 
+from skillyard.calls import requests
 from skillyard.calls.sessions import Session
-from skillyard.protocols.http import bodies, replies
-from skillyard.protocols.http.access import Caller, Services, documents, read_body
+from skillyard.common.traces import trace_id_of
+from skillyard.protocols.http.bodies import Body, Label, read_body
+from skillyard.protocols.http.replies import JsonReply, JsonText, reply
+from skillyard.protocols.http.routing import Caller, Services, TypedRoute, takes
+from skillyard.protocols.http.shapes import CallReply, Limits, call_replies
 from skillyard.store import lookups
 
-router = APIRouter(prefix="/v1", tags=["sessions and requests"])
+router = APIRouter(prefix="/v1", tags=["sessions and requests"], route_class=TypedRoute)
 
 
-@router.post("/sessions", openapi_extra=documents(bodies.NewSession))
-async def open_session(http: Request, key: Caller, engine: Services) -> dict[str, Any]:
+class NewSession(Body):
+    user_id: Label | None = None
+    pins: dict[Label, Label] | None = Field(None, description="Exact versions, by skill.")
+    actions: list[Label] | None = Field(None, description="Globs that narrow the key's actions.")
+
+
+class NewRequest(Limits):
+    id: UUID | None = Field(None, description="Made by the client, so that sending this twice is harmless.")
+
+
+class SessionReply(TypedDict):
+    id: UUID
+    user_id: str | None
+    revision: int
+    pins: dict[str, str]
+    actions: list[str] | None
+    created_at: datetime
+
+
+class RequestReply(TypedDict):
+    id: UUID
+    session_id: UUID | None
+    user_id: str | None
+    max_calls: int
+    max_depth: int
+    deadline_seconds: float
+    calls_used: int
+    calls_reserved: Annotated[int, Field(description="For undos.")]
+    trace_id: str | None
+    created_at: datetime | None
+    calls: JsonText[list[CallReply]]
+
+
+@router.post("/sessions", openapi_extra=takes(NewSession))
+async def open_session(http: Request, key: Caller, engine: Services) -> SessionReply:
     """Opens a conversation, which keeps the versions that are live now."""
     key.require("call")
-    body = await read_body(http, bodies.NewSession)
-    return _shown(await engine.sessions.open(key, body.user_id, body.pins or {}, body.actions))
+    body = await read_body(http, NewSession)
+    return _session_reply(await engine.sessions.open(key, body.user_id, body.pins or {}, body.actions))
 
 
 @router.get("/sessions/{session_id}")
-async def get_session(session_id: UUID, key: Caller, engine: Services) -> dict[str, Any]:
-    return _shown(await engine.sessions.get(session_id, key))
+async def get_session(session_id: UUID, key: Caller, engine: Services) -> SessionReply:
+    return _session_reply(await engine.sessions.get(session_id, key))
 
 
-@router.post("/requests", openapi_extra=documents(bodies.NewRequest))
-async def open_request(http: Request, key: Caller, engine: Services) -> Response:
+@router.post("/requests", openapi_extra=takes(NewRequest))
+async def open_request(http: Request, key: Caller, engine: Services) -> JsonReply[RequestReply]:
     """Opens a user turn, whose calls share one budget, one depth limit and one trace."""
     key.require("call")
-    body = await read_body(http, bodies.NewRequest)
+    body = await read_body(http, NewRequest)
     traceparent = http.headers.get("traceparent")
-    place = engine.traces.begin(traceparent) if traceparent else None
-    return await replies.request_reply(engine, await engine.requests.open(key, body.scope(body.id), place))
+    trace = engine.traces.begin(traceparent) if traceparent else None
+    request = await engine.requests.open(key, body.scope(body.id), trace)
+    return await reply(_request_reply(request, JsonText("[]")))
 
 
 @router.get("/requests/{request_id}")
-async def get_request(request_id: UUID, key: Caller, engine: Services) -> Response:
+async def get_request(request_id: UUID, key: Caller, engine: Services) -> JsonReply[RequestReply]:
     """The limits, `calls_used`, and the tree of calls as a flat list, oldest first."""
     key.require("call", "approve")
     request = await engine.requests.get(request_id, None if lookups.sees_all(key) else key.caller)
-    return await replies.request_reply(engine, request, lookups.of_request(engine.database, request_id))
+    calls = call_replies(engine.database, lookups.of_request(engine.database, request_id), with_results=True)
+    return await reply(_request_reply(request, calls))
 
 
-def _shown(session: Session) -> dict[str, Any]:
+def _session_reply(session: Session) -> SessionReply:
     return {
         "id": session.id,
         "user_id": session.user_id,
         "revision": session.pin.revision,
-        "pins": session.pin.versions,
+        "pins": dict(session.pin.versions),
         "actions": session.actions,
         "created_at": session.created_at,
+    }
+
+
+def _request_reply(request: requests.Request, calls: JsonText[list[CallReply]]) -> RequestReply:
+    return {
+        "id": request.id,
+        "session_id": request.session_id,
+        "user_id": request.user_id,
+        "max_calls": request.max_calls,
+        "max_depth": request.max_depth,
+        "deadline_seconds": request.deadline_seconds,
+        "calls_used": request.calls_used,
+        "calls_reserved": request.calls_reserved,
+        "trace_id": request.traceparent and trace_id_of(request.traceparent),
+        "created_at": request.created_at,
+        "calls": calls,
     }

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request, Response
 from skillyard.errors import Unauthenticated
 from skillyard.monitoring import metrics
 from skillyard.monitoring.report import report
-from skillyard.protocols.http.access import Caller, Services
+from skillyard.protocols.http.routing import Caller, Services
 
 router = APIRouter(tags=["statistics"])
 

@@ -1,119 +1,196 @@
-"""A model's tool calls and their results, in its provider's own shapes."""
+"""Routes that list tools for a model and run its tool calls, both in its provider's own format."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, NotRequired
+from uuid import UUID
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from skillyard.auth.keys import Key
+from skillyard.calls.requests import Scope
 from skillyard.calls.submissions import Digests
 from skillyard.errors import TooLarge
-from skillyard.protocols.http import bodies, events, replies
-from skillyard.protocols.http.access import (
-    Caller,
-    Services,
-    body_in_turn,
-    documents,
-    off_the_loop,
-    parse_body,
+from skillyard.protocols.http.bodies import Label, body_limit, large_body, parse_body, parse_in_helper
+from skillyard.protocols.http.replies import (
+    EventStream,
+    JsonReply,
+    JsonText,
+    Report,
+    json_array,
+    reply,
+    wants_events,
 )
-from skillyard.protocols.providers import FORMATS, format_named
-from skillyard.protocols.tools.answers import answer_for
-from skillyard.protocols.tools.batches import finish_batch, start_batch
-from skillyard.protocols.tools.records import Answer, ToolCall, Turn
-from skillyard.protocols.tools.resends import Batch, fingerprint_of
+from skillyard.protocols.http.routing import Caller, Services, TypedRoute, takes
+from skillyard.protocols.http.shapes import CallOptions, CallProgress, progress_of
+from skillyard.protocols.providers import FORMATS, AnyDefinition, AnyResult, format_named, prompt
+from skillyard.protocols.tools.batches import Batch, BatchRunner
+from skillyard.protocols.tools.builtins import RESULT_BUILTINS, SEARCH_BUILTINS
+from skillyard.protocols.tools.listing import (
+    SizeLimit,
+    callable_skills,
+    fitted,
+    offer,
+    search_context,
+    tool_of,
+)
+from skillyard.protocols.tools.records import ToolCall
+from skillyard.protocols.tools.running import Started
 from skillyard.sdk.jsonvalues import Unparsed, dumps
-from skillyard.server.engine import Engine
+from skillyard.sdk.statuses import Status
+from skillyard.search.budget import tokens
 from skillyard.store.records import Call
 
-router = APIRouter(prefix="/v1", tags=["tools"])
+router = APIRouter(prefix="/v1", tags=["tools"], route_class=TypedRoute)
 
-_ONE_OF = f"One of {', '.join(FORMATS)}."
+_DEFAULT_FOUND, _MAX_FOUND = 5, 1000
+# A batch's body may be as large as the arguments of this many calls.
 _FULL_CALLS_IN_A_BATCH = 8
 
 
-class ToolCalls(bodies.CallContext):
-    format: str = Field(description=_ONE_OF)
+class ToolList(TypedDict):
+    tools: JsonText[list[AnyDefinition | str]]  # with the format `prompt`, a line for each
+    prompt: NotRequired[str]
+    route_id: NotRequired[UUID]
+    search: NotRequired[dict[str, Any]]
+    left_out: NotRequired[Annotated[int, Field(description="How many tools did not fit `token_budget`.")]]
+
+
+@router.get("/tools")
+async def list_tools(
+    key: Caller,
+    engine: Services,
+    format: Annotated[str, Query(description=f"One of {', '.join(FORMATS)}, prompt.")],
+    query: Annotated[str | None, Query(description="The user's message, to choose cold skills by.")] = None,
+    category: Label | None = None,
+    limit: Annotated[
+        int | None, Query(ge=1, description="The most skills; with a query, cold ones (5).")
+    ] = None,
+    token_budget: Annotated[int | None, Query(ge=1, description="The most tokens for all the tools.")] = None,
+    session_id: UUID | None = None,
+    builtins: Annotated[bool, Query(description="Whether the built-in tools follow the skills.")] = True,
+    fixed: Annotated[bool, Query(description="Hot skills, and tools to search and call the others.")] = False,
+) -> JsonReply[ToolList]:
+    """What this key and session may call: hot skills first or, with a query, the best first."""
+    key.require("call")
+    define = prompt.line if format == "prompt" else format_named(format).definition
+    request = await engine.requests.for_scope(key, Scope(session_id=session_id))
+    size = None
+    if token_budget is not None:
+        preface = tokens(prompt.ADVICE if format == "prompt" else "") + 1
+        size = SizeLimit(token_budget - preface, lambda tool: tokens(f"{dumps(define(tool))},"))
+    extras = [*(SEARCH_BUILTINS if fixed else ()), *(RESULT_BUILTINS if builtins else ())]
+    listing: ToolList = {"tools": JsonText("[]")}
+    if query is None:
+        skills = await callable_skills(engine.catalog, key, request, category)
+        skills = [one for one in skills if not fixed or one.skill.manifest.exposure == "hot"][:limit]
+        tools = await fitted(await asyncio.to_thread(lambda: [*map(tool_of, skills)]), extras, size)
+    else:
+        context, limit = search_context(key, request), min(limit or _DEFAULT_FOUND, _MAX_FOUND)
+        selection = await engine.search.select(context, query, limit=limit, category=category)
+        tools, listing["route_id"] = await offer(engine.database, context, selection, extras, size)
+        skills, listing["search"] = [found.resolved for found in selection.found], selection.quality
+    if size:
+        listing["left_out"] = len(skills) + len(extras) - len(tools)
+
+    def write() -> None:
+        listing["tools"] = JsonText(f"[{','.join([dumps(define(tool)) for tool in tools])}]")
+        if format == "prompt":
+            listing["prompt"] = prompt.whole([*map(prompt.line, tools)])
+
+    await asyncio.to_thread(write)  # There may be thousands.
+    return await reply(listing)
+
+
+class ToolCalls(CallOptions):
+    format: str = Field(description=f"One of {', '.join(FORMATS)}.")
     tool_calls: list[Any] | None = Field(description="As the provider gave them.")
 
 
-@router.post("/tool-calls", response_model=dict[str, Any], openapi_extra=documents(ToolCalls))
-async def run_tool_calls(http: Request, key: Caller, engine: Services) -> Response:
+class ToolResults(TypedDict):
+    request_id: UUID
+    call_ids: Annotated[list[UUID | None], Field(description="For each result, its call if it has one.")]
+    results: JsonText[list[AnyResult]]
+
+
+class ToolProgress(CallProgress):
+    index: int
+    tool_call_id: str | None
+
+
+@router.post("/tool-calls", openapi_extra=takes(ToolCalls))
+async def run_tool_calls(
+    http: Request, key: Caller
+) -> JsonReply[ToolResults] | EventStream[ToolProgress, ToolResults]:
     """One result for each call, in order, whatever became of it."""
     key.require("call")
-    body, turn, asked, started = await _start(http, key, engine)
-    shape = format_named(body.format)
+    batches: BatchRunner = http.app.state.batches
+    body, request_id, asked, started = await _start(http, key, batches)
+    write_result = format_named(body.format).result
 
-    async def finish(report: events.Report | None = None) -> AsyncIterator[bytes]:
+    async def finish(report: Report[ToolProgress] | None = None) -> ToolResults:
         async def on_progress(position: int, call: Call) -> None:
             if report:
-                await report(
-                    {"index": position, "tool_call_id": asked[position].id, **events.progress_of(call)}
-                )
+                await report({"index": position, "tool_call_id": asked[position].id, **progress_of(call)})
 
-        return results(await finish_batch(turn, started, body.wait, on_progress))
+        outcomes = await batches.wait(started, body.wait, on_progress)
+        ids = [
+            one.id if isinstance(one, Call) and one.status != Status.REJECTED else None for one in outcomes
+        ]
+        return {"request_id": request_id, "call_ids": ids, "results": json_array(results(outcomes))}
 
-    async def results(outcomes: list[Call | Answer]) -> AsyncIterator[bytes]:
-        """Each answer is made as it is sent, since all of them together may be very large."""
-        yield f'{{"request_id":"{turn.request.id}","results":['.encode()
-        calls: list[str | None] = []
+    async def results(outcomes: list[Started]) -> AsyncIterator[AnyResult]:
+        """Each result is made as it is sent, since all of them together may be very large."""
         for one, outcome in zip(asked, outcomes, strict=True):
-            answer = await answer_for(engine, outcome) if isinstance(outcome, Call) else outcome
-            yield f"{',' if calls else ''}{dumps(shape.result(one, answer))}".encode()
-            calls.append(str(answer.call.id) if answer.call else None)
-        yield f'],"call_ids":{dumps(calls)}}}'.encode()
+            yield write_result(one, await batches.tools.finish(outcome, wait=0))
 
-    if events.are_wanted(http):
-        return events.stream(finish)
-    return await replies.reply(await finish())
+    return EventStream(finish) if wants_events(http) else await reply(await finish())
 
 
 async def _start(
-    http: Request, key: Key, engine: Engine
-) -> tuple[ToolCalls, Turn, list[ToolCall], list[Call | Answer]]:
-    """Admits the batch, and keeps none of its arguments for the wait."""
-    settings, traceparent = engine.settings, http.headers.get("traceparent")
-    room = bodies.room_for(_FULL_CALLS_IN_A_BATCH * settings.max_arguments_bytes)
-    async with body_in_turn(http, key, room) as sent:
-        if len(sent) <= settings.max_arguments_bytes:
-            body, asked, fingerprint = _read(settings.max_batch_calls, engine.digests, sent)
+    http: Request, key: Key, batches: BatchRunner
+) -> tuple[ToolCalls, UUID, list[ToolCall], list[Started]]:
+    """Admits the batch. What it returns holds no arguments, so that they are freed before the wait."""
+    max_calls, max_bytes = batches.settings.max_batch_calls, batches.settings.max_arguments_bytes
+    async with large_body(http, key, body_limit(_FULL_CALLS_IN_A_BATCH * max_bytes)) as sent:
+        if len(sent) <= max_bytes:
+            body, asked, fingerprint = _read(max_calls, batches.digests, sent)
         else:
-            read = partial(_read_as_text, settings.max_batch_calls, engine.digests)
-            body, asked, fingerprint = await off_the_loop(read, sent, key)
-        scope = body.scope(body.request_id)
-        batch = await Batch.open(engine, key, scope, fingerprint, body.idempotency_key, traceparent)
-        turn = Turn(
-            engine,
-            key,
-            batch.request,
-            traceparent,
-            is_resend=batch.refusals is not None,
-            route_id=body.route_id,
-        )
-        started = await start_batch(turn, batch, asked)
-    return body, turn, [replace(one, arguments=None) for one in asked], started
+            body, asked, fingerprint = await parse_in_helper(
+                partial(_read_as_text, max_calls, batches.digests), sent, key
+            )
+        scope, traceparent = body.scope(body.request_id), http.headers.get("traceparent")
+        batch = Batch(asked, scope, traceparent, body.route_id, body.idempotency_key, fingerprint)
+        request, started = await batches.start(key, batch)
+    return body, request.id, [replace(one, arguments=None) for one in asked], started
 
 
-def _read(most: int, digests: Digests, sent: bytes) -> tuple[ToolCalls, list[ToolCall], bytes]:
-    """The body without its calls, the calls, and what tells a resend of them from another batch."""
+def _read(max_calls: int, digests: Digests, sent: bytes) -> tuple[ToolCalls, list[ToolCall], bytes]:
+    """The body without its calls, the calls, and the batch's fingerprint."""
     body = parse_body(sent, ToolCalls)
-    shape, entries = format_named(body.format), body.tool_calls or []
-    if len(entries) > most:
-        raise TooLarge(f"This batch has {len(entries):,} tool calls; the limit is {most:,}. Nothing ran.")
-    asked = [shape.read(entry if isinstance(entry, dict) else {}) for entry in entries]
+    format, entries = format_named(body.format), body.tool_calls or []
+    if len(entries) > max_calls:
+        raise TooLarge(
+            f"This batch has {len(entries):,} tool calls; the limit is {max_calls:,}. Nothing ran."
+        )
+    asked = [format.read(entry if isinstance(entry, dict) else {}) for entry in entries]
     body.tool_calls = None
     if body.idempotency_key is None:
         return body, asked, b""
     content = [[one.name, one.arguments] for one in asked]
-    return body, asked, fingerprint_of(digests, content, body.scope(body.request_id))
+    try:
+        return body, asked, digests.of([content, body.request_id, body.session_id, body.user_id])
+    except RecursionError:
+        raise TooLarge("The tool calls are nested too deeply.") from None
 
 
-def _read_as_text(most: int, digests: Digests, sent: bytes) -> tuple[ToolCalls, list[ToolCall], bytes]:
+def _read_as_text(max_calls: int, digests: Digests, sent: bytes) -> tuple[ToolCalls, list[ToolCall], bytes]:
     """As `_read`, in a helper process. Each call's arguments come back as text, to be parsed one at a time."""
-    body, asked, fingerprint = _read(most, digests, sent)
+    body, asked, fingerprint = _read(max_calls, digests, sent)
     for position, one in enumerate(asked):
         if isinstance(one.arguments, dict | list):
             asked[position] = replace(one, arguments=Unparsed.of(one.arguments).text, expects_text=True)

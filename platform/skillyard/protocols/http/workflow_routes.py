@@ -1,7 +1,6 @@
 """Checking and testing workflows, and taking drafts through review."""
 
 import asyncio
-from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
@@ -13,18 +12,19 @@ from skillyard.drafts.checks import check_draft
 from skillyard.drafts.drafts import Drafts
 from skillyard.drafts.test_runs import TestRun, TestRuns
 from skillyard.protocols.http import bodies, replies
-from skillyard.protocols.http.access import Caller, Services, documents, read_body
-from skillyard.protocols.http.bodies import Strict, Wait
+from skillyard.protocols.http.bodies import Body, WaitSeconds, read_body
+from skillyard.protocols.http.routing import Caller, Services, takes
+from skillyard.protocols.http.shapes import Limits, call_reply
 from skillyard.sdk.jsonvalues import dumps
 from skillyard.server.engine import Engine
 from skillyard.store.records import Call
 
 router = APIRouter(prefix="/v1", tags=["workflows"])
 
-_ROOM = bodies.room_for(sources.MAX_BYTES)
+_ROOM = bodies.body_limit(sources.MAX_BYTES)
 
 
-class Workflow(Strict):
+class Workflow(Body):
     source: str | None = Field(None, description="The YAML.")
     document: dict[str, Any] | None = Field(None, description="The same as JSON, in place of `source`.")
 
@@ -36,19 +36,19 @@ class Edit(Workflow):
     revision: int = Field(strict=True, ge=1, lt=2**31, description="The one that was edited.")
 
 
-class NewTestRun(Workflow, bodies.Limits):
+class NewTestRun(Workflow, Limits):
     arguments: Any = Field(default_factory=dict)
     results: dict[str, Any] = Field(default_factory=dict, description="Fake results, by step id.")
     errors: dict[str, str] = Field(default_factory=dict, description="Fake failures' messages, by step id.")
     real_effects: bool = Field(False, strict=True)
-    wait: Wait = 30
+    wait: WaitSeconds = 30
 
 
-class Consent(Strict):
+class Consent(Body):
     digest: str = Field(description="From the review.")
 
 
-class Objection(Strict):
+class Objection(Body):
     comment: str = Field(min_length=1, max_length=4000)
 
 
@@ -64,7 +64,7 @@ KeysDrafts = Annotated[Drafts, Depends(_drafts)]
 KeysTrials = Annotated[TestRuns, Depends(_trials)]
 
 
-@router.post("/workflows/check", openapi_extra=documents(Workflow))
+@router.post("/workflows/check", openapi_extra=takes(Workflow))
 async def check_workflow(http: Request, key: Caller, engine: Services) -> Response:
     """Gives it as both YAML and JSON, with its problems and what is in scope at each step."""
     key.require("compose", "publish")
@@ -72,10 +72,12 @@ async def check_workflow(http: Request, key: Caller, engine: Services) -> Respon
     return _json((await check_draft(engine.catalog, key, source, scopes=None)).as_json())
 
 
-@router.post("/workflows/test-runs", openapi_extra=documents(NewTestRun))
+@router.post("/workflows/test-runs", openapi_extra=takes(NewTestRun))
 async def start_test_run(http: Request, trials: KeysTrials, engine: Services) -> Response:
     """Runs a workflow without publishing it. Steps with effects are faked unless `real_effects`."""
-    body = await read_body(http, NewTestRun, max_bytes=_ROOM + bodies.room_for_arguments(engine.settings))
+    body = await read_body(
+        http, NewTestRun, max_bytes=_ROOM + bodies.body_limit(engine.settings.max_arguments_bytes)
+    )
     trial = TestRun(
         await body.yaml(), body.arguments, body.results, body.errors, body.real_effects, body.scope(None)
     )
@@ -83,7 +85,9 @@ async def start_test_run(http: Request, trials: KeysTrials, engine: Services) ->
 
 
 @router.get("/workflows/test-runs/{call_id}")
-async def get_test_run(call_id: UUID, trials: KeysTrials, engine: Services, wait: Wait = 0) -> Response:
+async def get_test_run(
+    call_id: UUID, trials: KeysTrials, engine: Services, wait: WaitSeconds = 0
+) -> Response:
     return await _test_run(engine, trials, await engine.wait(await trials.find(call_id), wait))
 
 
@@ -94,7 +98,7 @@ async def list_drafts(
     return _exactly({"drafts": await drafts.list(status)})
 
 
-@router.post("/drafts", openapi_extra=documents(Workflow))
+@router.post("/drafts", openapi_extra=takes(Workflow))
 async def create_draft(http: Request, drafts: KeysDrafts) -> Response:
     return _exactly(await drafts.create(await (await read_body(http, Workflow, max_bytes=_ROOM)).yaml()))
 
@@ -104,7 +108,7 @@ async def get_draft(draft_id: UUID, drafts: KeysDrafts) -> Response:
     return _exactly(await drafts.get(draft_id))
 
 
-@router.put("/drafts/{draft_id}", openapi_extra=documents(Edit))
+@router.put("/drafts/{draft_id}", openapi_extra=takes(Edit))
 async def save_draft(draft_id: UUID, http: Request, drafts: KeysDrafts) -> Response:
     body = await read_body(http, Edit, max_bytes=_ROOM)
     return _exactly(await drafts.save(draft_id, await body.yaml(), body.revision))
@@ -128,26 +132,21 @@ async def review_draft(draft_id: UUID, drafts: KeysDrafts) -> Response:
     return _exactly(await drafts.review(draft_id))
 
 
-@router.post("/drafts/{draft_id}/publish", openapi_extra=documents(Consent))
+@router.post("/drafts/{draft_id}/publish", openapi_extra=takes(Consent))
 async def publish_draft(draft_id: UUID, http: Request, drafts: KeysDrafts) -> Response:
     return _exactly(await drafts.publish(draft_id, (await read_body(http, Consent)).digest))
 
 
-@router.post("/drafts/{draft_id}/send-back", openapi_extra=documents(Objection))
+@router.post("/drafts/{draft_id}/send-back", openapi_extra=takes(Objection))
 async def send_draft_back(draft_id: UUID, http: Request, drafts: KeysDrafts) -> Response:
     return _exactly(await drafts.send_back(draft_id, (await read_body(http, Objection)).comment))
 
 
 async def _test_run(engine: Engine, trials: TestRuns, call: Call) -> Response:
-    steps = dumps(await trials.steps_of(call))
-
-    async def pieces() -> AsyncIterator[bytes]:
-        yield b'{"call":'
-        async for piece in replies.call_json(engine, call):
-            yield piece
-        yield f',"steps":{steps}}}'.encode()
-
-    return await replies.reply(pieces())
+    steps = await trials.steps_of(call)
+    return await replies.reply(
+        {"call": replies.json_object(call_reply(engine.database, call)), "steps": steps}
+    )
 
 
 def _exactly(document: dict[str, Any]) -> Response:

@@ -1,50 +1,48 @@
 """Tells listening clients that the list of tools may have changed."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
-from fastapi import Response
-from fastapi.responses import StreamingResponse
+from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 
-from skillyard.auth.keys import Key
+from skillyard.auth.keys import Key, Keys
 from skillyard.errors import Unavailable
-from skillyard.protocols.http import events
-from skillyard.server.engine import Engine
+from skillyard.protocols.http.replies import KEEP_ALIVE_SECONDS
+from skillyard.registry.catalog import Catalog
 
-_CHANGED = 'event: message\ndata: {"jsonrpc":"2.0","method":"notifications/tools/list_changed"}\n\n'
+_CHANGED = '{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}'
 
 
-class Changes:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._announced = engine.catalog.revision
+class ToolListNotifier:
+    def __init__(self, catalog: Catalog, keys: Keys, is_closing: Callable[[], bool]) -> None:
+        self._catalog, self._keys, self._is_closing = catalog, keys, is_closing
+        self._announced = catalog.revision
         self._bus = InMemorySubscriptionBus()
         self.listen = ListenHandler(self._bus)
 
     async def announce(self) -> None:
-        if self._engine.is_closing:
+        if self._is_closing():
             self.listen.close()
-        elif self._announced == self._engine.catalog.revision:
+        elif self._announced == self._catalog.revision:
             return
-        self._announced = self._engine.catalog.revision
+        self._announced = self._catalog.revision
         await self._bus.publish(ToolsListChanged())
 
-    def stream(self, key: Key) -> Response:
-        """The older revision's GET stream."""
-        return StreamingResponse(self._events(key), media_type=events.EVENT_STREAM, headers=events.HEADERS)
-
-    async def _events(self, key: Key) -> AsyncIterator[str]:
+    async def events(self, key: Key) -> AsyncIterator[bytes]:
+        """The GET stream of MCP's older revision. It ends when the key is revoked."""
         changed = asyncio.Event()
         unsubscribe = self._bus.subscribe(lambda _: changed.set())
         try:
             with suppress(Unavailable):
-                while not self._engine.is_closing and await self._engine.keys.get(key.id):
+                while not self._is_closing() and await self._keys.get(key.id):
                     is_news = changed.is_set()
                     changed.clear()
-                    yield _CHANGED if is_news else ": waiting\n\n"
+                    yield (
+                        format_sse_event(event="message", data_str=_CHANGED) if is_news else KEEPALIVE_COMMENT
+                    )
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(changed.wait(), events.KEEP_ALIVE_SECONDS)
+                        await asyncio.wait_for(changed.wait(), KEEP_ALIVE_SECONDS)
         finally:
             unsubscribe()

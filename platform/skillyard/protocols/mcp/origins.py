@@ -3,10 +3,10 @@
 from ipaddress import ip_address
 
 from fastapi import Request, Response
-from fastapi.responses import JSONResponse
 from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
 
 from skillyard.common.settings import Settings
+from skillyard.protocols.http.failures import error_response
 
 _LOCAL = ["localhost", "127.0.0.1", "[::1]"]
 _REMEDIES = {
@@ -15,7 +15,7 @@ _REMEDIES = {
 }
 
 
-class Origins:
+class OriginCheck:
     def __init__(self, settings: Settings) -> None:
         self._hosts = _listed(settings.mcp_allowed_hosts)
         local_origins = [f"{scheme}://{host}" for scheme in ("http", "https") for host in _LOCAL]
@@ -25,13 +25,12 @@ class Origins:
         )
 
     async def refusal(self, http: Request) -> Response | None:
-        # Over a network the server has names that it cannot know, so Host is checked only against a list.
+        # The server cannot know its names on a network, so there Host is checked only if a list is configured.
         checks_host = "*" not in self._hosts and (bool(self._hosts) or _came_over_loopback(http))
         rules = self._rules.model_copy(update={"validate_host": checks_host})
         if (refused := await TransportSecurityMiddleware(rules).validate_request(http)) is None:
             return None
-        error = {"code": "forbidden", "message": _REMEDIES[refused.status_code]}
-        return JSONResponse({"error": error}, refused.status_code)
+        return error_response(refused.status_code, "forbidden", _REMEDIES[refused.status_code])
 
 
 def _came_over_loopback(http: Request) -> bool:

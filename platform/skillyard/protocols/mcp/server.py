@@ -3,7 +3,7 @@
 import asyncio
 import json
 import math
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -11,52 +11,150 @@ import mcp_types as types
 from mcp.server import NotificationOptions, Server, ServerRequestContext
 from mcp.server.context import CallNext, HandlerResult
 from mcp.server.models import InitializationOptions
+from mcp.server.subscriptions import ListenHandler
 from mcp.shared.exceptions import MCPError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
+from skillyard.calls.requests import Requests, Scope
+from skillyard.calls.submissions import Digests
+from skillyard.common.settings import Settings
 from skillyard.errors import Code, Invalid, SkillyardError, Unavailable
-from skillyard.protocols.mcp.calling import call_with_key, call_with_ticket
-from skillyard.protocols.mcp.changes import Changes
-from skillyard.protocols.mcp.exchange import Exchange
+from skillyard.protocols.mcp.requests import HostOptions, McpRequest
+from skillyard.protocols.mcp.resends import ResendTracker
 from skillyard.protocols.providers.mcp import FORMAT
-from skillyard.protocols.tools.builtins import BUILTINS, SEARCH_BUILTINS, offered_builtins
+from skillyard.protocols.tools.builtins import BUILTINS, RESULT_BUILTINS, SEARCH_BUILTINS
 from skillyard.protocols.tools.listing import callable_skills, tool_of
 from skillyard.protocols.tools.media import mention
-from skillyard.protocols.tools.records import Answer, ToolCall
+from skillyard.protocols.tools.records import ToolCall, ToolContext, ToolResult
+from skillyard.protocols.tools.running import ToolRunner
+from skillyard.registry.catalog import Catalog
 from skillyard.sdk.content import text_block
 from skillyard.server.engine import OnProgress
 from skillyard.store.records import Call
 
-Context = ServerRequestContext[Any]
+SdkContext = ServerRequestContext[Any]
 
 PAGE_SIZE = 1000
 
-_calling: set[asyncio.Task[Any]] = set()
+
+@dataclass(frozen=True)
+class McpMethods:
+    settings: Settings
+    catalog: Catalog
+    digests: Digests
+    requests: Requests
+    tools: ToolRunner
+    resends: ResendTracker
+    _running: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    async def list_tools(
+        self, ctx: SdkContext, params: types.PaginatedRequestParams | None
+    ) -> types.ListToolsResult:
+        cursor = (params and params.cursor) or "0"
+        if not (cursor.isdecimal() and len(cursor) < 10):
+            raise Invalid("That is not a cursor from this server. List the tools again without one.")
+        options, context = await self._context(ctx)
+        skills, builtins = (
+            await callable_skills(self.catalog, context.key, context.request),
+            [*RESULT_BUILTINS],
+        )
+        if options.tools == "search" or (options.tools is None and len(skills) > self.settings.mcp_max_tools):
+            skills = [one for one in skills if one.skill.manifest.exposure == "hot"]
+            builtins = [*SEARCH_BUILTINS, *builtins]
+        start, end = int(cursor), int(cursor) + PAGE_SIZE
+        # The built-in tools are on the first page, since some clients read no other.
+        tools = [*map(tool_of, skills[start:end]), *(() if start else builtins)]
+        return types.ListToolsResult(
+            tools=[types.Tool.model_validate(FORMAT.definition(tool)) for tool in tools],
+            next_cursor=str(end) if end < len(skills) else None,
+        )
+
+    async def call_tool(self, ctx: SdkContext, params: types.CallToolRequestParams) -> types.CallToolResult:
+        sent, asked = _request_of(ctx), ToolCall(params.name, (params.arguments or {})["sent"])
+        if sent.large_arguments is not None:
+            asked = replace(asked, arguments=sent.large_arguments, expects_text=True)
+        # The SDK cancels this handler on a hang-up, which must not interrupt admission or the record of resends.
+        task = asyncio.create_task(self._run(ctx, asked))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        try:
+            result = await asyncio.shield(task)
+        except asyncio.CancelledError:
+            sent.hung_up.set()
+            raise
+        if result is None:
+            raise MCPError(types.INTERNAL_ERROR, "The client hung up.")
+        match result.value:
+            case {"status": "rejected", "error": {"code": Code.UNKNOWN_SKILL, "message": message}}:
+                if result.is_error and asked.name not in BUILTINS:
+                    raise MCPError(types.INVALID_PARAMS, message)
+        try:
+            return types.CallToolResult.model_validate(FORMAT.result(asked, result))
+        except ValidationError:  # The skill returned a content block that MCP does not allow.
+            plain = replace(result, blocks=[text_block(mention(block)) for block in result.blocks])
+            return types.CallToolResult.model_validate(FORMAT.result(asked, plain))
+
+    async def _run(self, ctx: SdkContext, asked: ToolCall) -> ToolResult | None:
+        """None if the client hung up first."""
+        sent, (options, context) = _request_of(ctx), await self._context(ctx)
+        wait, on_progress = self.settings.mcp_wait_seconds, _progress_reporter(ctx)
+        if options.idempotency_key:  # The host says which calls are resends, and a hang-up cancels nothing.
+            started = await self.tools.start(context, asked, options.idempotency_key)
+            return await self.tools.finish(started, wait, on_progress)
+        pending = await self.resends.begin(context, asked, sent.holder(self.digests, ctx.request_id))
+        started = await self.tools.start(context, asked, pending.idempotency_key)
+        finishing = asyncio.create_task(self.tools.finish(started, wait, on_progress))
+        hanging_up = asyncio.create_task(sent.hung_up.wait())
+        try:
+            await asyncio.wait([finishing, hanging_up], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            finishing.cancel()
+            hanging_up.cancel()
+        if not sent.hung_up.is_set():
+            return await self.resends.deliver(pending, finishing.result())
+        # Only the newer revision of MCP says that hanging up cancels a request.
+        cancels = ctx.protocol_version in MODERN_PROTOCOL_VERSIONS
+        await (self.resends.cancel if cancels else self.resends.release)(pending.holder)
+        return None
+
+    async def _context(self, ctx: SdkContext) -> tuple[HostOptions, ToolContext]:
+        sent, meta = _request_of(ctx), ctx.meta or {}
+        options = sent.options(meta)
+        request = await self.requests.for_scope(
+            sent.key, Scope(options.request, options.session, options.user)
+        )
+        if options.request is None:
+            # With no request to hold a budget, calls count in a sliding window for the user, or else the session.
+            asker = ["user", request.user_id] if request.user_id else ["session", request.session_id]
+            request.window = self.digests.of([sent.key.caller, asker])
+        if not isinstance(traceparent := meta.get("traceparent"), str):
+            traceparent = sent.http.headers.get("traceparent")
+        return options, ToolContext(sent.key, request, traceparent)
 
 
-class _Server(Server[Any]):
+class _SdkServer(Server[Any]):
     def create_initialization_options(self, *_: Any, **__: Any) -> InitializationOptions:
         return super().create_initialization_options(NotificationOptions(tools_changed=True))
 
 
-def create_server(changes: Changes) -> Server[Any]:
-    server = _Server(
+def create_server(methods: McpMethods, listen: ListenHandler) -> Server[Any]:
+    server = _SdkServer(
         "skillyard",
         version=version("skillyard"),
-        on_list_tools=_list_tools,
-        on_call_tool=_call_tool,
-        on_subscriptions_listen=changes.listen,
+        on_list_tools=methods.list_tools,
+        on_call_tool=methods.call_tool,
+        on_subscriptions_listen=listen,
         get_tool_input_schema=lambda _: None,  # no exported schema asks for an Mcp-Param header
     )
-    # This drops the SDK's own span: a call's span is the child of the one that its client names.
+    # This replaces the SDK's tracing middleware, so that a call's span is a direct child of its client's.
     server.middleware = [_translate]
     return server
 
 
-async def _translate(ctx: Context, call_next: CallNext) -> HandlerResult:
+async def _translate(ctx: SdkContext, call_next: CallNext) -> HandlerResult:
     if ctx.method == "tools/call" and ctx.params:
-        # The SDK would refuse anything but an object. Admission repairs it, or tells the model how to.
+        # The SDK refuses arguments that are not an object. Wrapped, they reach admission, which repairs or explains.
         ctx = replace(ctx, params={**ctx.params, "arguments": {"sent": ctx.params.get("arguments", {})}})
     try:
         return await call_next(ctx)
@@ -65,75 +163,20 @@ async def _translate(ctx: Context, call_next: CallNext) -> HandlerResult:
         raise MCPError(code, str(error)) from None
 
 
-async def _list_tools(ctx: Context, params: types.PaginatedRequestParams | None) -> types.ListToolsResult:
-    cursor = (params and params.cursor) or "0"
-    if not (cursor.isdecimal() and len(cursor) < 10):
-        raise Invalid("That is not a cursor from this server. List the tools again without one.")
-    turn, start = await _exchange(ctx).turn(ctx.meta or {}), int(cursor)
-    skills = await callable_skills(turn.engine, turn.key, turn.request)
-    builtins = offered_builtins()
-    mode = _exchange(ctx).context(ctx.meta or {}).tools
-    if mode == "search" or (mode is None and len(skills) > turn.engine.settings.mcp_max_tools):
-        skills = [one for one in skills if one.skill.manifest.exposure == "hot"]
-        builtins = [*SEARCH_BUILTINS, *builtins]
-    end = start + PAGE_SIZE
-    # On the first page, since some clients read no other.
-    tools = [*map(tool_of, skills[start:end]), *(() if start else builtins)]
-    return types.ListToolsResult(
-        tools=[types.Tool.model_validate(FORMAT.definition(tool)) for tool in tools],
-        next_cursor=str(end) if end < len(skills) else None,
-    )
-
-
-async def _call_tool(ctx: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
-    exchange, asked = _exchange(ctx), ToolCall(params.name, (params.arguments or {})["sent"])
-    if (text := exchange.http.state.arguments) is not None:
-        asked = replace(asked, arguments=text, expects_text=True)
-    # The SDK cancels this handler on a hang-up, which must cut neither admission nor the bookkeeping short.
-    task = asyncio.create_task(_answer(ctx, exchange, asked))
-    _calling.add(task)
-    task.add_done_callback(_calling.discard)
-    try:
-        answer = await asyncio.shield(task)
-    except asyncio.CancelledError:
-        exchange.gone.set()
-        raise
-    if answer is None:
-        raise MCPError(types.INTERNAL_ERROR, "The client hung up.")
-    match answer.value:
-        case {"status": "rejected", "error": {"code": Code.UNKNOWN_SKILL, "message": message}}:
-            if answer.is_error and asked.name not in BUILTINS:
-                raise MCPError(types.INVALID_PARAMS, message)
-    try:
-        return types.CallToolResult.model_validate(FORMAT.result(asked, answer))
-    except ValidationError:  # a skill wrote a block by hand, with something in it that MCP does not allow
-        plain = replace(answer, blocks=[text_block(mention(block)) for block in answer.blocks])
-        return types.CallToolResult.model_validate(FORMAT.result(asked, plain))
-
-
-async def _answer(ctx: Context, exchange: Exchange, asked: ToolCall) -> Answer | None:
-    meta = ctx.meta or {}
-    turn = await exchange.turn(meta)
-    if idempotency_key := exchange.context(meta).idempotency_key:
-        return await call_with_key(turn, asked, idempotency_key, _reporting(ctx))
-    holder, is_modern = exchange.holder(ctx.request_id), ctx.protocol_version in MODERN_PROTOCOL_VERSIONS
-    return await call_with_ticket(exchange, turn, asked, holder, _reporting(ctx), hang_up_cancels=is_modern)
-
-
-def _reporting(ctx: Context) -> OnProgress:
+def _progress_reporter(ctx: SdkContext) -> OnProgress:
     highest = -math.inf
 
     async def report(call: Call) -> None:
         nonlocal highest
         progress = json.loads(call.progress or "{}")
-        if progress["done"] > highest:  # MCP's progress only rises, and a retry starts again
+        if progress["done"] > highest:  # MCP's progress must rise, but a retried call's starts again
             highest = progress["done"]
             await ctx.session.report_progress(highest, progress["total"], progress["message"])
 
     return report
 
 
-def _exchange(ctx: Context) -> Exchange:
+def _request_of(ctx: SdkContext) -> McpRequest:
     assert ctx.request
-    exchange: Exchange = ctx.request.state.exchange
-    return exchange
+    sent: McpRequest = ctx.request.state.mcp
+    return sent

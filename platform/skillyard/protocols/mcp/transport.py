@@ -1,6 +1,6 @@
-"""HTTP around the SDK's stateless transport, with what that leaves out for clients of the older revision.
+"""Wraps the SDK's stateless HTTP transport, and adds what clients of MCP's older revision need.
 
-They cancel by a separate POST, which may reach another orchestrator, and hear of changes on a GET stream.
+Those cancel by a separate POST, which may reach another orchestrator, and hear of changes on a GET stream.
 """
 
 import asyncio
@@ -8,23 +8,25 @@ import json
 import secrets
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from fastapi import Request, Response
+from fastapi.sse import EventSourceResponse
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import Message, Send
 
 from skillyard.auth.keys import Key
-from skillyard.errors import Unavailable
-from skillyard.protocols.http.access import body_in_turn, off_the_loop
-from skillyard.protocols.http.bodies import room_for_arguments
-from skillyard.protocols.http.events import are_wanted
-from skillyard.protocols.mcp.changes import Changes
-from skillyard.protocols.mcp.exchange import CLIENT_HEADER, Exchange
-from skillyard.protocols.mcp.messages import take_arguments
-from skillyard.protocols.mcp.origins import Origins
-from skillyard.protocols.mcp.server import create_server
-from skillyard.protocols.mcp.tickets import Tickets
+from skillyard.calls.edits import editing
+from skillyard.protocols.http import bodies
+from skillyard.protocols.http.replies import EVENT_HEADERS, wants_events
+from skillyard.protocols.mcp.changes import ToolListNotifier
+from skillyard.protocols.mcp.origins import OriginCheck
+from skillyard.protocols.mcp.requests import CLIENT_HEADER, McpRequest
+from skillyard.protocols.mcp.resends import ResendTracker
+from skillyard.protocols.mcp.server import McpMethods, create_server
+from skillyard.protocols.tools.running import ToolRunner
+from skillyard.sdk.jsonvalues import Unparsed
 from skillyard.server.engine import Engine
 
 SWEEP_SECONDS = 60
@@ -32,16 +34,18 @@ _TICK_SECONDS = 0.25
 _SMALL_MESSAGE_BYTES = 64 * 1024
 
 
-class Transport:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._origins = Origins(engine.settings)
-        self._changes = Changes(engine)
-        self._tickets = Tickets(engine)
+class McpTransport:
+    def __init__(self, engine: Engine, tools: ToolRunner) -> None:
+        """Wires up the MCP server, giving each of its parts what it needs from the engine."""
+        settings, catalog, self._digests = engine.settings, engine.catalog, engine.digests
+        self._max_body_bytes = bodies.body_limit(settings.max_arguments_bytes)
+        self._origins = OriginCheck(settings)
+        self._notifier = ToolListNotifier(catalog, engine.keys, lambda: engine.is_closing)
+        self._resends = ResendTracker(engine.database, self._digests, partial(editing, engine))
+        methods = McpMethods(settings, catalog, self._digests, engine.requests, tools, self._resends)
+        server = create_server(methods, self._notifier.listen)
         self._sdk = StreamableHTTPSessionManager(
-            create_server(self._changes),
-            stateless=True,
-            max_request_body_size=room_for_arguments(engine.settings),
+            server, stateless=True, max_request_body_size=self._max_body_bytes
         )
 
     async def run(self, ready: asyncio.Future[Self]) -> None:
@@ -50,48 +54,46 @@ class Transport:
             swept = time.monotonic()
             while True:
                 await asyncio.sleep(_TICK_SECONDS)
-                await self._changes.announce()
+                await self._notifier.announce()
                 if time.monotonic() - swept > SWEEP_SECONDS:
                     swept = time.monotonic()
-                    with suppress(Unavailable):
-                        await self._tickets.sweep()
+                    await self._resends.forget_old()
 
     async def serve(self, http: Request, key: Key, send: Send) -> None:
-        exchange = http.state.exchange = Exchange(self._engine, key, http)
+        sent = http.state.mcp = McpRequest(key, http)
         response = await self._origins.refusal(http)
-        if response is None and http.method == "GET" and exchange.client and are_wanted(http):
-            response = self._changes.stream(key)
+        if response is None and http.method == "GET" and sent.client and wants_events(http):
+            response = EventSourceResponse(self._notifier.events(key), headers=EVENT_HEADERS)
         if response:
             await response(http.scope, http.receive, send)
             return
-        async with body_in_turn(http, key, room_for_arguments(self._engine.settings)) as body:
-            http.state.arguments = None
+        async with bodies.large_body(http, key, self._max_body_bytes) as body:
             if len(body) > _SMALL_MESSAGE_BYTES:
-                body, http.state.arguments = await off_the_loop(take_arguments, body, key)
-        match _if_small(body):
+                body, sent.large_arguments = await bodies.parse_in_helper(_split_off_arguments, body, key)
+        match _parse_if_small(body):
             case {"method": "initialize"}:
-                send = _naming_the_client(send)
-            case {"method": "notifications/cancelled", "params": {"requestId": which}} if exchange.client:
-                await self._tickets.withdraw(exchange.holder(which))
+                send = _with_client_id(send)
+            case {"method": "notifications/cancelled", "params": {"requestId": which}} if sent.client:
+                await self._resends.cancel(sent.holder(self._digests, which))
                 await Response(status_code=202)(http.scope, http.receive, send)
                 return
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def receive() -> Message:
             if (message := unread.pop() if unread else await http.receive())["type"] == "http.disconnect":
-                exchange.gone.set()
+                sent.hung_up.set()
             return message
 
         await self._sdk.handle_request(http.scope, receive, send)
 
 
-def _if_small(body: bytes) -> Any:
+def _parse_if_small(body: bytes) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(body) if len(body) <= _SMALL_MESSAGE_BYTES else None
 
 
-def _naming_the_client(send: Send) -> Send:
-    """Clients number their requests alike. The id that they echo tells whose is cancelled; it is stored nowhere."""
+def _with_client_id(send: Send) -> Send:
+    """Gives the client an id to send back, which is stored nowhere. It tells whose request a cancellation names."""
 
     async def sending(message: Message) -> None:
         if message["type"] == "http.response.start" and message["status"] == 200:
@@ -102,3 +104,13 @@ def _naming_the_client(send: Send) -> Send:
         await send(message)
 
     return sending
+
+
+def _split_off_arguments(body: bytes) -> tuple[bytes, str | None]:
+    """A `tools/call` without its arguments, and those as text: the SDK would parse them on the event loop."""
+    with suppress(ValueError, RecursionError):
+        match message := json.loads(body):
+            case {"method": "tools/call", "params": {"arguments": dict()} as params}:
+                arguments = Unparsed.of(params.pop("arguments"))
+                return json.dumps(message).encode(), arguments.text
+    return body, None

@@ -1,22 +1,38 @@
 """Anthropic's Messages API."""
 
 import re
+from typing import Literal
 
-from skillyard.protocols.providers.shape import Format, Json, tool_call
+from typing_extensions import TypedDict
+
+from skillyard.protocols.providers.format import Format, Json, tool_call
 from skillyard.protocols.tools.media import IMAGE_TYPES, PDF, media_of, mention
-from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+from skillyard.protocols.tools.records import Tool, ToolCall, ToolResult
 from skillyard.sdk.content import Block
 from skillyard.sdk.jsonvalues import dumps
 
 _FIELD_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 
 
-def _definition(tool: Tool) -> Json:
+class AnthropicTool(TypedDict):
+    name: str
+    description: str
+    input_schema: Json
+
+
+class AnthropicToolResult(TypedDict):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | list[Json]
+    is_error: bool
+
+
+def _definition(tool: Tool) -> AnthropicTool:
     return {"name": tool.name, "description": tool.description, "input_schema": _schema(tool.input_schema)}
 
 
 def _schema(schema: Json) -> Json:
-    """The API refuses other names among the top-level properties, so those fields are described in words."""
+    """The API refuses top-level fields with names outside `_FIELD_NAME`, so they move to the description."""
     fields = schema.get("properties", {})
     odd = {name: field for name, field in fields.items() if not _FIELD_NAME.fullmatch(name)}
     if not odd:
@@ -37,14 +53,14 @@ def _read(entry: Json) -> ToolCall:
     return tool_call(entry.get("id"), entry, "input")
 
 
-def _result(call: ToolCall, answer: Answer) -> Json:
-    parts = [_part(block) for block in answer.blocks_and_notes]
+def _result(call: ToolCall, result: ToolResult) -> AnthropicToolResult:
+    parts = [_part(block) for block in result.blocks_and_notes]
     content = "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
     return {
         "type": "tool_result",
         "tool_use_id": call.id or "",
         "content": content,
-        "is_error": answer.is_error,
+        "is_error": result.is_error,
     }
 
 

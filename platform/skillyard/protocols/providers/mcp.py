@@ -1,15 +1,17 @@
 """MCP's shapes, for the MCP server and for hosts that want them over plain HTTP."""
 
-from typing import Any
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
 
 from skillyard.manifest.schemas import OutputSchema
-from skillyard.protocols.providers.shape import Format, Json, inside, tool_call
-from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+from skillyard.protocols.providers.format import Format, Json, inside, tool_call
+from skillyard.protocols.tools.records import Tool, ToolCall, ToolResult
 
 CALL_KEY = "skillyard/call_id"
 NOTE_KEY = "skillyard/note"
 
-# A client refuses a reply that does not fit the output schema, and a preview must get through.
+# Added to every output schema, because a client refuses a reply that does not fit it, and a preview would not.
 _NOTICE = {
     "description": "In place of a result that is not given whole here.",
     "properties": {
@@ -21,31 +23,44 @@ _NOTICE = {
 }
 
 
-def is_wrapped(output_schema: Json | None, value: Any = None) -> bool:
+class McpToolDefinition(TypedDict):
+    name: str
+    description: str
+    inputSchema: Json
+    outputSchema: NotRequired[Json]
+    annotations: dict[str, bool]
+
+
+class McpToolResult(TypedDict):
+    content: list[Json]
+    isError: bool
+    structuredContent: NotRequired[Json]
+    _meta: NotRequired[dict[str, str]]
+
+
+def _is_wrapped(output_schema: Json | None, value: Any = None) -> bool:
     """Clients of the older revision need an object, so anything else goes under `result`."""
     return output_schema.get("type") != "object" if output_schema is not None else not isinstance(value, dict)
 
 
-def _definition(tool: Tool) -> Json:
+def _definition(tool: Tool) -> McpToolDefinition:
     hints = {
         "readOnlyHint": tool.read_only,
         "destructiveHint": not tool.read_only,
         "idempotentHint": tool.idempotent,
     }
-    output = {} if tool.output_schema is None else {"outputSchema": _output_schema(tool.output_schema)}
-    return {
-        "name": tool.name,
-        "description": tool.description,
-        "inputSchema": tool.input_schema,
-        **output,
-        "annotations": hints,
-    }
+    definition = McpToolDefinition(
+        name=tool.name, description=tool.description, inputSchema=tool.input_schema, annotations=hints
+    )
+    if tool.output_schema is not None:
+        definition["outputSchema"] = _output_schema(tool.output_schema)
+    return definition
 
 
 def _output_schema(schema: Json) -> Json:
     dialect: Json = {name: schema[name] for name in ("$schema", "$id") if name in schema}
     own = {name: item for name, item in schema.items() if name not in dialect}
-    if is_wrapped(schema):
+    if _is_wrapped(schema):
         own = {"properties": {"result": _moved(own, "#/anyOf/0/properties/result")}, "required": ["result"]}
     else:
         own = _moved(own, "#/anyOf/0")
@@ -53,7 +68,7 @@ def _output_schema(schema: Json) -> Json:
 
 
 def _moved(node: Any, place: str) -> Any:
-    """The schema with its references to itself pointing at its new place."""
+    """Rewrites a schema's `$ref`s to itself, for when it is nested at `place` in another."""
     if isinstance(node, list):
         return [_moved(item, place) for item in node]
     if not isinstance(node, dict):
@@ -69,26 +84,26 @@ def _read(entry: Json) -> ToolCall:
     return tool_call(entry.get("id"), call, "arguments")
 
 
-def _result(_call: ToolCall, answer: Answer) -> Json:
-    result: Json = {"content": answer.blocks_and_notes, "isError": answer.is_error}
-    if answer.is_result:
-        result["structuredContent"] = _structured(answer)
-    elif answer.value is not None and not answer.is_error:
-        result["structuredContent"] = answer.value
-    elif answer.call and answer.output_schema is not None and not answer.is_error:
+def _result(_call: ToolCall, result: ToolResult) -> McpToolResult:
+    reply: McpToolResult = {"content": result.blocks_and_notes, "isError": result.is_error}
+    if result.is_skill_output:
+        reply["structuredContent"] = _structured(result)
+    elif result.value is not None and not result.is_error:
+        reply["structuredContent"] = result.value
+    elif result.call and result.output_schema is not None and not result.is_error:
         message = "The result is in the content blocks."
-        result["structuredContent"] = {"call_id": str(answer.call.id), "message": message, "truncated": True}
-    if answer.call:
-        result["_meta"] = {CALL_KEY: str(answer.call.id)}
-    return result
+        reply["structuredContent"] = {"call_id": str(result.call.id), "message": message, "truncated": True}
+    if result.call:
+        reply["_meta"] = {CALL_KEY: str(result.call.id)}
+    return reply
 
 
-def _structured(answer: Answer) -> Json:
-    schema = answer.output_schema
-    wrapped = is_wrapped(schema, answer.value)
-    data: Json = {"result": answer.value} if wrapped else answer.value
-    if answer.call and answer.call.stale:  # Some hosts show the model this and none of the text.
-        noted = data | {NOTE_KEY: " ".join(answer.notes)}
+def _structured(result: ToolResult) -> Json:
+    schema = result.output_schema
+    wrapped = _is_wrapped(schema, result.value)
+    data: Json = {"result": result.value} if wrapped else result.value
+    if result.call and result.call.stale:  # Some hosts show the model only the structured content.
+        noted = data | {NOTE_KEY: " ".join(result.notes)}
         if wrapped or schema is None or not OutputSchema(schema).problem(noted):
             return noted
     return data

@@ -1,20 +1,49 @@
 """OpenAI's Chat Completions, and the older `function_call` that some compatible servers send."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from skillyard.protocols.providers.shape import Format, Json, inside, tool_call
+from typing_extensions import TypedDict
+
+from skillyard.protocols.providers.format import Format, Json, inside, tool_call
 from skillyard.protocols.tools.media import mention
-from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+from skillyard.protocols.tools.records import Tool, ToolCall, ToolResult
 
 
 @dataclass(frozen=True, slots=True)
 class _FunctionCall(ToolCall):
-    """It has no id, and its result goes by the function's name."""
+    """The older form, which has no id: its result is matched by the function's name."""
 
 
-def _definition(tool: Tool) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-    return {"type": "function", "function": {**function, "strict": False}}
+class ChatFunction(TypedDict):
+    name: str
+    description: str
+    parameters: Json
+    strict: bool
+
+
+class ChatTool(TypedDict):
+    type: Literal["function"]
+    function: ChatFunction
+
+
+class ChatToolMessage(TypedDict):
+    role: Literal["tool"]
+    tool_call_id: str
+    content: str
+
+
+class ChatFunctionMessage(TypedDict):
+    role: Literal["function"]
+    name: str
+    content: str
+
+
+def _definition(tool: Tool) -> ChatTool:
+    function = ChatFunction(
+        name=tool.name, description=tool.description, parameters=tool.input_schema, strict=False
+    )
+    return {"type": "function", "function": function}
 
 
 def _read(entry: Json) -> ToolCall:
@@ -24,8 +53,8 @@ def _read(entry: Json) -> ToolCall:
     return _FunctionCall(call.name, call.arguments, expects_text=True) if is_older else call
 
 
-def _result(call: ToolCall, answer: Answer) -> Json:
-    text = "\n".join(map(mention, answer.blocks_and_notes))  # a tool message holds only text
+def _result(call: ToolCall, result: ToolResult) -> ChatToolMessage | ChatFunctionMessage:
+    text = "\n".join(map(mention, result.blocks_and_notes))  # a tool message holds only text
     if isinstance(call, _FunctionCall):
         return {"role": "function", "name": call.name, "content": text}
     return {"role": "tool", "tool_call_id": call.id or "", "content": text}

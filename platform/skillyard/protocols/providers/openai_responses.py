@@ -1,12 +1,30 @@
 """OpenAI's Responses API."""
 
-from skillyard.protocols.providers.shape import Format, Json, tool_call
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+from skillyard.protocols.providers.format import Format, Json, tool_call
 from skillyard.protocols.tools.media import IMAGE_TYPES, PDF, media_of, mention
-from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+from skillyard.protocols.tools.records import Tool, ToolCall, ToolResult
 from skillyard.sdk.content import Block
 
 
-def _definition(tool: Tool) -> Json:
+class ResponsesTool(TypedDict):
+    type: Literal["function"]
+    name: str
+    description: str
+    parameters: Json
+    strict: bool
+
+
+class ResponsesOutput(TypedDict):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: str | list[Json]
+
+
+def _definition(tool: Tool) -> ResponsesTool:
     return {
         "type": "function",
         "name": tool.name,
@@ -20,8 +38,8 @@ def _read(entry: Json) -> ToolCall:
     return tool_call(entry.get("call_id"), entry, "arguments", expects_text=True)
 
 
-def _result(call: ToolCall, answer: Answer) -> Json:
-    parts = [_part(block) for block in answer.blocks_and_notes]
+def _result(call: ToolCall, result: ToolResult) -> ResponsesOutput:
+    parts = [_part(block) for block in result.blocks_and_notes]
     output = "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
     return {"type": "function_call_output", "call_id": call.id or "", "output": output}
 

@@ -1,1 +1,1 @@
-"""Skills as a model sees them, in no provider's or protocol's shape: what to offer, how to run it, what to say."""
+"""Skills as a model's tools, whatever the provider or protocol: listing them, running them, wording results."""

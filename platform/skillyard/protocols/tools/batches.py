@@ -1,23 +1,33 @@
-"""Runs the calls of one reply: charged in order, run side by side, and answered one for each."""
+"""Runs the tool calls of one reply of a model. They share a request, are admitted in order, and run side by side."""
 
 import asyncio
+import json
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
+from uuid import UUID
 
-from skillyard.calls.submissions import Submission
-from skillyard.errors import Code, Unavailable
-from skillyard.protocols.tools.answers import failure
-from skillyard.protocols.tools.records import Answer, ToolCall, Turn
-from skillyard.protocols.tools.resends import Batch
-from skillyard.protocols.tools.running import start_tool
+from skillyard.auth.keys import Key
+from skillyard.calls.requests import Request, Requests, Scope
+from skillyard.calls.submissions import Digests, Submission
+from skillyard.common.settings import Settings
+from skillyard.common.traces import Traces
+from skillyard.errors import Code, Conflict, Unavailable
+from skillyard.protocols.tools.records import ToolCall, ToolContext, ToolResult
+from skillyard.protocols.tools.results import failure
+from skillyard.protocols.tools.running import Started, ToolRunner
+from skillyard.sdk.jsonvalues import dumps
 from skillyard.sdk.statuses import Status
+from skillyard.store import resends
+from skillyard.store.database import Database, Row
 from skillyard.store.records import Call
 
-# Each waiter reads its call once a second. Workers take calls in order, so the rest lose little.
-WATCHED_AT_ONCE = 64
-_ONE_LOOK_SECONDS = 0.01
+# Waiting for a call costs a query each second. Workers take calls in order, so the later ones can be watched later.
+_MAX_WATCHED = 64
+_MIN_WAIT_SECONDS = 0.01
 
 _IN_DOUBT = (
     "The platform failed while starting this call, which may run. Do not send it again: tell the user."
@@ -25,69 +35,116 @@ _IN_DOUBT = (
 _NOT_STARTED = "The platform is unavailable, so this call did not run. Try again later, or tell the user."
 
 
-async def start_batch(turn: Turn, batch: Batch, asked: Sequence[ToolCall]) -> list[Call | Answer]:
-    started: list[Call | Answer] = []
-    refusals = dict(batch.refusals or {})
-    copies = await _copies(turn, asked)
-    try:
+@dataclass(frozen=True, slots=True)
+class Batch:
+    calls: list[ToolCall]
+    scope: Scope
+    traceparent: str | None
+    route_id: UUID | None
+    idempotency_key: str | None  # covers all its calls
+    fingerprint: bytes  # tells a resend from another batch with the same idempotency key
+
+
+@dataclass(frozen=True)
+class BatchRunner:
+    settings: Settings
+    database: Database
+    digests: Digests
+    requests: Requests
+    traces: Traces
+    tools: ToolRunner
+
+    async def start(self, key: Key, batch: Batch) -> tuple[Request, list[Started]]:
+        """A batch that is sent again with its idempotency key gives the same request and the same calls."""
+        request, row = await self._open(key, batch)
+        is_resend = row is not None and row["refusals"] is not None
+        # By position. A resend must not run a call that the model was told had been refused.
+        refusals: dict[str, Any] = json.loads(row["refusals"]) if row and is_resend else {}
+        context = ToolContext(key, request, batch.traceparent, is_resend, batch.route_id)
+        copies = await self._copies(batch.calls)
+        started: list[Started] = []
+        try:
+            for position, one in enumerate(batch.calls):
+                if position in copies:
+                    outcome = started[copies[position]]
+                elif refusal := refusals.get(str(position)):
+                    outcome = ToolResult.of(refusal, is_error=True)
+                else:
+                    call_key = f"batch:{row['id']}:{position}" if row else None
+                    outcome = await self.tools.start(context, one, call_key)
+                    if isinstance(outcome, Call) and outcome.status == Status.REJECTED:
+                        outcome = failure(outcome)
+                    if isinstance(outcome, ToolResult) and outcome.is_error:
+                        refusals[str(position)] = outcome.value
+                    await asyncio.sleep(0)  # A refusal may need no query, and other callers are waiting.
+                started.append(outcome)
+            if row and not is_resend:
+                await resends.keep_refusals(self.database, row["id"], dumps(refusals))
+        except Unavailable:
+            if row:
+                raise  # The caller can safely send the batch again, and then gets the true results.
+            error = {"code": "unavailable", "message": _IN_DOUBT, "retryable": False}
+            started.append(ToolResult.of({"status": Status.OUTCOME_UNKNOWN, "error": error}, is_error=True))
+            not_started = ToolResult.refusal(Code.OVERLOADED, _NOT_STARTED)
+            for position in range(len(started), len(batch.calls)):
+                started.append(started[copies[position]] if position in copies else not_started)
+        return request, started
+
+    async def wait(
+        self,
+        started: list[Started],
+        seconds: float,
+        on_progress: Callable[[int, Call], Awaitable[None]] | None,
+    ) -> list[Started]:
+        """Each call once it has ended, or as it stands after `seconds`."""
+        until, watching = time.monotonic() + seconds, asyncio.Semaphore(_MAX_WATCHED)
+
+        async def wait_for(position: int, one: Started) -> Started:
+            if isinstance(one, ToolResult):
+                return one
+            async with watching:
+                left = seconds and max(until - time.monotonic(), _MIN_WAIT_SECONDS)
+                return await self.tools.wait(
+                    one, left, partial(on_progress, position) if on_progress else None
+                )
+
+        return await asyncio.gather(*(wait_for(position, one) for position, one in enumerate(started)))
+
+    async def _open(self, key: Key, batch: Batch) -> tuple[Request, Row | None]:
+        """The batch's request and, if it has an idempotency key, its row."""
+        if batch.idempotency_key is None:
+            return await self._stored_request(key, batch), None
+        request = None
+        if (row := await resends.find_batch(self.database, key.caller, batch.idempotency_key)) is None:
+            request = await self._stored_request(key, batch)
+            row = await resends.add_batch(
+                self.database, key.caller, batch.idempotency_key, batch.fingerprint, request.id
+            )
+        if row["fingerprint"] != batch.fingerprint:
+            raise Conflict("This idempotency key was already used for another batch. Use a new key for each.")
+        if request is None or request.id != row["request_id"]:
+            request = await self.requests.for_scope(key, replace(batch.scope, request_id=row["request_id"]))
+        return request, row
+
+    async def _stored_request(self, key: Key, batch: Batch) -> Request:
+        if batch.scope.request_id:
+            return await self.requests.for_scope(key, batch.scope)
+        traceparent = self.traces.begin(batch.traceparent) if batch.traceparent else None
+        return await self.requests.open(key, batch.scope, traceparent)
+
+    async def _copies(self, asked: list[ToolCall]) -> dict[int, int]:
+        """Maps the position of each entry that repeats an earlier one's id, name and arguments to that one's.
+
+        A client that assembles a streamed reply can hold an entry twice, though the model asked for it once.
+        """
+        times = Counter(one.id for one in asked)
+        firsts: dict[tuple[str, bytes], int] = {}
+        copies = {}
         for position, one in enumerate(asked):
-            if position in copies:
-                started.append(started[copies[position]])
-                continue
-            if refusal := refusals.get(str(position)):
-                started.append(Answer.of(refusal, is_error=True))
-                continue
-            outcome = await start_tool(turn, one, batch.key_at(position))
-            if isinstance(outcome, Call) and outcome.status == Status.REJECTED:
-                outcome = failure(outcome)
-            if isinstance(outcome, Answer) and outcome.is_error:
-                refusals[str(position)] = outcome.value
-            started.append(outcome)
-            await asyncio.sleep(0)  # some answers need no query, and other callers are waiting
-        await batch.keep(turn.engine, refusals)
-    except Unavailable:
-        if batch.id:
-            raise  # sending it again with its key is safe, and gives true answers
-        error = {"code": "unavailable", "message": _IN_DOUBT, "retryable": False}
-        started.append(Answer.of({"status": Status.OUTCOME_UNKNOWN, "error": error}, is_error=True))
-        not_started = Answer.refusal(Code.OVERLOADED, _NOT_STARTED)
-        for position in range(len(started), len(asked)):
-            started.append(started[copies[position]] if position in copies else not_started)
-    return started
-
-
-async def _copies(turn: Turn, asked: Sequence[ToolCall]) -> dict[int, int]:
-    """For each entry that repeats an earlier one's id, name and arguments, that one's position.
-
-    A client that assembles a streamed reply can hold an entry twice. The model asked for it once.
-    """
-    times = Counter(one.id for one in asked)
-    firsts: dict[tuple[str, bytes], int] = {}
-    copies = {}
-    for position, one in enumerate(asked):
-        if one.id and times[one.id] > 1 and not one.problem:
-            submission = Submission(skill=one.name, arguments=one.arguments).read(turn.engine.settings)
-            first = firsts.setdefault((one.id, turn.engine.digests.of(submission.identity)), position)
-            if first != position:
-                copies[position] = first
-            await asyncio.sleep(0)  # each entry's arguments may be large
-    return copies
-
-
-async def finish_batch(
-    turn: Turn,
-    started: Sequence[Call | Answer],
-    wait: float,
-    on_progress: Callable[[int, Call], Awaitable[None]] | None = None,
-) -> list[Call | Answer]:
-    """Each call once it has ended, or as it stands when `wait` is up."""
-    until, watching = time.monotonic() + wait, asyncio.Semaphore(WATCHED_AT_ONCE)
-
-    async def finish(position: int, one: Call | Answer) -> Call | Answer:
-        if isinstance(one, Answer):
-            return one
-        async with watching:
-            left = wait and max(until - time.monotonic(), _ONE_LOOK_SECONDS)
-            return await turn.engine.wait(one, left, partial(on_progress, position) if on_progress else None)
-
-    return await asyncio.gather(*(finish(position, one) for position, one in enumerate(started)))
+            if one.id and times[one.id] > 1 and not one.problem:
+                submission = Submission(skill=one.name, arguments=one.arguments).read(self.settings)
+                first = firsts.setdefault((one.id, self.digests.of(submission.identity)), position)
+                if first != position:
+                    copies[position] = first
+                await asyncio.sleep(0)  # each entry's arguments may be large
+        return copies

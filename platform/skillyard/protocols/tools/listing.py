@@ -1,29 +1,43 @@
-"""The tools that a key and a session may call."""
+"""Chooses the tools to show a model, and fits them into a budget."""
 
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from uuid import UUID
 from weakref import WeakKeyDictionary
 
 from skillyard.auth.keys import Key
 from skillyard.calls.permissions import missing_actions
 from skillyard.calls.requests import Request
+from skillyard.errors import Unavailable
 from skillyard.manifest.version import SkillVersion
 from skillyard.protocols.tools.portable import portable
 from skillyard.protocols.tools.records import Tool
-from skillyard.registry.catalog import Resolved
-from skillyard.server.engine import Engine
+from skillyard.registry.catalog import Catalog, Resolved
+from skillyard.search import budget, prose, routes
+from skillyard.search.selection import SearchContext, Selection
+from skillyard.store import routing_log
+from skillyard.store.database import Database
 
 _schemas: WeakKeyDictionary[SkillVersion, dict[str, object]] = WeakKeyDictionary()
 
 
-async def callable_skills(
-    engine: Engine, key: Key, request: Request, category: str | None = None
-) -> list[Resolved]:
-    """Hot skills first, and then by name. `request` brings the pin and the session's actions.
+@dataclass(frozen=True)
+class SizeLimit:
+    """How much space the tools may take, in tokens or characters, and how to measure one of them."""
 
-    For a session alone, `engine.requests.for_scope` drafts one without storing it.
-    """
+    size: int
+    cost: Callable[[Tool], int]
+
+
+async def callable_skills(
+    catalog: Catalog, key: Key, request: Request, category: str | None = None
+) -> list[Resolved]:
+    """Hot skills first, and then by name. `request` gives the pinned versions and the session's actions."""
     allowed = [
         resolved
-        for resolved in await engine.catalog.listing(request.pin)
+        for resolved in await catalog.listing(request.pin)
         if category in (None, resolved.skill.manifest.category)
         and not (resolved.actions and missing_actions(resolved.actions, key, request))
     ]
@@ -43,3 +57,42 @@ def tool_of(resolved: Resolved) -> Tool:
         idempotent=all(one.manifest.effects != "once" for one in (skill, *resolved.reach)),
         hot=manifest.exposure == "hot",
     )
+
+
+def search_context(key: Key, request: Request) -> SearchContext:
+    request_id = request.id if request.is_stored else None
+    return SearchContext(key, request.pin, request.actions, request.session_id, request_id, request.user_id)
+
+
+async def fitted(skills: list[Tool], builtins: list[Tool], limit: SizeLimit | None) -> list[Tool]:
+    """The tools that fit. Hot skills, the first skill and the built-in tools have priority."""
+    if limit is None:
+        return [*skills, *builtins]
+    favoured = {tool.name for tool in (*skills[:1], *builtins)}
+    return await asyncio.to_thread(
+        budget.fit,
+        [*skills, *builtins],
+        limit.size,
+        cost=limit.cost,
+        shortened=lambda tool: replace(tool, description=prose.essence(tool.description)),
+        first=lambda tool: tool.hot or tool.name in favoured,
+    )
+
+
+async def offer(
+    database: Database,
+    context: SearchContext,
+    selection: Selection,
+    builtins: list[Tool],
+    limit: SizeLimit | None,
+) -> tuple[list[Tool], UUID]:
+    """The tools of a search that fit, and the id of the entry that records them in the routing log."""
+    tools = await fitted([tool_of(found.resolved) for found in selection.found], builtins, limit)
+    return tools, await routes.record(database, context, selection, {tool.name for tool in tools})
+
+
+async def link_to_route(database: Database, key: Key, route_id: UUID | None, call_id: UUID) -> None:
+    """Records in the routing log that a search led to this call."""
+    if route_id:
+        with suppress(Unavailable):  # The call was accepted, and a 503 now would suggest otherwise.
+            await routing_log.link(database, route_id, key.caller, call_id)

@@ -1,4 +1,4 @@
-"""Content blocks for formats that cannot carry all of them."""
+"""Reads images, audio and files from content blocks, and words them for formats that take only text."""
 
 from dataclasses import dataclass
 from urllib.parse import unquote

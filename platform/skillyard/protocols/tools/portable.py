@@ -10,9 +10,9 @@ from skillyard.sdk.jsonvalues import dumps
 
 Schema = dict[str, Any]
 
-# References can double a schema at each level. Past these, one is left as "any value".
-MOST_INLINED = 2000
-MOST_DEPTH = 40
+# References can double a schema at each level. Past these limits, a reference is not inlined.
+MAX_INLINED = 2000
+MAX_DEPTH = 40
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _LEFT_OUT = {"definitions", "id", "additionalItems", "x-mcp-header"}
@@ -24,15 +24,15 @@ _NOT_AT_THE_ROOT = {"allOf", "anyOf", "oneOf", "not", "enum", "const", "if", "th
 
 
 def portable(schema: Schema) -> Schema:
-    return _flat(_Copy(schema).of(schema, (id(schema),), 0))
+    return _flat(_Inliner(schema).of(schema, (id(schema),), 0))
 
 
-class _Copy:
-    """Copies a schema with its references inlined, in today's spelling."""
+class _Inliner:
+    """Copies a schema with its references inlined, and old drafts' keywords replaced by those of 2020-12."""
 
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._room = MOST_INLINED
+        self._room = MAX_INLINED
 
     def of(self, node: Any, within: tuple[int, ...], depth: int) -> Schema:
         if not isinstance(node, dict):
@@ -64,7 +64,7 @@ class _Copy:
         target = next((self._find(node[name]) for name in _REFERENCES if name in node), None)
         if not isinstance(target, dict):
             return {}
-        if id(target) in within or self._room <= 0 or depth > MOST_DEPTH:
+        if id(target) in within or self._room <= 0 or depth > MAX_DEPTH:
             return self.of({name: target[name] for name in ("type", "description") if name in target}, (), 0)
         return self.of(target, (*within, id(target)), depth + 1)
 
@@ -97,7 +97,7 @@ def _modern(node: Schema) -> Schema:
 
 
 def _add(schema: Schema, keyword: str, value: Any) -> None:
-    """Beside a reference, fields add to those of its target."""
+    """`properties` and `required` beside a `$ref` extend those of its target."""
     before = schema.get(keyword)
     if keyword == "properties" and isinstance(before, dict) and isinstance(value, dict):
         value = before | value
@@ -107,7 +107,7 @@ def _add(schema: Schema, keyword: str, value: Any) -> None:
 
 
 def _flat(schema: Schema) -> Schema:
-    """One object with every field of every branch, and in words what that leaves unsaid."""
+    """Merges top-level branches into one object, and says in its description which fields go together."""
     flat = {keyword: value for keyword, value in schema.items() if keyword not in _NOT_AT_THE_ROOT}
     properties, required = dict(flat.get("properties", {})), list(flat.get("required", ()))
     sentences = [flat["description"]] if "description" in flat else []

@@ -1,22 +1,24 @@
-"""A call as the model is told of it: the result, or what to do next."""
+"""Words a call's outcome for the model: its result, a preview of a long one, or what to do next."""
 
 import json
 import re
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from skillyard.common import offload
+from skillyard.common.settings import Settings
 from skillyard.errors import Code
 from skillyard.manifest.schemas import OutputSchema
 from skillyard.protocols.tools.media import media_of, mention
-from skillyard.protocols.tools.previews import preview
-from skillyard.protocols.tools.records import Answer
+from skillyard.protocols.tools.records import ToolResult
+from skillyard.registry.catalog import Catalog
 from skillyard.sdk.content import Block, described_part, is_block, is_content, text_block
-from skillyard.sdk.jsonvalues import dumps
+from skillyard.sdk.jsonvalues import dumps, shorten
 from skillyard.sdk.statuses import Status
-from skillyard.server.engine import Engine
 from skillyard.store import values
+from skillyard.store.database import Database
 from skillyard.store.records import Call
 
 GET_CALL = "skillyard_get_call"
@@ -24,6 +26,8 @@ READ_RESULT = "skillyard_read_result"
 
 PREVIEW_CHARACTERS = 2000
 
+# Ever shorter previews: the most characters of a string, items of a list, fields of an object, and levels.
+_CUTS = [(1500, 10, 40, 3), (300, 5, 30, 4), (100, 3, 20, 4), (60, 2, 12, 3), (40, 1, 8, 2), (30, 1, 5, 1)]
 _BASE64 = re.compile(r"[A-Za-z0-9+/]++={0,2}")
 _STALE = (
     "Note: the tool failed just now, and this is an earlier result. Tell the user that it may be out of date."
@@ -42,38 +46,38 @@ _ADVICE = {
 }
 
 
-async def answer_for(engine: Engine, call: Call) -> Answer:
+async def result_of(call: Call, settings: Settings, database: Database, catalog: Catalog) -> ToolResult:
     if not call.has_ended:
-        return _open(call)
+        return _unfinished(call)
     if call.status != Status.SUCCEEDED:
         return failure(call)
     assert call.version_id
-    skill, settings = await engine.catalog.version(call.version_id), engine.settings
+    skill = await catalog.version(call.version_id)
     limits = settings.max_answer_characters, settings.max_answer_media_bytes
     try:
-        answer = await values.from_result(
-            engine.database, call, partial(_result, str(call.id), call.skill, skill.output, *limits)
+        result = await values.from_result(
+            database, call, partial(_success, str(call.id), call.skill, skill.output, *limits)
         )
     except offload.Stopped as stop:
-        said = {
+        notice = {
             "status": call.status,
             "call_id": str(call.id),
             "truncated": True,
             "message": f"The result is on record, but could not be shown: {stop}. "
             f"Do not call {call.skill} again for it.",
         }
-        answer = Answer.of(said)
+        result = ToolResult.of(notice)
     notes = (_STALE,) if call.stale else ()
-    return replace(answer, call=call, notes=notes, output_schema=skill.manifest.output_schema)
+    return replace(result, call=call, notes=notes, output_schema=skill.manifest.output_schema)
 
 
 def whole_text(stored: bytes) -> str:
-    """All that a model can read of a result, which is what its pages add up to."""
+    """The text of a stored result, which `skillyard_read_result` gives a page at a time."""
     text = stored.decode()
     return _text_of(_blocks_of(json.loads(text), text))
 
 
-def _open(call: Call) -> Answer:
+def _unfinished(call: Call) -> ToolResult:
     if call.needs_approval:
         message = (
             f"{call.skill} is waiting for a person's approval, which you cannot give. Do not send it again. "
@@ -85,23 +89,23 @@ def _open(call: Call) -> Answer:
             f"wait for the outcome with {GET_CALL} and this call_id."
         )
     status = Status.AWAITING_APPROVAL if call.needs_approval else call.status
-    said: dict[str, Any] = {"status": status, "call_id": str(call.id), "message": message}
+    notice: dict[str, Any] = {"status": status, "call_id": str(call.id), "message": message}
     if call.progress:
-        said["progress"] = json.loads(call.progress)
-    return Answer.of(said, is_error=True, call=call)
+        notice["progress"] = json.loads(call.progress)
+    return ToolResult.of(notice, is_error=True, call=call)
 
 
-def failure(call: Call) -> Answer:
+def failure(call: Call) -> ToolResult:
     assert call.error
     error = json.loads(call.error.text())
     details = error.pop("details")
     error["message"] = f"{error['message']} {_advice(call)}".strip()
-    # The message already lists these.
+    # The message already lists the fields and suggestions.
     if details := {name: item for name, item in details.items() if name not in ("fields", "suggestions")}:
         error["details"] = preview(details, PREVIEW_CHARACTERS)
-    if call.status == Status.REJECTED:  # it may not be on record, and there is nothing to fetch
-        return Answer.of({"status": call.status, "error": error}, is_error=True)
-    return Answer.of(
+    if call.status == Status.REJECTED:  # no call_id: a rejected call may not be on record
+        return ToolResult.of({"status": call.status, "error": error}, is_error=True)
+    return ToolResult.of(
         {"status": call.status, "call_id": str(call.id), "error": error}, is_error=True, call=call
     )
 
@@ -111,31 +115,38 @@ def _advice(call: Call) -> str:
     if "Do not " in call.error.message or "Make no more" in call.error.message:
         return ""
     if call.status == Status.OUTCOME_UNKNOWN:
-        return "" if call.error.retryable else _UNKNOWN  # a retryable one says that sending it again is safe
+        return "" if call.error.retryable else _UNKNOWN  # the message says if a resend is safe
     return _ADVICE.get(call.error.code, _AGAIN if call.error.retryable else _NOT_AGAIN)
 
 
-def _result(
-    call_id: str, skill: str, schema: OutputSchema | None, most: int, media_bytes: int, stored: bytes
-) -> Answer:
+def _success(
+    call_id: str,
+    skill: str,
+    schema: OutputSchema | None,
+    max_characters: int,
+    media_bytes: int,
+    stored: bytes,
+) -> ToolResult:
     value = json.loads(whole := stored.decode())
-    blocks = _within(_blocks_of(value, whole), media_bytes)
+    blocks = _limit_media(_blocks_of(value, whole), media_bytes)
     text, data = _text_of(blocks), described_part(value)
-    if len(text) <= most:
-        fits = not is_content(value) or (data is not None and len(dumps(data)) <= most)
+    if len(text) <= max_characters:
+        fits = not is_content(value) or (data is not None and len(dumps(data)) <= max_characters)
         # A masked secret, or a call that a person resolved, may leave a result that no longer fits its schema.
         fits = fits and not (schema and schema.problem(data))
-        return Answer(blocks, data if fits else None, is_result=fits)
-    said = {
+        return ToolResult(blocks, data if fits else None, is_skill_output=fits)
+    notice = {
         "status": Status.SUCCEEDED,
         "call_id": call_id,
         "truncated": True,
         "total_characters": len(text),
         "message": f"The result is too long to show, and this is a preview. If you need more, read it with "
         f"{READ_RESULT} and this call_id. Do not call {skill} again for it.",
-        "preview": preview(text if is_content(value) else value, min(PREVIEW_CHARACTERS, most // 2)),
+        "preview": preview(
+            text if is_content(value) else value, min(PREVIEW_CHARACTERS, max_characters // 2)
+        ),
     }
-    return Answer([text_block(dumps(said)), *filter(media_of, blocks)], said)
+    return ToolResult([text_block(dumps(notice)), *filter(media_of, blocks)], notice)
 
 
 def _blocks_of(value: Any, stored: str) -> list[Block]:
@@ -150,16 +161,15 @@ def _blocks_of(value: Any, stored: str) -> list[Block]:
     return kept or [text_block("null")]
 
 
-def _within(blocks: list[Block], media_bytes: int) -> list[Block]:
+def _limit_media(blocks: list[Block], media_bytes: int) -> list[Block]:
     kept = []
     for block in blocks:
         if media := media_of(block):
             if len(media.data) > media_bytes:
                 block = text_block(media.left_out("it is too large to send"))
             elif not _BASE64.fullmatch(media.data) or len(media.data) % 4:
-                block = text_block(
-                    media.left_out("it is empty or not base64")
-                )  # providers refuse the request
+                # A provider would refuse the whole request.
+                block = text_block(media.left_out("it is empty or not base64"))
             else:
                 media_bytes -= len(media.data)
         kept.append(block)
@@ -168,3 +178,26 @@ def _within(blocks: list[Block], media_bytes: int) -> list[Block]:
 
 def _text_of(blocks: list[Block]) -> str:
     return "\n".join(mention(block) for block in blocks if not media_of(block))
+
+
+def preview(value: Any, characters: int) -> Any:
+    """A short value with the shape of a long one. It is valid JSON, and says where it was cut."""
+    for cut in _CUTS:
+        if len(dumps(short := _cut(value, *cut))) <= characters:
+            return short
+    return "…"
+
+
+def _cut(value: Any, characters: int, entries: int, fields: int, levels: int) -> Any:
+    if isinstance(value, str) and len(value) > characters:
+        return f"{value[:characters]}… ({len(value) - characters:,} more characters)"
+    if not (value and isinstance(value, list | dict)):
+        return value
+    if levels == 0:
+        return f"… ({len(value):,} {'items' if isinstance(value, list) else 'fields'})"
+    limits = characters, entries, fields, levels - 1
+    if isinstance(value, list):
+        rest = [f"… ({len(value) - entries:,} more items)"] if len(value) > entries else []
+        return [_cut(item, *limits) for item in value[:entries]] + rest
+    kept = {shorten(name, 60): _cut(item, *limits) for name, item in islice(value.items(), fields)}
+    return kept | ({"…": f"{len(value) - fields:,} more fields"} if len(value) > fields else {})

@@ -1,10 +1,10 @@
-"""What a provider's format must say, and the reading that the formats share."""
+"""What each provider's format implements, and helpers for reading its tool calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from skillyard.protocols.tools.records import Answer, Tool, ToolCall
+from skillyard.protocols.tools.records import Tool, ToolCall, ToolResult
 from skillyard.sdk.jsonvalues import storable
 
 Json = dict[str, Any]
@@ -14,20 +14,22 @@ _PLACES = ("arguments", "args", "input", "parameters")
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    definition: Callable[[Tool], Json]
-    read: Callable[[Json], ToolCall]  # never raises: what is no call comes back with a problem
-    result: Callable[[ToolCall, Answer], Json]
+    """The return types of `definition` and `result` are what /openapi.json shows."""
+
+    definition: Callable[[Tool], Mapping[str, Any]]
+    read: Callable[[Json], ToolCall]  # never raises: a malformed entry gives a call with a `problem`
+    result: Callable[[ToolCall, ToolResult], Mapping[str, Any]]
 
 
 def tool_call(call_id: Any, call: Json, place: str, *, expects_text: bool = False) -> ToolCall:
-    """A call from whatever stands in `call`, with its arguments at `place`."""
+    """Reads `call`, whose arguments are under the key `place`."""
     call_id = storable(str(call_id)) if isinstance(call_id, str | int) else None
     if not (isinstance(name := call.get("name"), str) and name):
         problem = (
             "This tool call names no tool, so nothing ran. Send it again with a tool's name and arguments."
         )
         return ToolCall("", None, call_id, problem)
-    if place not in call and any(map(call.get, _PLACES)):  # it would run with every default instead
+    if place not in call and any(map(call.get, _PLACES)):  # or the skill would run with only its defaults
         problem = (
             f"This format has a call's arguments under `{place}`, and these are elsewhere, so nothing ran."
         )

@@ -1,0 +1,84 @@
+"""What routes are declared with: the engine, the caller's key, and their types for /openapi.json."""
+
+from collections.abc import Callable
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+from fastapi import Depends, Request
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel, TypeAdapter
+
+from skillyard.auth.keys import Key
+from skillyard.errors import Unauthenticated
+from skillyard.protocols.http.replies import EventStream, JsonReply
+from skillyard.server.engine import Engine
+
+_bearer = HTTPBearer(auto_error=False, description="An API key from `skillyard keys create`.")
+
+
+async def _engine(request: Request) -> Engine:
+    engine: Engine = request.app.state.engine
+    return engine
+
+
+async def _key(
+    request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+) -> Key:
+    if given is None:
+        raise Unauthenticated("Send an API key in the header `Authorization: Bearer KEY`.")
+    return await (await _engine(request)).keys.authenticate(given.credentials)
+
+
+async def key_of(request: Request) -> Key:
+    """The caller's key, for a handler that is not a FastAPI route."""
+    return await _key(request, await _bearer(request))
+
+
+Services = Annotated[Engine, Depends(_engine)]
+Caller = Annotated[Key, Depends(_key)]
+
+
+class TypedRoute(APIRoute):
+    """Documents a route from the `JsonReply` and `EventStream` in its return type, which mypy checks."""
+
+    def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        returned = get_type_hints(endpoint)["return"]
+        for kind in get_args(returned) if get_origin(returned) in (Union, UnionType) else [returned]:
+            if get_origin(kind) is JsonReply:
+                [options["response_model"]] = get_args(kind)
+            elif get_origin(kind) is EventStream:
+                events = {EventStream.media_type: {"schema": _event_schema(*get_args(kind))}}
+                options["responses"] = {**options["responses"], 200: {"content": events}}
+        super().__init__(path, endpoint, **options)
+
+
+def takes(model: type[BaseModel]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads its own body as `model`."""
+    schema = _inline_schema(model)
+    content = {"application/json": {"schema": schema}}
+    return {"requestBody": {"required": bool(schema.get("required")), "content": content}}
+
+
+def _event_schema(progress: type, result: type) -> dict[str, Any]:
+    """One event of a stream, with its data parsed."""
+    data = {
+        "progress": _inline_schema(progress),
+        "result": {"$ref": f"#/components/schemas/{result.__name__}"},
+    }
+    events = [{"event": {"const": name}, "data": schema} for name, schema in data.items()]
+    return {"oneOf": [{"type": "object", "properties": one, "required": list(one)} for one in events]}
+
+
+def _inline_schema(kind: type) -> Any:
+    schema = TypeAdapter(kind).json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, dict):
+            if isinstance(node.get("$ref"), str):
+                return inline(definitions[node["$ref"].rpartition("/")[2]])
+            return {name: inline(item) for name, item in node.items()}
+        return [inline(item) for item in node] if isinstance(node, list) else node
+
+    return inline(schema)

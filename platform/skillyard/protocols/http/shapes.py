@@ -1,0 +1,144 @@
+"""The bodies and replies of calls, which several groups of routes share."""
+
+import json
+from collections.abc import AsyncIterable, AsyncIterator
+from datetime import datetime
+from typing import Annotated, Any
+from uuid import UUID
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from skillyard.calls.requests import Scope
+from skillyard.common.traces import trace_id_of
+from skillyard.errors import Code
+from skillyard.protocols.http.bodies import Body, Label, WaitSeconds
+from skillyard.protocols.http.replies import JsonText, json_array
+from skillyard.sdk.statuses import Status
+from skillyard.store import values
+from skillyard.store.database import Database
+from skillyard.store.records import Call
+
+
+class Limits(Body):
+    session_id: UUID | None = None
+    user_id: Label | None = None
+    max_calls: int | None = Field(None, strict=True, ge=1, le=100_000, description="25 unless given.")
+    max_depth: int | None = Field(None, strict=True, ge=1, le=20, description="3 unless given.")
+    deadline_seconds: float | None = Field(
+        None, strict=True, gt=0, le=30 * 86_400, description="For each root call; 3600 unless given."
+    )
+
+    def scope(self, request_id: UUID | None) -> Scope:
+        return Scope(
+            request_id, self.session_id, self.user_id, self.max_calls, self.max_depth, self.deadline_seconds
+        )
+
+
+class CallOptions(Limits):
+    request_id: UUID | None = Field(None, description="Without it, a request is opened.")
+    idempotency_key: Label | None = None
+    route_id: UUID | None = Field(None, description="The search that led to this, for the routing log.")
+    wait: WaitSeconds = 30
+
+
+class NewCall(CallOptions):
+    skill: str
+    arguments: Any = Field(default_factory=dict)
+    version: Label | None = None
+
+
+class ProgressReport(TypedDict):
+    done: float
+    total: float | None
+    message: str | None
+
+
+class CallProgress(ProgressReport):
+    call_id: UUID
+    skill: str
+
+
+class CallError(TypedDict):
+    code: Code
+    message: Annotated[str, Field(description="Written for the model: it says what to do next.")]
+    retryable: bool
+    details: dict[str, Any]
+
+
+class CallReply(TypedDict):
+    id: UUID
+    request_id: UUID
+    session_id: UUID | None
+    user_id: str | None
+    parent_id: UUID | None
+    depth: int
+    skill: str
+    version: str | None
+    step: Annotated[str | None, Field(description="The step of a workflow that made it.")]
+    undoes: Annotated[UUID | None, Field(description="The call whose undo this is, or is a part of.")]
+    resend_of: Annotated[
+        UUID | None, Field(description="The earlier call whose idempotency key it runs under.")
+    ]
+    status: Status
+    needs_approval: Annotated[bool, Field(description="It, or a call below it, waits for a person.")]
+    attempts: int
+    stale: Annotated[
+        bool, Field(description="The result is, or was made from, an old one served for a failure.")
+    ]
+    cached: bool
+    repairs: Annotated[list[str], Field(description="What was converted in the arguments.")]
+    trace_id: str
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    progress: JsonText[ProgressReport | None]
+    error: JsonText[CallError | None]
+    arguments: JsonText[Any]
+    result: JsonText[Any]
+
+
+def call_reply(database: Database, call: Call, *, with_result: bool = True) -> CallReply:
+    """Large arguments and results are read from the database only as the reply is sent."""
+
+    async def arguments() -> AsyncIterator[bytes]:
+        yield await values.arguments(database, call) or b"null"
+
+    return {
+        "id": call.id,
+        "request_id": call.request_id,
+        "session_id": call.session_id,
+        "user_id": call.user_id,
+        "parent_id": call.parent_id,
+        "depth": call.depth,
+        "skill": call.skill,
+        "version": call.version,
+        "step": call.step,
+        "undoes": call.undoes,
+        "resend_of": call.resend_of,
+        "status": call.status,
+        "needs_approval": call.needs_approval,
+        "attempts": call.attempts,
+        "stale": call.stale,
+        "cached": call.cached,
+        "repairs": call.repairs or [],
+        "trace_id": trace_id_of(call.traceparent),
+        "created_at": call.created_at,
+        "started_at": call.started_at,
+        "finished_at": call.finished_at,
+        "progress": JsonText(call.progress or "null"),
+        "error": JsonText(call.error.text() if call.error else "null"),
+        "arguments": JsonText(call.arguments or arguments()),
+        "result": JsonText(values.result(database, call) if with_result else "null"),
+    }
+
+
+def call_replies(
+    database: Database, calls: AsyncIterable[Call], *, with_results: bool
+) -> JsonText[list[CallReply]]:
+    return json_array(call_reply(database, call, with_result=with_results) async for call in calls)
+
+
+def progress_of(call: Call) -> CallProgress:
+    report: ProgressReport = json.loads(call.progress or "{}")
+    return {"call_id": call.id, "skill": call.skill, **report}

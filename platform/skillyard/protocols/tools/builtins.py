@@ -1,0 +1,225 @@
+"""Tools that the orchestrator answers itself. A new one is a method, a `Builtin` and an entry in `BUILTINS`."""
+
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from uuid import UUID
+
+from cachetools import TTLCache
+
+from skillyard.calls import permissions
+from skillyard.common import offload
+from skillyard.common.settings import Settings
+from skillyard.errors import Code, NotFound, Rejection
+from skillyard.manifest.schemas import InputSchema
+from skillyard.protocols.tools.listing import SizeLimit, offer, search_context
+from skillyard.protocols.tools.records import Tool, ToolCall, ToolContext, ToolResult
+from skillyard.protocols.tools.results import GET_CALL, READ_RESULT, whole_text
+from skillyard.registry.catalog import Catalog
+from skillyard.sdk.jsonvalues import dumps
+from skillyard.sdk.statuses import Status
+from skillyard.search.service import Search
+from skillyard.store import lookups, values
+from skillyard.store.database import Database
+from skillyard.store.records import Call
+
+CALL_TOOL = "skillyard_call_tool"
+
+_CACHED_BYTES = 64 * 1024 * 1024
+# Characters kept for the other fields of a page, and of a search's result.
+_PAGE_OVERHEAD, _SEARCH_OVERHEAD = 200, 500
+_CALL_ID = {"type": "string", "description": "The call_id from an earlier tool result."}
+
+
+class BuiltinHandlers:
+    """Each gets checked arguments, may raise `Rejection`, and shows only what its context may see."""
+
+    def __init__(self, settings: Settings, database: Database, catalog: Catalog, search: Search) -> None:
+        self._max_characters = settings.max_answer_characters
+        self._database = database
+        self._catalog = catalog
+        self._search = search
+        # Without this cache, each page would read the whole result again.
+        self._texts: TTLCache[UUID, str] = TTLCache(
+            _CACHED_BYTES, ttl=300, getsizeof=lambda text: min(sys.getsizeof(text) + 1000, _CACHED_BYTES)
+        )
+
+    async def get_call(self, context: ToolContext, arguments: Mapping[str, Any]) -> Call:
+        """An id alone does not give access to a call, because one key serves many users."""
+        call = None
+        with suppress(ValueError, NotFound):
+            call = await lookups.brief(self._database, UUID(arguments["call_id"].strip()))
+        if call is None or not _belongs(call, context):
+            message = "There is no such call in this conversation. Copy call_id exactly from an earlier tool result."
+            raise Rejection(Code.INVALID_ARGUMENTS, message)
+        if call.version_id:
+            skill = await self._catalog.version(call.version_id)
+            actions = frozenset(skill.manifest.execute.allowed_actions)
+            with suppress(Rejection):  # retired or disabled since, so only its own actions are known
+                actions |= (await self._catalog.resolve(call.skill, context.request.pin)).actions
+            permissions.require_actions(call.skill, actions, context.key, context.request)
+        return call
+
+    async def read_result(self, context: ToolContext, arguments: Mapping[str, Any]) -> ToolResult:
+        call = await self.get_call(context, arguments)
+        if call.status != Status.SUCCEEDED:
+            raise Rejection(
+                Code.INVALID_ARGUMENTS, f"That call has no result: it is {call.status}. See {GET_CALL}."
+            )
+        if (text := self._texts.get(call.id)) is None:
+            try:
+                text = self._texts[call.id] = await values.from_result(self._database, call, whole_text)
+            except offload.Stopped as stop:
+                raise Rejection(Code.OVERLOADED, f"That result could not be read: {stop}.") from None
+        offset = int(arguments["offset"])
+        if offset > len(text):
+            raise Rejection(
+                Code.INVALID_ARGUMENTS, f"offset is past the end: the result has {len(text)} characters."
+            )
+        page = _page(text, offset, self._max_characters - _PAGE_OVERHEAD)
+        end = offset + len(page)
+        place = {
+            "offset": offset,
+            "next_offset": end if end < len(text) else None,
+            "total_characters": len(text),
+        }
+        return ToolResult.of({**place, "text": page})
+
+    async def search_tools(self, context: ToolContext, arguments: Mapping[str, Any]) -> ToolResult:
+        asker = search_context(context.key, context.request)
+        selection = await self._search.select(
+            asker, arguments["query"], limit=int(arguments["limit"]), with_hot=False
+        )
+        limit = SizeLimit(self._max_characters - _SEARCH_OVERHEAD, lambda tool: len(dumps(_shown(tool))) + 1)
+        tools, route_id = await offer(self._database, asker, selection, [], limit)
+        message = (
+            f"Run one with {CALL_TOOL}. If none fits, search once more in other words, or tell the user."
+            if tools
+            else "Nothing matches. Search once more in other words, or in English, or tell the user."
+        )
+        found = {"tools": [_shown(tool) for tool in tools], "route_id": str(route_id), "message": message}
+        return ToolResult.of(found | ({"note": selection.note} if selection.note else {}))
+
+    async def call_tool(self, context: ToolContext, arguments: Mapping[str, Any]) -> ToolCall:
+        """Only unwraps the call, which is then admitted like any other."""
+        route_id = None
+        with suppress(ValueError):  # A miscopied id is no reason to refuse the call.
+            route_id = UUID(arguments.get("route_id", ""))
+        return ToolCall(arguments["name"], arguments.get("arguments", {}), route_id=route_id)
+
+
+def _belongs(call: Call, context: ToolContext) -> bool:
+    if call.caller != context.key.caller or call.parent_id:
+        return False
+    if call.user_id is not None:
+        return call.user_id == context.request.user_id
+    return call.session_id in (None, context.request.session_id)
+
+
+def _page(text: str, offset: int, characters: int) -> str:
+    """As much of the text as fits in `characters` once it is escaped as JSON."""
+    page = text[offset : offset + characters]
+    while (size := len(dumps(page))) > characters:
+        page = page[: len(page) * characters // size]
+    return page
+
+
+def _shown(tool: Tool) -> dict[str, Any]:
+    return {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema}
+
+
+@dataclass(frozen=True)
+class Builtin:
+    tool: Tool  # its name starts with `skillyard_`, which no skill's may
+    # Gives a result, a call to wait for, or a skill to call in its place.
+    run: Callable[[BuiltinHandlers, ToolContext, Mapping[str, Any]], Awaitable[ToolResult | Call | ToolCall]]
+    allowance: int | None = 25  # uses in one request; None only where each use is charged as a call
+    repeats: int = 3  # uses in one request with the same arguments
+    passes_on: str | None = (
+        None  # the field that holds a skill's arguments; admission parses it if it is text
+    )
+
+    @cached_property
+    def input(self) -> InputSchema:
+        return InputSchema(self.tool.input_schema)
+
+
+_GET_CALL = Builtin(
+    Tool(
+        GET_CALL,
+        "Wait for the outcome of an earlier tool call that was still running or awaiting approval.",
+        {"type": "object", "properties": {"call_id": _CALL_ID}, "required": ["call_id"]},
+        read_only=True,
+        idempotent=True,
+    ),
+    BuiltinHandlers.get_call,
+    allowance=100,
+    repeats=20,
+)
+_READ_RESULT = Builtin(
+    Tool(
+        READ_RESULT,
+        "Read one page of a tool result that was too long and came as a preview. "
+        "For the next page, pass next_offset as offset; it is null on the last page.",
+        {
+            "type": "object",
+            "properties": {"call_id": _CALL_ID, "offset": {"type": "integer", "minimum": 0, "default": 0}},
+            "required": ["call_id"],
+        },
+        read_only=True,
+        idempotent=True,
+    ),
+    BuiltinHandlers.read_result,
+    allowance=1000,  # enough to reach the end of the largest result
+)
+_SEARCH_TOOLS = Builtin(
+    Tool(
+        "skillyard_search_tools",
+        "Search many more tools than are listed here, whenever no listed tool fits the task. "
+        f"It gives their names and input schemas, for {CALL_TOOL}. Not for searching the web or documents.",
+        {
+            "type": "object",
+            "properties": {
+                "query": {"type": "string", "pattern": r"\S", "description": "One task, in plain words."},
+                "limit": {"type": "integer", "minimum": 1, "maximum": 20, "default": 5},
+            },
+            "required": ["query"],
+        },
+        read_only=True,
+        idempotent=True,
+    ),
+    BuiltinHandlers.search_tools,
+)
+_CALL_TOOL = Builtin(
+    Tool(
+        CALL_TOOL,
+        "Run a tool that skillyard_search_tools found.",
+        {
+            "type": "object",
+            "properties": {
+                "name": {"type": "string", "minLength": 1, "description": "The tool's exact name."},
+                "arguments": {
+                    "type": "object",
+                    "additionalProperties": True,
+                    "description": "As its input_schema says.",
+                },
+                "route_id": {"type": "string", "description": "From the search that found it."},
+            },
+            "required": ["name"],
+            # Otherwise arguments that a model wrote beside `name` would be dropped without an error.
+            "additionalProperties": False,
+        },
+    ),
+    BuiltinHandlers.call_tool,
+    allowance=None,
+    passes_on="arguments",
+)
+
+BUILTINS = {one.tool.name: one for one in (_GET_CALL, _READ_RESULT, _SEARCH_TOOLS, _CALL_TOOL)}
+# These belong in every list of tools, since any result may refer the model to them.
+RESULT_BUILTINS = (_GET_CALL.tool, _READ_RESULT.tool)
+# These replace the cold skills in a list of tools that must not change.
+SEARCH_BUILTINS = (_SEARCH_TOOLS.tool, _CALL_TOOL.tool)
