@@ -1,4 +1,4 @@
-"""All that can be said of a draft without running it, for the key that asks."""
+"""Checks a draft without running it, against the published skills and the grants of one key."""
 
 import asyncio
 from collections.abc import Collection, Iterator
@@ -103,7 +103,7 @@ async def check_draft(
 
 
 async def _taken_name(catalog: Catalog, manifest: Manifest) -> list[Finding]:
-    """A name belongs to code for as long as code was the last thing live under it, or is on its way."""
+    """A draft may not take a name whose last live version, or highest version, is not a workflow."""
     timeline = catalog.index.timeline(manifest.name)
     versions = sorted(timeline.versions.values(), key=lambda outline: semver.parse(outline.version))
     for outline in filter(None, [timeline.last_live(catalog.revision), *versions[-1:]]):
@@ -114,7 +114,7 @@ async def _taken_name(catalog: Catalog, manifest: Manifest) -> list[Finding]:
 
 
 def _may_use(key: Key, resolved: Resolved) -> bool:
-    """An internal skill relies on the guards of the skills that call it."""
+    """Only a publisher may call an internal skill, which relies on its callers' approvals and checks."""
     return key.has("publish") or resolved.skill.manifest.exposure != "internal"
 
 
@@ -146,7 +146,7 @@ def _check(
     try:
         found.manifest = manifests.validate(document)
     except Problems as error:
-        # The checker gives each fault of a step, with the step.
+        # The checker has already reported the faults of steps, with their ids.
         found.problems += [
             one
             for one in _unplaced(error)
@@ -157,7 +157,7 @@ def _check(
 
 
 def _ungranted(manifest: Manifest, key: Key) -> Iterator[Finding]:
-    """The steps need no more than is declared, so what is declared is all there is to hold to the key."""
+    """Compares only the declared actions and secrets with the key. The checker holds the steps to those."""
     if key.has("publish"):
         return
     if missing := ungranted(manifest.execute.allowed_actions, key.actions):

@@ -1,4 +1,4 @@
-"""A workflow's YAML and its JSON document, each from the other."""
+"""Converts between a workflow's YAML and its JSON document."""
 
 import io
 import re
@@ -15,7 +15,7 @@ from skillyard.sdk.jsonvalues import encode, storable
 
 MAX_BYTES = 128 * 1024
 
-# The library quotes what YAML's syntax needs. This is what cannot be taken for a number or a keyword.
+# Text that cannot be taken for a number or a keyword. The library still quotes it if YAML's syntax needs that.
 _PLAIN = re.compile(r"(?!(?:null|true|false)\Z)[A-Za-z$_/][ -~]*", re.IGNORECASE | re.ASCII)
 _BLOCK = re.compile(r"[!-~][ -~]*\n(?:[ -~]*\n)*[ -~]*")
 

@@ -33,7 +33,7 @@ _NO_FILES = bundle.pack({})
 
 
 @dataclass(frozen=True)
-class TestRun:
+class TestRunOptions:
     source: str
     arguments: Any
     results: dict[str, Any] = field(default_factory=dict)  # fakes, by step id
@@ -56,12 +56,12 @@ class TestRuns:
         self._settings, self._database, self._catalog = settings, database, catalog
         self._requests, self._admission, self._key = requests, admission, key
 
-    async def start(self, run: TestRun) -> Call:
+    async def start(self, options: TestRunOptions) -> Call:
         key = self._key
-        manifest = (await check_draft(self._catalog, key, run.source)).sound_manifest()
-        request = await self._requests.for_scope(key, run.scope)
-        skill = await self._store(await self._for_test(manifest, run, request.pin), request.id)
-        submission = Submission(skill=skill.name, arguments=run.arguments, unpublished=skill)
+        manifest = (await check_draft(self._catalog, key, options.source)).sound_manifest()
+        request = await self._requests.for_scope(key, options.scope)
+        skill = await self._store(await self._for_test(manifest, options, request.pin), request.id)
+        submission = Submission(skill=skill.name, arguments=options.arguments, unpublished=skill)
         return await self._admission.admit(key, request, submission)
 
     async def find(self, call_id: UUID) -> Call:
@@ -90,12 +90,15 @@ class TestRuns:
         uses = {name: action.get("call") for name, action in steps.actions(execute.steps)}
         return {name: resolved[use].skill for name, use in uses.items() if use in resolved}
 
-    async def _for_test(self, manifest: Manifest, run: TestRun, pin: Pin) -> Manifest:
+    async def _for_test(self, manifest: Manifest, options: TestRunOptions, pin: Pin) -> Manifest:
         execute = manifest.execute
         assert isinstance(execute, WorkflowExecute)
         # Only someone who could publish it anyway may have an unreviewed draft send requests.
-        sends = run.real_effects and self._key.has("publish")
-        plan = {"fakes": await self._fakes(execute, run, pin, sends), "real_effects": run.real_effects}
+        sends = options.real_effects and self._key.has("publish")
+        plan = {
+            "fakes": await self._fakes(execute, options, pin, sends),
+            "real_effects": options.real_effects,
+        }
         written = manifest.model_dump(
             mode="json", exclude={"approval", "cache", "rate_limit", "max_concurrency", "sla"}
         )
@@ -107,10 +110,12 @@ class TestRuns:
         }
         return Manifest.model_validate(written | {"breaker": None, "retry": {"attempts": 1}})
 
-    async def _fakes(self, execute: WorkflowExecute, run: TestRun, pin: Pin, sends: bool) -> dict[str, Any]:
+    async def _fakes(
+        self, execute: WorkflowExecute, options: TestRunOptions, pin: Pin, sends: bool
+    ) -> dict[str, Any]:
         settings, actions = self._settings, dict(steps.actions(execute.steps))
-        given = {name: {"result": result} for name, result in run.results.items()}
-        given |= {name: {"error": message} for name, message in run.errors.items()}
+        given = {name: {"result": result} for name, result in options.results.items()}
+        given |= {name: {"error": message} for name, message in options.errors.items()}
         encode(given, "the fakes", max_bytes=settings.max_arguments_bytes, max_nesting=settings.max_nesting)
         for name in given.keys() - actions.keys():
             raise Invalid(
@@ -122,7 +127,7 @@ class TestRuns:
         for name, action in actions.items():
             if "http" in action:
                 made |= {} if sends else {name: {"result": {}}}
-            elif (callee := resolved.get(action["call"])) and not (run.real_effects or callee.read_only):
+            elif (callee := resolved.get(action["call"])) and not (options.real_effects or callee.read_only):
                 made[name] = {"result": sample_of(callee.skill.manifest.output_schema)}
         return made | given
 

@@ -37,7 +37,7 @@ class Build:
 
     @cached_property
     def digest(self) -> str:
-        """Of what the author wrote. The lock is left out: it changes whenever a library is released."""
+        """Covers the manifest and the files. The lock is left out, since it changes whenever a library is released."""
         written = self.manifest.model_dump(mode="json", exclude_defaults=True)
         return digest(dumps([written, self.bundle_digest]).encode())
 

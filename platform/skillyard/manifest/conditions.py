@@ -25,7 +25,7 @@ def check(condition: str) -> None:
 
 
 async def is_false(condition: str, arguments: dict[str, Any], *, caller: str, seconds: float) -> bool:
-    """One that fails, or needs more than `seconds` of processor time, is not false."""
+    """A condition that fails, or needs more than `seconds` of processor time, is not false."""
     with suppress(cel.OverBudget):
         return _is_false(condition, arguments, INLINE_STEPS)
     try:

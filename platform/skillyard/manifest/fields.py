@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self, Union, cast, get_args, get_origin
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictStr
 
 from skillyard.errors import Invalid
+from skillyard.manifest import semver
 from skillyard.sdk.jsonvalues import shorten, storable
 
 NAME = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
@@ -41,6 +42,14 @@ def check_text(text: str) -> None:
         raise Invalid("holds a NUL character or a lone surrogate, which is not text")
 
 
+def check_use(use: str) -> None:
+    name, at, versions = use.partition("@")
+    if not re.fullmatch(NAME, name):
+        raise Invalid(f"{shorten(use, 70)!r} is not a skill's name; write NAME or NAME@^1.2")
+    if at:
+        semver.check_range(versions)
+
+
 Text = Annotated[StrictStr, Field(max_length=10_000), rule(check_text)]
 Label = Annotated[StrictStr, Field(max_length=200), rule(check_text)]
 Name = Annotated[StrictStr, form(NAME, "use up to 64 letters, digits, _ and -, starting with a letter")]
@@ -57,7 +66,7 @@ class Section(BaseModel):
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
-        """Reads what was checked when it was published. Today's rules may be stricter, and must not strand it."""
+        """Reads a published manifest without validating it, so that stricter rules cannot break an old version."""
         values = {name: cls._stored_field(name, stored[name]) for name in cls.model_fields if name in stored}
         return cast(Self, cls.model_construct(**values))
 

@@ -1,6 +1,5 @@
 """What a skill declares about itself, checked the same way wherever it came from."""
 
-import re
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
@@ -15,10 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from skillyard.errors import Invalid
 from skillyard.manifest import conditions, semver
 from skillyard.manifest.fields import (
-    NAME,
     Count,
     Label,
     OwnName,
@@ -27,6 +24,7 @@ from skillyard.manifest.fields import (
     Section,
     Text,
     check_text,
+    check_use,
     rule,
 )
 from skillyard.manifest.runtimes.agent_skill import AgentSkillExecute
@@ -58,21 +56,13 @@ def section_for(written: Any) -> type[Execute] | None:
 
 
 def read_execute(written: Any) -> Execute:
-    """Not pydantic's tagged union, which needs the tag written and puts it in the place of every error."""
+    """Pydantic's tagged union would require `runtime` to be written, and would add it to every error's path."""
     if isinstance(written, Execute):
         return written
     if section := section_for(written):
         return section.model_validate(written)
     given = shorten(repr(written["runtime"]), 50)
     raise FieldError(("runtime",), f"{given} is not a runtime; use {', '.join(RUNTIMES)}")
-
-
-def _check_use(use: str) -> None:
-    name, at, versions = use.partition("@")
-    if not re.fullmatch(NAME, name):
-        raise Invalid(f"{shorten(use, 70)!r} is not a skill's name; write NAME or NAME@^1.2")
-    if at:
-        semver.check_range(versions)
 
 
 class Approval(Section):
@@ -135,7 +125,7 @@ class Manifest(Section):
     exposure: Literal["hot", "cold", "internal"] = "cold"
     input_schema: Annotated[dict[str, Any], AfterValidator(check_input_schema)]
     output_schema: Annotated[dict[str, Any], AfterValidator(check_schema)] | None = None
-    uses: tuple[Annotated[StrictStr, rule(_check_use)], ...] = ()
+    uses: tuple[Annotated[StrictStr, rule(check_use)], ...] = ()
     effects: Effects = "once"
     approval: Approval | None = None
     retry: RetryPolicy = RetryPolicy()
@@ -175,7 +165,7 @@ class Manifest(Section):
             raise FieldError(("execute", *error.path), error.cause) from None
         if (calls := self.execute.derived_uses) is None:
             return self
-        # It does nothing itself, so it can always be replayed.
+        # A workflow has no side effect of its own, so it can always be replayed.
         derived = {"uses": tuple(sorted(set(calls))), "effects": "none"}
         for key, value in derived.items():
             if key in self.model_fields_set and getattr(self, key) != value:

@@ -1,10 +1,10 @@
-"""`${args.city}` and its kin, in the manifests of skills that have no code of their own.
+"""Placeholders such as `${args.city}`, in the manifests of skills that have no code of their own.
 
 A template is split once, as written. What fills it is never read again, so no argument can name a secret.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from skillyard.errors import Invalid
@@ -48,13 +48,16 @@ class TextTemplate:
         """None if a value is missing. `encode` is given each placeholder's name and text."""
         if any(name not in values for name in self.names):
             return None
-        filled = [encode(name, as_text(values[name])) for name in self.names]
-        return "".join(piece for pair in zip(self.literals, [*filled, ""], strict=True) for piece in pair)
+        return interleave(self.literals, (encode(name, as_text(values[name])) for name in self.names))
+
+
+def interleave(literals: Iterable[str], fillings: Iterable[str]) -> str:
+    return "".join(piece for pair in zip(literals, [*fillings, ""], strict=True) for piece in pair)
 
 
 def as_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        value = int(value)  # A schema takes 5.0 for an integer, as Gemini may write it. A program does not.
+        value = int(value)  # Gemini may send 5.0 for an integer. Schemas accept that, but programs do not.
     return value if isinstance(value, str) else dumps(value)
 
 

@@ -49,7 +49,7 @@ def is_of_content(version: str) -> bool:
 
 
 def of_content(digest: str) -> str:
-    """The version of a skill that states none. All such rank alike, so the last one published is live."""
+    """The version of a skill that states none. These all rank alike, so the last one published is live."""
     return f"0.0.0+sha.{digest[:12]}"
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from skillyard.manifest.model import Manifest
 from skillyard.manifest.schemas import InputSchema, OutputSchema
 
-# A part has no row. Its id is negative, and made of its version's id and its position, which is below this.
+# A part (see `SkillVersion.parts`) has no row. Its id is -(its version's id * MAX_PARTS + its position).
 MAX_PARTS = 4096
 
 

@@ -1,15 +1,21 @@
 """A SKILL.md folder as two skills: one that only reads it, and one that runs its scripts, if it has any."""
 
+import json
 import re
+import tomllib
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
+
+from pydantic import ValidationError
 
 from skillyard.manifest import semver
 from skillyard.manifest.bundle import Build
-from skillyard.packs import frontmatter, scripts, yamlfile
+from skillyard.manifest.runtimes.python import PythonExecute
+from skillyard.packs import yamlfile
 from skillyard.packs.contents import Files
-from skillyard.packs.problems import Problems
+from skillyard.packs.problems import Problems, problem
 from skillyard.packs.yamlfile import Document
 from skillyard.sdk.jsonvalues import shorten
 
@@ -19,6 +25,13 @@ _LONGEST_DESCRIPTION = 1024  # what the strictest model provider takes
 _HOW_TO_READ = " Call this with no arguments to load its instructions, then follow them."
 _FOR_BOTH = ("owner", "category", "exposure")
 _DERIVED = ("name", "version", "description", "input_schema", "output_schema", "uses")
+
+_FRONT_MATTER = re.compile(r"\A(\s*)---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+# A key at the margin, with the lines that belong to it.
+_ENTRY = re.compile(r"^([\w-]+):(.*(?:\n(?![\w-]+:|#).*)*)", re.MULTILINE)
+_SCRIPT_SUFFIXES = (".py", ".sh", ".js", ".mjs", ".cjs")
+_MAIN = re.compile(rb"""^if __name__ == ["']__main__["']""", re.MULTILINE)
+_INLINE_METADATA = re.compile(r"^# /// script[ \t]*\n((?:#(?: .*)?\n)*?)# ///[ \t]*$", re.MULTILINE)
 
 _READ_SCHEMA = {
     "type": "object",
@@ -40,11 +53,11 @@ _INPUT_FILE = {
 
 
 def documents(file: Path, files: Files) -> list[Document]:
-    front = frontmatter.read(file)
+    front = _front_matter(file)
     name, description = _name(front), _description(front)
     options = _options(files.get(OPTIONS_FILE), front)
     given: dict[str, Any] = options.value
-    runnable = scripts.find(files)
+    runnable = _scripts(files)
     runner = f"{name[:60]}-run" if runnable else None
     execute = {"runtime": "agent_skill", "instructions": file.name}
     reading = {
@@ -67,13 +80,13 @@ def documents(file: Path, files: Files) -> list[Document]:
         "execute": {"timeout_seconds": 120, **given.get("execute", {}), **execute, "action": "run"},
     }
     if isinstance(extra := running["execute"].get("requirements", []), list):
-        running["execute"]["requirements"] = extra + scripts.requirements(files, runnable)
+        running["execute"]["requirements"] = extra + _requirements(files, runnable)
     return [replace(options, value=reading), replace(options, value=running)]
 
 
 def contents(file: Path, files: Files) -> dict[str, Path | bytes]:
-    """A Windows checkout gives the same instructions, and scripts that a shell can still run."""
-    texts = [file.name, *scripts.find(files)]
+    """The bundle's files. Instructions and scripts lose a BOM and CRLFs, so a Windows checkout gives the same."""
+    texts = [file.name, *_scripts(files)]
     plain = {
         path: files[path].read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") for path in texts
     }
@@ -81,7 +94,7 @@ def contents(file: Path, files: Files) -> dict[str, Path | bytes]:
 
 
 def versioned(build: Build) -> Build:
-    """SKILL.md has no version, so its content is one."""
+    """A SKILL.md states no version, so one is made from its digest."""
     return replace(
         build, manifest=build.manifest.model_copy(update={"version": semver.of_content(build.digest)})
     )
@@ -130,3 +143,75 @@ def _run_schema(runnable: list[str]) -> dict[str, Any]:
         },
         "required": ["script"],
     }
+
+
+def _front_matter(file: Path) -> Document:
+    """Reads only `name` and `description`. Other keys are for other programs, and are often not valid YAML."""
+    if not (found := _FRONT_MATTER.match(yamlfile.text_of(file))):
+        raise problem(file, 1, "must start with front matter: ---, `name:` and `description:`, and --- again")
+    block = "\n" * (found[1].count("\n") + 1) + _ENTRY.sub(_kept_entry, found[2])
+    document = yamlfile.parse(file, block)
+    if not isinstance(document.value, dict):
+        raise problem(file, 1, "has no `name:` and `description:` in its front matter; add them")
+    return document
+
+
+def _kept_entry(entry: re.Match[str]) -> str:
+    key, text = entry[1], entry[2].strip()
+    blank_lines = "\n" * entry[0].count("\n")
+    if key not in ("name", "description"):
+        return blank_lines
+    if not text or text[0] in "\"'|>":
+        return entry[0]
+    # People write "Use when: ..." and "issue #12" without quotes, and mean all of it.
+    text = text.partition(" #")[0] if key == "name" else text
+    return f"{key}: {json.dumps(' '.join(text.split()))}{blank_lines}"
+
+
+def _scripts(files: Files) -> list[str]:
+    return sorted(path for path, file in files.items() if _is_script(PurePosixPath(path), file))
+
+
+def _requirements(files: Files, scripts: list[str]) -> list[str]:
+    """From each script's inline metadata (PEP 723) and from requirements.txt, to be locked together."""
+    stated = [
+        found for path in scripts if path.endswith(".py") for found in _inline_requirements(files[path])
+    ]
+    for path in ("requirements.txt", "scripts/requirements.txt"):
+        stated += _listed_requirements(files[path]) if path in files else ()
+    for file, line, text in stated:
+        try:
+            PythonExecute(requirements=(text,))
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise problem(file, line, f"{text!r} {cause}") from None
+    return sorted({text for _, _, text in stated})
+
+
+def _is_script(path: PurePosixPath, file: Path) -> bool:
+    if path.name == "__init__.py":
+        return False
+    if path.parts[0] == "scripts" and path.suffix in _SCRIPT_SUFFIXES:
+        return True
+    content = file.read_bytes()
+    return content.startswith(b"#!") or (path.suffix == ".py" and bool(_MAIN.search(content)))
+
+
+def _inline_requirements(script: Path) -> Iterator[tuple[Path, int, str]]:
+    text = script.read_text(encoding="utf-8-sig", errors="replace")
+    if not (block := _INLINE_METADATA.search(text)):
+        return
+    line = text.count("\n", 0, block.start()) + 1
+    try:
+        wanted = tomllib.loads(re.sub(r"(?m)^# ?", "", block[1])).get("dependencies", [])
+    except tomllib.TOMLDecodeError as error:
+        raise problem(script, line, f"its `/// script` block is not valid TOML: {error}") from None
+    if not isinstance(wanted, list) or not all(isinstance(one, str) for one in wanted):
+        raise problem(script, line, 'its dependencies must be a list, such as ["requests<3"]')
+    yield from ((script, line, one) for one in wanted)
+
+
+def _listed_requirements(file: Path) -> Iterator[tuple[Path, int, str]]:
+    for number, line in enumerate(yamlfile.text_of(file).split("\n"), 1):
+        if text := re.sub(r"(^|\s)#.*", "", line).strip():
+            yield file, number, text

@@ -21,7 +21,7 @@ def parse(file: Path) -> ast.Module:
 
 
 def defines_skills(file: Path) -> bool:
-    """Whether importing the file is worth it. A script or a test beside the skills is never run."""
+    """Whether the file seems to define a skill. Others, such as scripts and tests, are never imported."""
     if not _MENTION.search(file.read_bytes()):
         return False
     module = parse(file)
@@ -48,7 +48,7 @@ def decorator_names(module: ast.Module) -> set[str]:
 
 
 def bindings(scope: ast.Module | ast.ClassDef) -> dict[str, ast.AST]:
-    """The names that a module or class defines; "*" if it imports names unseen."""
+    """The names that a module or class defines; "*" if it has a star import."""
     found: dict[str, ast.AST] = {}
     for node in _top_level(scope):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):

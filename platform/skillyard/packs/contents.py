@@ -1,4 +1,4 @@
-"""Chooses the files of a bundle, and refuses too many or too much before reading any."""
+"""Chooses the files of a bundle, and checks their number and size before reading any."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -99,7 +99,7 @@ class _Selection:
             raise Problems(Problem(link, 1, cause) for link in refused)
 
     def _follow(self, root: Path, link: Path, plain: list[Path]) -> bool:
-        """A link stands for copies of files that are in the bundle anyway."""
+        """Bundles a link as copies of its target's files. False if those are not in the bundle."""
         target = link.resolve() if link.exists() else link
         copies = (
             [file for file in plain if file.is_relative_to(target)] if target.is_relative_to(root) else []

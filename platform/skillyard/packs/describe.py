@@ -103,7 +103,7 @@ def _class_options(cls: type, known: list[str]) -> dict[str, Any]:
         inspect.signature(cls).bind()
     except TypeError:
         raise TypeError("__init__ must take no arguments") from None
-    # An attribute one slip away from an option is passed on, to be refused: `aproval` must not go unnoticed.
+    # An attribute that looks like a misspelt option, such as `aproval`, is passed on so that it is refused.
     given = {
         name: getattr(cls, name)
         for name in dir(cls)

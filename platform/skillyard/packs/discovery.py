@@ -49,7 +49,7 @@ def discover(path: Path, home: Path) -> list[Source | Problem]:
         raise Invalid(
             f"{path} is neither a skill.yaml, a SKILL.md nor a .py file. Give one of those, or a folder."
         )
-    # The file gives the same build alone as with its folder, or one version would have two contents.
+    # Naming the file must give the same build as naming its folder, or one version would have two contents.
     if _manifests(path.parent) or _is_main_file(path):
         found = discover(path.parent, home)
         if len(found) == 1 and (isinstance(found[0], Problem) or found[0].owns_folder):
@@ -125,7 +125,7 @@ def _library(pack: Path, ignores: Ignores) -> Library | None:
 
 
 def _library_above(folder: Path, home: Path) -> Library | None:
-    """The folder above was not asked for and may be anything, such as /usr: only Python code counts there."""
+    """The parent folder may be anything, such as /usr, so its lib/ counts only if it holds Python code."""
     library = folder.parent / "lib"
     if library != folder and any(any(library.glob(pattern)) for pattern in ("*.py", "*/__init__.py")):
         return _library(folder.parent, Ignores.at(folder.parent, home))

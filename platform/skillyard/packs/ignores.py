@@ -35,7 +35,7 @@ class Ignores:
         ignores = cls(home.resolve())
         for step in _from_repository(folder):
             if ignores._git_ignores(step, is_folder=True):
-                ignores = ignores._sparing(step)
+                ignores = ignores._unignoring(step)
             ignores = ignores.inside(step)
         return ignores
 
@@ -57,11 +57,11 @@ class Ignores:
         for folder, spec in reversed(self.rules):
             relative = path.relative_to(folder).as_posix()
             for pattern in reversed(spec.patterns):
-                if _names(pattern, relative, is_folder):
+                if _matches_itself(pattern, relative, is_folder):
                     return bool(pattern.include)
         return False
 
-    def _sparing(self, folder: Path) -> Self:
+    def _unignoring(self, folder: Path) -> Self:
         """Without the patterns that would ignore this folder whole. Those such as *.pem still hold."""
         rules = []
         for base, spec in self.rules:
@@ -70,7 +70,7 @@ class Ignores:
         return replace(self, rules=tuple(rules))
 
 
-def _names(pattern: Any, path: str, is_folder: bool) -> bool:
+def _matches_itself(pattern: Any, path: str, is_folder: bool) -> bool:
     """Whether a pattern matches the path itself.
 
     pathspec also matches whatever is below a folder, so `!logs/` would undo `*.log` there. Git does not.
@@ -97,7 +97,7 @@ def _from_repository(folder: Path) -> list[Path]:
 def _read(file: Path) -> GitIgnoreSpec:
     patterns: list[Any] = []
     for line in file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines():
-        with suppress(ValueError):  # Git too passes over a pattern that it cannot read.
+        with suppress(ValueError):  # Git also skips a pattern that it cannot read.
             # pathspec takes a/**/ for a/, which it is not.
             patterns += GitIgnoreSpec.from_lines([re.sub(r"/\*\*/$", "/**/*/", line)]).patterns
     return GitIgnoreSpec(patterns)

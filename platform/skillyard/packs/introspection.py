@@ -66,7 +66,7 @@ def documents(file: Path, files: Files, packed: bytes, settings: Settings) -> li
 
 
 def document_of(target: Any) -> Document | Problem:
-    """The same for a `@skill` function or a `BaseSkill` that a test has imported itself."""
+    """The manifest of a `@skill` function or a `BaseSkill` that a test has imported itself."""
     return _document(
         Path(inspect.getfile(inspect.unwrap(target))), describe(target.__name__, target, _OPTIONS)
     )
@@ -111,7 +111,7 @@ def _skills(
             # A worker would give it a home of its own and its `read_paths`. Nobody has yet agreed to those
             # paths, so it gets them here only without a network.
             skills = _import(request, folder, settings, read_paths, as_on_a_worker=True)
-            if folder.name in json.dumps(skills):  # An option was made from the stand-in home.
+            if folder.name in json.dumps(skills):  # An option holds the temporary HOME's path.
                 raise
             return skills
 

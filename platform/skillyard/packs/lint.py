@@ -19,31 +19,12 @@ from skillyard.packs.problems import Problem
 from skillyard.registry import graph
 from skillyard.registry.published import check_manifest
 
-_KEYWORDS = [
-    *(
-        "type",
-        "enum",
-        "const",
-        "format",
-        "default",
-        "description",
-        "title",
-        "examples",
-        "writeOnly",
-        "readOnly",
-    ),
-    *(
-        "properties",
-        "required",
-        "additionalProperties",
-        "patternProperties",
-        "minProperties",
-        "maxProperties",
-    ),
-    *("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "pattern", "minLength", "maxLength"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "allOf", "anyOf", "oneOf"),
-    *("additionalItems", "unevaluatedProperties", "unevaluatedItems", "propertyNames", "example"),
-]
+_SCHEMA_WORDS = """
+    type enum const format default description title examples writeOnly readOnly properties required
+    additionalProperties patternProperties minProperties maxProperties items prefixItems minItems maxItems
+    uniqueItems pattern minLength maxLength minimum maximum exclusiveMinimum exclusiveMaximum multipleOf
+    allOf anyOf oneOf additionalItems unevaluatedProperties unevaluatedItems propertyNames example"""
+_KEYWORDS = _SCHEMA_WORDS.split()
 
 
 def graph_problems(skills: list[Loaded]) -> Iterator[Problem]:
@@ -58,7 +39,7 @@ def warnings(skill: Loaded) -> Iterator[Problem]:
     manifest = skill.build.manifest
     root = Node(manifest.input_schema)
     for node in root.reach(Node.inner):
-        for keyword, cause in _schema_doubts(node):
+        for keyword, cause in _schema_warnings(node):
             place = ("input_schema", *node.path, keyword)
             yield skill.document.problem(place, f"{spell(place)}: {cause}")
     if not isinstance(manifest.execute, PythonExecute):
@@ -66,11 +47,11 @@ def warnings(skill: Loaded) -> Iterator[Problem]:
     path, _, name = manifest.execute.entry.partition(":")
     entry = code.bindings(code.parse(skill.files[path])).get(name)
     if isinstance(entry, ast.FunctionDef | ast.AsyncFunctionDef) and not entry.decorator_list:
-        for cause in _signature_doubts(entry.args, root):
+        for cause in _signature_warnings(entry.args, root):
             yield Problem(skill.files[path], entry.lineno, f"{name} {cause}")
 
 
-def _schema_doubts(node: Node) -> Iterator[tuple[str, str]]:
+def _schema_warnings(node: Node) -> Iterator[tuple[str, str]]:
     for keyword in node.keywords.keys() - _KEYWORDS:
         if meant := nearest(keyword, _KEYWORDS, cutoff=80):
             yield keyword, f"is no JSON Schema keyword, so it does nothing; did you mean {meant}?"
@@ -80,7 +61,7 @@ def _schema_doubts(node: Node) -> Iterator[tuple[str, str]]:
         yield "enum", "has a choice that the rest of the schema refuses; put text in quotes"
 
 
-def _signature_doubts(signature: ast.arguments, schema: Node) -> Iterator[str]:
+def _signature_warnings(signature: ast.arguments, schema: Node) -> Iterator[str]:
     positional = [parameter.arg for parameter in signature.posonlyargs + signature.args]
     fields = {name: field for part in schema.possible for name, field in part.properties.items()}
     if (not positional and not signature.vararg) or fields.keys() & set(positional[:1]) - {"ctx"}:
@@ -101,6 +82,7 @@ def _signature_doubts(signature: ast.arguments, schema: Node) -> Iterator[str]:
 def workflow_problems(
     skills: list[Loaded], list_published: Callable[[], list[dict[str, Any]]]
 ) -> Iterator[Problem]:
+    """Checks a folder's workflows against its other skills, and then against those of a running stack."""
     workflows = [skill for skill in skills if isinstance(skill.build.manifest.execute, WorkflowExecute)]
     manifests = {skill.build.manifest.name: skill.build.manifest for skill in skills}
     needed = {name for skill in workflows for name in skill.build.manifest.dependencies}

@@ -51,7 +51,9 @@ def load(path: Path, settings: Settings) -> tuple[list[Loaded], list[Problem]]:
         ]
     outcomes = [*found, *chain.from_iterable(each)]
     skills = [outcome for outcome in outcomes if isinstance(outcome, Loaded)]
-    problems = [outcome for outcome in outcomes if isinstance(outcome, Problem)] + list(_namesakes(skills))
+    problems = [outcome for outcome in outcomes if isinstance(outcome, Problem)] + list(
+        _duplicate_names(skills)
+    )
     if not skills and not problems:
         raise Invalid(
             f"{path} holds no skill: no skill.yaml, SKILL.md, @skill function or BaseSkill subclass. "
@@ -101,7 +103,7 @@ def _build(
     return [Loaded(agent_skills.versioned(build) if source.is_agent_skill else build, document, files)]
 
 
-def _namesakes(skills: list[Loaded]) -> Iterator[Problem]:
+def _duplicate_names(skills: list[Loaded]) -> Iterator[Problem]:
     first: dict[str, Loaded] = {}
     for skill in skills:
         name = skill.build.manifest.name

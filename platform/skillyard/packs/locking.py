@@ -36,15 +36,9 @@ def _lock(requirements: tuple[str, ...], settings: Settings) -> str:
             f"cannot resolve {', '.join(requirements)}",
             Path(folder),
             settings,
-            *(
-                "compile",
-                "requirements.in",
-                "--universal",
-                "--python-version",
-                _OLDEST_PYTHON,
-                "--generate-hashes",
-            ),
-            *("--no-header", "--no-annotate", "--no-emit-index-url", "--no-emit-find-links"),
+            *("compile", "requirements.in", "--universal", "--python-version", _OLDEST_PYTHON),
+            *("--generate-hashes", "--no-header", "--no-annotate"),
+            *("--no-emit-index-url", "--no-emit-find-links"),
         )
 
 
@@ -62,7 +56,7 @@ def install(requirements: tuple[str, ...], folder: Path, settings: Settings) -> 
 
 
 def _uv(failure: str, folder: Path, settings: Settings, *arguments: str) -> str:
-    """In a folder of its own, where uv finds no project's settings."""
+    """Runs uv in a folder of its own, where it finds no project's settings."""
     command = [uv.find_uv_bin(), "pip", *arguments, "--python", sys.executable, "--quiet", "--color=never"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("SKILLYARD_")}
     if settings.sandbox:

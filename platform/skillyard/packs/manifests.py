@@ -1,4 +1,4 @@
-"""From a manifest as written to a checked one, or to problems in the author's terms."""
+"""Validates a manifest as written, and its entry, and words each problem for the skill's author."""
 
 import ast
 import re
@@ -22,6 +22,7 @@ from skillyard.packs.problems import Problem, Problems, problem
 from skillyard.packs.yamlfile import Document, Place
 from skillyard.sdk.jsonvalues import shorten
 
+_ENTRY = ("execute", "entry")
 _EXPECTED = {
     "string_type": "text",
     "int_type": "a whole number",
@@ -61,7 +62,7 @@ def validate(document: Document) -> Manifest:
 
 
 def _empty_keys(document: Document) -> Iterator[Problem]:
-    """An `approval:` with nothing under it must not pass for no approval."""
+    """Refuses keys with no value, so that a bare `approval:` is not taken to mean "no approval"."""
     for place, word in document.words.items():
         if word == "" and not (len(place) > 1 and place[0] in ("input_schema", "output_schema")):
             yield document.problem(place, f"{spell(place)}: has no value; give one, or remove it")
@@ -130,9 +131,6 @@ def _keys(place: Place, execute: type[Execute]) -> list[str]:
     return list(section.model_fields)
 
 
-_PLACE = ("execute", "entry")
-
-
 def resolve_entry(manifest: Manifest, document: Document, files: Files) -> Manifest:
     """The manifest with its entry relative to the bundle, once the file is known to define it."""
     if not isinstance(manifest.execute, PythonExecute):
@@ -142,12 +140,12 @@ def resolve_entry(manifest: Manifest, document: Document, files: Files) -> Manif
     written, _, name = manifest.execute.entry.partition(":")
     path = written if written in files else _without_own_folder(written, document.file.parent.name)
     if path not in files:
-        raise Problems([document.problem(_PLACE, f"execute.entry: {_absence(path, document, files)}")])
+        raise Problems([document.problem(_ENTRY, f"execute.entry: {_absence(path, document, files)}")])
     module = code.parse(files[path])
     defined = code.bindings(module)
     if name not in defined and "*" not in defined:
         advice = f"define `def {name}(ctx, ...)`, or name another as {path}:FUNCTION"
-        raise Problems([document.problem(_PLACE, f"execute.entry: {path} has no `{name}`; {advice}")])
+        raise Problems([document.problem(_ENTRY, f"execute.entry: {path} has no `{name}`; {advice}")])
     for decorator in getattr(defined.get(name), "decorator_list", ()):
         is_skill = code.last_name(decorator) in code.decorator_names(module)
         if is_skill and isinstance(decorator, ast.Call) and decorator.keywords:

@@ -83,11 +83,7 @@ def parse(file: Path, text: str) -> Document:
         raise problem(file, line, cause) from None
     except MarkedYAMLError as error:
         raise _syntax_problem(file, text, error) from None
-    except (
-        ValueError,
-        OverflowError,
-        AssertionError,
-    ) as error:  # The parser's, for odd escapes and directives.
+    except (ValueError, OverflowError, AssertionError) as error:  # raised for odd escapes and directives
         raise problem(file, 1, f"is not valid YAML: {shorten(str(error), 120)}") from None
 
 

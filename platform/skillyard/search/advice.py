@@ -109,7 +109,7 @@ def _hides_purpose(name: str, sentences: list[str]) -> bool:
     said = {term for term in terms(first) if not re.fullmatch(f"[{HAN}]{{2}}", term)} - _FILLER
     if not said or _PREAMBLE.search(first):
         return True
-    # Background first, and only later the words of its name.
+    # The description opens with background, and only later uses the words of the skill's name.
     named = set(terms(name)) - _FILLER
     later = set(terms(prose.without_exclusions(" ".join(sentences))))
     return bool(_NO_VERB_FIRST.match(first) and not named & said and named & later)
@@ -202,7 +202,9 @@ def _too_many_hot(manifests: Sequence[Manifest]) -> Iterator[Recommendation]:
 def _look_alikes(manifests: Sequence[Manifest]) -> Iterator[Recommendation]:
     wholes = [prose.without_exclusions(manifest.description) for manifest in manifests]
     purposes = [_EXAMPLE.split(next(iter(prose.sentences(whole)), ""))[0] for whole in wholes]
-    for later, earlier in sorted((_twins(manifests, wholes) | _twins(manifests, purposes)).items()):
+    for later, earlier in sorted(
+        (_similar_texts(manifests, wholes) | _similar_texts(manifests, purposes)).items()
+    ):
         other = manifests[earlier].name
         yield Recommendation(
             manifests[later].name,
@@ -213,12 +215,12 @@ def _look_alikes(manifests: Sequence[Manifest]) -> Iterator[Recommendation]:
         )
 
 
-def _twins(manifests: Sequence[Manifest], texts: list[str]) -> dict[int, int]:
-    """For each text that has one, an earlier text like it, unless one of the skills names the other."""
+def _similar_texts(manifests: Sequence[Manifest], texts: list[str]) -> dict[int, int]:
+    """Maps each text's position to that of an earlier one like it, unless one skill names the other."""
     words = [{term for term in terms(text) if not _PAIR.fullmatch(term)} for text in texts]
     commonness = Counter(word for some in words for word in some)
     holders: defaultdict[str, list[int]] = defaultdict(list)
-    twins = {}
+    similar = {}
     for position, own in enumerate(words):
         # Two sets that are alike must share one of their rarest words, so not every pair is compared.
         rarest = sorted(own, key=lambda word: (commonness[word], word))[
@@ -227,11 +229,11 @@ def _twins(manifests: Sequence[Manifest], texts: list[str]) -> dict[int, int]:
         for other in (other for word in rarest for other in holders[word]):
             is_alike = len(own & words[other]) >= _ALIKE * len(own | words[other])
             if is_alike and not _are_told_apart(manifests[position], manifests[other]):
-                twins[position] = other
+                similar[position] = other
                 break
         for word in rarest:
             holders[word].append(position)
-    return twins
+    return similar
 
 
 def _are_told_apart(one: Manifest, other: Manifest) -> bool:

@@ -23,7 +23,7 @@ def fit(
 ) -> list[T]:
     """As many as fit in their short form, and then as many of those as fit in full, in their given order.
 
-    Room goes to those that are `first`, and then in order. One that is too large keeps no other out.
+    Room goes to those that are `first`, and then in order. An item that is too large is skipped.
     """
     kept: dict[int, T] = {}
     for position in sorted(range(len(items)), key=lambda position: not first(items[position])):

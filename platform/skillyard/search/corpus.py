@@ -1,4 +1,4 @@
-"""Which of the index's slots an audience may be offered. A new revision costs only what changed in it."""
+"""The indexed versions, and which of them one search may return. A new revision costs only what changed in it."""
 
 import asyncio
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from skillyard.auth.keys import ungranted
 from skillyard.manifest.version import SkillVersion
 from skillyard.registry.catalog import Catalog, Pin, Resolved
-from skillyard.search.index import SearchIndex, fitted
+from skillyard.search.index import SearchIndex, resized
 from skillyard.search.lexical import Mask
 from skillyard.search.selection import SearchContext
 
@@ -25,7 +25,7 @@ class Snapshot:
 
     revision: int = 0
     skills: dict[str, Resolved] = field(default_factory=dict)
-    # By slot: 0 if it is not on this shelf, or else the number of the set of actions that it needs.
+    # By slot: the number of the set of actions that the version needs, or 0 if it is not in this snapshot.
     needs: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     in_rollout: frozenset[str] = frozenset()
 
@@ -40,23 +40,24 @@ class Corpus:
         self._categories: dict[str | None, list[int]] = {}
         self._action_sets: dict[frozenset[str], int] = {}
         self._granted: LRUCache[object, Mask] = LRUCache(1_000)
-        self._shelves: LRUCache[int, Snapshot] = LRUCache(64)
+        self._snapshots: LRUCache[int, Snapshot] = LRUCache(64)
         self._building, self._indexing = asyncio.Lock(), asyncio.Lock()
 
-    async def shelf(self, pin: Pin) -> Snapshot:
-        common = self._shelves.get(pin.revision) or await self._build(pin.revision)
+    async def snapshot(self, pin: Pin) -> Snapshot:
+        common = self._snapshots.get(pin.revision) or await self._build(pin.revision)
         own = common.in_rollout.union(pin.versions)
         return await self._revised(common, own, pin) if own else common
 
-    async def in_view(self, shelf: Snapshot, audience: SearchContext, category: str | None) -> Mask:
-        granted = await self._granted_sets(audience.key.actions, shelf) & await self._granted_sets(
-            audience.actions, shelf
-        )
-        mask: Mask = granted[shelf.needs]
-        for name in self._catalog.disabled & shelf.skills.keys():
-            mask[self._slots[shelf.skills[name].skill.id]] = False
-        for name in self._catalog.internal & shelf.skills.keys():  # made internal since the shelf's revision
-            skill = shelf.skills[name].skill
+    async def in_view(self, snapshot: Snapshot, context: SearchContext, category: str | None) -> Mask:
+        granted = await self._granted_sets(context.key.actions, snapshot)
+        granted = granted & await self._granted_sets(context.actions, snapshot)
+        mask: Mask = granted[snapshot.needs]
+        for name in self._catalog.disabled & snapshot.skills.keys():
+            mask[self._slots[snapshot.skills[name].skill.id]] = False
+        for name in (
+            self._catalog.internal & snapshot.skills.keys()
+        ):  # made internal since the snapshot was taken
+            skill = snapshot.skills[name].skill
             if await self._catalog.guarding(skill):
                 mask[self._slots[skill.id]] = False
         if category is not None:
@@ -66,25 +67,25 @@ class Corpus:
     def hot(self, size: int) -> Mask:
         return _mask_of(self._hot, size)
 
-    async def _granted_sets(self, globs: Iterable[str] | None, shelf: Snapshot) -> Mask:
-        """By the number of a set of actions, whether the globs grant all of it."""
-        size = int(shelf.needs.max(initial=0)) + 1
+    async def _granted_sets(self, globs: Iterable[str] | None, snapshot: Snapshot) -> Mask:
+        """For each numbered set of actions, whether the globs grant all of it."""
+        size = int(snapshot.needs.max(initial=0)) + 1
         if globs is None:
             return np.arange(size) > 0
         known = self._granted.get(patterns := tuple(globs), np.zeros(1, bool))
         if len(known) < size:
             new = list(islice(self._action_sets, len(known) - 1, None))
-            verdicts = await asyncio.to_thread(lambda: [not ungranted(actions, patterns) for actions in new])
-            known = self._granted[patterns] = np.concatenate([known, verdicts])
+            granted = await asyncio.to_thread(lambda: [not ungranted(actions, patterns) for actions in new])
+            known = self._granted[patterns] = np.concatenate([known, granted])
         return known[:size]
 
     async def _build(self, revision: int) -> Snapshot:
         await self._catalog.catch_up(revision)
         async with self._building:
-            if shelf := self._shelves.get(revision):
-                return shelf
+            if snapshot := self._snapshots.get(revision):
+                return snapshot
             near = min(
-                self._shelves.values(), key=lambda one: abs(one.revision - revision), default=Snapshot()
+                self._snapshots.values(), key=lambda one: abs(one.revision - revision), default=Snapshot()
             )
             low, high = sorted((near.revision, revision))
             changed = {
@@ -94,15 +95,15 @@ class Corpus:
                 and timeline.revisions[-1] > low
                 and any(low < one <= high for one in timeline.revisions)
             }
-            shelf = await self._revised(near, changed, Pin(revision))
-            shelf.in_rollout = near.in_rollout.difference(changed).union(
+            snapshot = await self._revised(near, changed, Pin(revision))
+            snapshot.in_rollout = near.in_rollout.difference(changed).union(
                 name for name, release in changed.items() if release.candidate
             )
-            self._shelves[revision] = shelf
-            return shelf
+            self._snapshots[revision] = snapshot
+            return snapshot
 
     async def _revised(self, base: Snapshot, changed: Iterable[str], pin: Pin) -> Snapshot:
-        """A copy, with these skills resolved anew, and those that use them, since they need their actions."""
+        """A copy of `base` with the changed skills resolved again. So are their callers, which need their actions."""
         registry, names = self._catalog.index, self._catalog.index.with_users(changed)
         found: list[Resolved] = []
         for start in range(0, len(names), _CHUNK):
@@ -110,15 +111,15 @@ class Corpus:
             some = await self._catalog.expand([one for one in chosen if one and not one.internal], pin)
             await self._add([resolved.skill for resolved in some])
             found += some
-        shelf = Snapshot(pin.revision, base.skills.copy(), fitted(base.needs, len(self.versions)))
+        snapshot = Snapshot(pin.revision, base.skills.copy(), resized(base.needs, len(self.versions)))
         for name in names:
-            if before := shelf.skills.pop(name, None):
-                shelf.needs[self._slots[before.skill.id]] = 0
+            if before := snapshot.skills.pop(name, None):
+                snapshot.needs[self._slots[before.skill.id]] = 0
         for resolved in found:
-            shelf.skills[resolved.skill.name] = resolved
+            snapshot.skills[resolved.skill.name] = resolved
             number = self._action_sets.setdefault(resolved.actions, len(self._action_sets) + 1)
-            shelf.needs[self._slots[resolved.skill.id]] = number
-        return shelf
+            snapshot.needs[self._slots[resolved.skill.id]] = number
+        return snapshot
 
     async def _add(self, skills: list[SkillVersion]) -> None:
         if any(skill.id not in self._slots for skill in skills):

@@ -1,4 +1,4 @@
-"""Keeps a model loaded and the library's vectors complete, in the background. Its failures stop nothing."""
+"""Loads the model and computes missing vectors in the background. While it fails, search ranks by words."""
 
 import asyncio
 from contextlib import suppress
@@ -11,7 +11,8 @@ from skillyard.errors import Unavailable
 from skillyard.search.corpus import Corpus
 from skillyard.search.documents import SearchDocument
 from skillyard.search.index import Query
-from skillyard.search.models import Model, ModelFailed, TextRefused, open_model
+from skillyard.search.models.encoder import ModelFailed, TextRefused
+from skillyard.search.models.model import Model, open_model
 from skillyard.search.selection import FAILED, LOADING, NO_MODEL, UNREAD
 from skillyard.store import embeddings
 from skillyard.store.database import Database
@@ -24,10 +25,10 @@ log = structlog.get_logger()
 
 
 class Embedder:
-    def __init__(self, settings: Settings, database: Database, library: Corpus) -> None:
+    def __init__(self, settings: Settings, database: Database, corpus: Corpus) -> None:
         self._settings = settings
         self._database = database
-        self._library = library
+        self._corpus = corpus
         self._model: Model | None = None
         self._problem: str | None = NO_MODEL if settings.embedding_model == "none" else LOADING
         self._seen = 0
@@ -37,14 +38,14 @@ class Embedder:
     @property
     def pending(self) -> int:
         """How many versions have yet to get their vector."""
-        return len(self._missing) + len(self._library.versions) - self._seen
+        return len(self._missing) + len(self._corpus.versions) - self._seen
 
     @property
     def is_catching_up(self) -> bool:
         return self._problem == LOADING or (self._problem is None and self.pending > 0)
 
     async def query(self, texts: list[str]) -> tuple[Query, str | None]:
-        """With vectors, or else with the reason why it has none."""
+        """The query and, if it has no vectors, the reason."""
         words_only = Query(texts, [None] * len(texts))
         if self._problem or not self._model:
             return words_only, self._problem
@@ -54,7 +55,7 @@ class Embedder:
         except TextRefused:
             return words_only, "The embedding model refused this query"
         except (ModelFailed, TimeoutError) as error:
-            self.fail(error)  # So only this search has waited for it.
+            self.fail(error)  # Later searches skip the model until it recovers.
             return words_only, FAILED
         return (words_only, UNREAD) if query.vectors[0] is None else (query, None)
 
@@ -69,7 +70,7 @@ class Embedder:
                     await asyncio.sleep(1)
                 except (ModelFailed, TimeoutError) as error:
                     self.fail(error)
-                await self._rest()
+                await self._pause()
         finally:
             if self._model:
                 await self._model.close()
@@ -84,7 +85,7 @@ class Embedder:
             log.info("embedding_model_ready", model=self._model.key)
         return self._model
 
-    async def _rest(self) -> None:
+    async def _pause(self) -> None:
         if not self._problem:
             self._retry_seconds = _FIRST_RETRY_SECONDS
             await asyncio.sleep(0.25 if self._missing else 0.05)
@@ -98,7 +99,7 @@ class Embedder:
         self._problem = FAILED
 
     async def _catch_up(self, model: Model) -> None:
-        versions = self._library.versions
+        versions = self._corpus.versions
         self._missing |= {versions[slot].id: slot for slot in range(self._seen, len(versions))}
         self._seen = len(versions)
         for some in _batches(list(self._missing), _READ_AT_ONCE):
@@ -108,7 +109,7 @@ class Embedder:
                 await self._compute(model, sorted(claimed))
 
     async def _compute(self, model: Model, version_ids: list[int]) -> None:
-        manifests = [self._library.versions[self._missing[id]].manifest for id in version_ids]
+        manifests = [self._corpus.versions[self._missing[id]].manifest for id in version_ids]
         try:
             documents = await asyncio.to_thread(
                 lambda: [SearchDocument.of(manifest) for manifest in manifests]
@@ -129,7 +130,7 @@ class Embedder:
         if by_slot := {
             self._missing[id]: np.frombuffer(vector, "<f4") for id, vector in found.items() if vector
         }:
-            await asyncio.to_thread(self._library.index.set_vectors, by_slot)
+            await asyncio.to_thread(self._corpus.index.set_vectors, by_slot)
         for version_id in found:
             del self._missing[version_id]
 

@@ -66,7 +66,7 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Whatever stands above the headings, such as a title, is passed over."""
+    """Whatever stands above the headings, such as a title, is skipped."""
     heading = next((line for line in text.lower().split("\n") if "query" in line and "expected" in line), "")
     delimiter = max(",;\t|", key=heading.count)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)

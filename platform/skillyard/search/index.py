@@ -1,4 +1,4 @@
-"""Ranks skills for a query, by their words and by their vectors. Each version has a slot, for good."""
+"""Ranks skills for a query, by their words and by their vectors. Each version keeps one slot in the arrays."""
 
 import re
 import threading
@@ -30,7 +30,7 @@ _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9]*(?:[_-][A-Za-z0-9]+)+|[a-z]+(?:[A
 
 @dataclass(frozen=True)
 class Query:
-    texts: list[str]  # The whole, then its parts.
+    texts: list[str]  # The whole message, then its clauses.
     vectors: Sequence[Vector | None]
     scale: float = 1.0  # Brings the model's cosines to the spread that the weights here were set for.
 
@@ -40,18 +40,18 @@ class SearchIndex:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._lexicon = Bm25Index()
+        self._bm25 = Bm25Index()
         self._named: dict[str, list[int]] = {}
         self._size = 0
         self._vectors: Scores = np.zeros((0, 0), np.float32)
         self._embedded: Mask = np.zeros(0, bool)
 
     def add(self, manifests: Sequence[Manifest]) -> range:
-        """Their slots."""
+        """Returns the slots that they were given."""
         each = [SearchDocument.of(manifest).term_weights() for manifest in manifests]
         with self._lock:
             for manifest, weights in zip(manifests, each, strict=True):
-                self._lexicon.add(weights)
+                self._bm25.add(weights)
                 self._named.setdefault(manifest.name.lower(), []).append(self._size)
                 self._size += 1
             return range(self._size - len(manifests), self._size)
@@ -63,18 +63,18 @@ class SearchIndex:
                     room = self._size + self._size // 4
                     grown = np.zeros((room, len(vector)), np.float32)
                     grown[: len(self._vectors), : self._vectors.shape[1]] = self._vectors
-                    self._vectors, self._embedded = grown, fitted(self._embedded, room)
+                    self._vectors, self._embedded = grown, resized(self._embedded, room)
                 self._vectors[slot], self._embedded[slot] = vector, True
 
     def scores(self, query: Query, in_view: Mask) -> Scores:
         """Above 0 for each skill in view that has anything to do with the query."""
         with self._lock:
-            in_view = fitted(in_view, self._size)
+            in_view = resized(in_view, self._size)
             if not in_view.any():
                 return np.zeros(self._size, np.float32)
-            lexical = self._lexicon.scores(query.texts, in_view)
+            lexical = self._bm25.scores(query.texts, in_view)
             lexical *= _LEXICAL_WEIGHT / (lexical.max(axis=1, keepdims=True) + _HALF_TRUST)
-            embedded = fitted(self._embedded, self._size) & in_view
+            embedded = resized(self._embedded, self._size) & in_view
             whole, *parts = (
                 self._fuse(words, vector, query.scale, embedded, feedback=row == 0)
                 for row, (words, vector) in enumerate(zip(lexical, query.vectors, strict=True))
@@ -107,7 +107,7 @@ class SearchIndex:
 
     def _closeness(self, vector: Vector, scale: float, words: Scores, embedded: Mask) -> Scores:
         # Not a matrix product, for which BLAS would start threads that spin on a busy machine.
-        cosines = fitted(np.vecdot(self._vectors[: self._size], vector), self._size)
+        cosines = resized(np.vecdot(self._vectors[: self._size], vector), self._size)
         closeness: Scores = (cosines - cosines[embedded].min()) * np.float32(scale) * embedded
         closeness[embedded] += 1e-4
         # A skill with no vector, being new or in a language that the model cannot read, would lose to
@@ -127,7 +127,7 @@ def best(scores: Scores, count: int) -> list[int]:
     return [int(slot) for slot in slots[np.argsort(-scores[slots], kind="stable")[:count]]]
 
 
-def fitted(values: NDArray[T], size: int) -> NDArray[T]:
+def resized(values: NDArray[T], size: int) -> NDArray[T]:
     """A copy, cut or filled with zeros to `size`."""
     copy = np.zeros(size, values.dtype)
     copy[: len(values)] = values[:size]

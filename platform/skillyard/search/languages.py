@@ -1,4 +1,7 @@
-"""Which scripts a model can read. It is asked, since an endpoint has no card and a vocabulary misleads."""
+"""Finds which writing systems a model understands, by testing it on pairs of related sentences.
+
+An endpoint has no model card, and a tokenizer's vocabulary covers more than its model understands.
+"""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -61,7 +64,7 @@ class ScriptSupport:
     scale: float
 
     def readable(self, text: str) -> str:
-        """Its sentences that are mostly in scripts that the model reads, without any word in another."""
+        """The sentences that are mostly in scripts that the model reads, without their words in other scripts."""
         foreign = [pattern for script, pattern in _WORDS.items() if script not in self.scripts]
         if not any(pattern.search(text) for pattern in foreign):
             return text
@@ -78,7 +81,7 @@ class ScriptSupport:
         return sum(counts[script] for script in self.scripts) / max(sum(counts.values()), 1)
 
 
-async def examine(embed: Callable[[list[str]], Awaitable[Scores]]) -> ScriptSupport:
+async def probe(embed: Callable[[list[str]], Awaitable[Scores]]) -> ScriptSupport:
     spreads = {}
     for script, pairs in _PAIRS.items():
         vectors = await embed([text for pair in pairs for text in pair])

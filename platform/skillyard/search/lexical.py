@@ -16,7 +16,7 @@ _LENGTH_PENALTY = 0.5
 
 
 class Bm25Index:
-    """Its statistics are taken at each query from the skills in view, and no others.
+    """Term statistics are taken at each query, from only the skills in view.
 
     So neither old versions nor skills that a key may not call affect a score, and a publish rebuilds nothing.
     """

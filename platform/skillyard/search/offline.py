@@ -1,4 +1,4 @@
-"""An orchestrator's ranking over manifests alone, for a CI job with no stack."""
+"""Ranks a folder's manifests as an orchestrator would, for a CI job with no stack."""
 
 from asyncio import Runner
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,8 @@ from skillyard.sdk.jsonvalues import abridge, storable
 from skillyard.search import prose
 from skillyard.search.documents import SearchDocument
 from skillyard.search.index import Query, SearchIndex
-from skillyard.search.models import Model, ModelFailed, open_model
+from skillyard.search.models.encoder import ModelFailed
+from skillyard.search.models.model import Model, open_model
 from skillyard.search.selection import NO_MODEL, UNREAD, lexical_note, summary
 
 Reply = dict[str, Any]

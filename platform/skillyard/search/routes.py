@@ -21,16 +21,16 @@ def visible_to(key: Key) -> str | None:
 
 
 async def record(
-    database: Database, audience: SearchContext, selection: Selection, offered: Collection[str]
+    database: Database, context: SearchContext, selection: Selection, offered: Collection[str]
 ) -> UUID:
     """`offered` names the selected skills that fitted the token budget."""
     route_id, candidates = uuid4(), [found.summary for found in selection.found]
     route = {
         "id": route_id,
-        "caller": audience.key.caller,
-        "session_id": audience.session_id,
-        "request_id": audience.request_id,
-        "user_id": audience.user_id,
+        "caller": context.key.caller,
+        "session_id": context.session_id,
+        "request_id": context.request_id,
+        "user_id": context.user_id,
         "query": selection.query,
         "mode": selection.mode,
         "offered": [one["skill"] for one in candidates if one["skill"] in offered],
@@ -112,7 +112,7 @@ def _no_call(routes: list[Row]) -> list[Row]:
 def _confused(routes: list[Row]) -> list[Row]:
     pairs: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
     for route in routes:
-        for pair in _mix_ups(route):
+        for pair in _confusions(route):
             pairs[pair].append(route)
     return [
         {"wanted": wanted, "instead": instead, "count": len(same), "query": same[0]["query"]}
@@ -120,7 +120,7 @@ def _confused(routes: list[Row]) -> list[Row]:
     ]
 
 
-def _mix_ups(route: Row) -> Iterator[tuple[str, str]]:
+def _confusions(route: Row) -> Iterator[tuple[str, str]]:
     """The skill that was wanted, and one that was called or ranked first in its place."""
     called = list(dict.fromkeys(route["called"]))
     if route["expected"]:

@@ -48,8 +48,8 @@ class Selection:
     query: str
     found: list[Match]  # Best first.
     mode: Literal["hybrid", "lexical"]
-    note: str | None  # Why the ranking is less than it could be.
-    is_settled: bool  # False while it may improve by itself.
+    note: str | None  # Why some or all skills were ranked by words alone.
+    is_settled: bool  # False while the model is loading or vectors are missing.
 
     @property
     def quality(self) -> dict[str, Any]:

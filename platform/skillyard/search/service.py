@@ -1,4 +1,4 @@
-"""An orchestrator's search. It does nothing, and loads nothing, until the installation uses it."""
+"""An orchestrator's search. It loads no model and builds no index until it is first used."""
 
 import asyncio
 import time
@@ -16,8 +16,8 @@ from skillyard.store import routing_log
 from skillyard.store.database import Database, until_available
 
 # For this long after the model is first wanted, or new skills arrive, searches wait for their vectors.
-_FIRST_PATIENCE_SECONDS = 3
-_PATIENCE_SECONDS = 0.25
+_FIRST_WAIT_SECONDS = 3
+_WAIT_SECONDS = 0.25
 
 log = structlog.get_logger()
 
@@ -26,15 +26,15 @@ class Search:
     def __init__(self, settings: Settings, database: Database, catalog: Catalog) -> None:
         self._database = database
         self._catalog = catalog
-        self._library = Corpus(catalog)
-        self._embedder = Embedder(settings, database, self._library)
-        self._wanted = asyncio.Event()
-        self._patient_until = 0.0
+        self._corpus = Corpus(catalog)
+        self._embedder = Embedder(settings, database, self._corpus)
+        self._started = asyncio.Event()
+        self._wait_until = 0.0
         self._waited_for = 0
 
     async def select(
         self,
-        audience: SearchContext,
+        context: SearchContext,
         text: str,
         *,
         limit: int,
@@ -43,15 +43,15 @@ class Search:
         wait: float = 0,
     ) -> Selection:
         """The hot skills and the best `limit` others or, without `with_hot`, the best `limit` of any kind."""
-        self._want()
-        library, text = self._library, abridge(storable(text.strip()))
-        shelf = await library.shelf(audience.pin)
-        await self._let_vectors_arrive(wait)
+        self._start()
+        corpus, text = self._corpus, abridge(storable(text.strip()))
+        snapshot = await corpus.snapshot(context.pin)
+        await self._wait_for_vectors(wait)
         query, reason = await self._embedder.query([text, *prose.clauses_of(text)])
-        in_view = await library.in_view(shelf, audience, category)
-        hot = library.hot(len(in_view)) & with_hot
-        ranked = await asyncio.to_thread(library.index.rank, query, in_view, hot, limit)
-        found = [Match(shelf.skills[library.versions[slot].name], score) for slot, score in ranked]
+        in_view = await corpus.in_view(snapshot, context, category)
+        hot = corpus.hot(len(in_view)) & with_hot
+        ranked = await asyncio.to_thread(corpus.index.rank, query, in_view, hot, limit)
+        found = [Match(snapshot.skills[corpus.versions[slot].name], score) for slot, score in ranked]
         is_settled = not self._embedder.is_catching_up
         if reason:
             return Selection(text, found, "lexical", lexical_note(reason), is_settled)
@@ -59,10 +59,10 @@ class Search:
         return Selection(text, found, "hybrid", note, is_settled)
 
     async def run(self) -> None:
-        """Where searches are being made, a restarted orchestrator gets ready before its first one."""
+        """Starts at once if there was a search in the last day, so that a restart does not slow the next one."""
         if await until_available(lambda: routing_log.any_in_last_day(self._database)):
-            self._want()
-        await self._wanted.wait()
+            self._start()
+        await self._started.wait()
         async with asyncio.TaskGroup() as group:
             group.create_task(self._embed())
             group.create_task(self._follow())
@@ -71,7 +71,7 @@ class Search:
         """Indexes what is published before a search has to."""
         while True:
             try:
-                await until_available(lambda: self._library.shelf(Pin(self._catalog.revision)))
+                await until_available(lambda: self._corpus.snapshot(Pin(self._catalog.revision)))
             except Exception:  # Calls must go on, whatever becomes of search.
                 log.exception("indexing_failed")
                 await asyncio.sleep(60)
@@ -84,15 +84,15 @@ class Search:
             log.exception("embedding_stopped")
             self._embedder.fail(error)
 
-    def _want(self) -> None:
-        if not self._wanted.is_set():
-            self._patient_until = time.monotonic() + _FIRST_PATIENCE_SECONDS
-            self._wanted.set()
+    def _start(self) -> None:
+        if not self._started.is_set():
+            self._wait_until = time.monotonic() + _FIRST_WAIT_SECONDS
+            self._started.set()
 
-    async def _let_vectors_arrive(self, wait: float) -> None:
+    async def _wait_for_vectors(self, wait: float) -> None:
         now = time.monotonic()
-        if self._waited_for < (indexed := len(self._library.versions)):
-            self._waited_for, self._patient_until = indexed, max(self._patient_until, now + _PATIENCE_SECONDS)
-        until = max(self._patient_until, now + wait)
+        if self._waited_for < (indexed := len(self._corpus.versions)):
+            self._waited_for, self._wait_until = indexed, max(self._wait_until, now + _WAIT_SECONDS)
+        until = max(self._wait_until, now + wait)
         while self._embedder.is_catching_up and time.monotonic() < until:
             await asyncio.sleep(0.01)

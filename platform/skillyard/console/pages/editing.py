@@ -17,7 +17,7 @@ from skillyard.console.rendering import reads_calls
 from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.drafts import sources
 from skillyard.drafts.checks import check_draft
-from skillyard.drafts.test_runs import TestRun
+from skillyard.drafts.test_runs import TestRunOptions
 from skillyard.errors import Conflict, Invalid
 from skillyard.sdk.jsonvalues import dumps
 from skillyard.store import values
@@ -86,7 +86,7 @@ async def start_test_run(visit: Visiting) -> Response:
         if wrong:
             raise Invalid("\n".join(f"{name}: {cause}" for name, cause in wrong.items()))
     results = {name: json_display.read(text, name) for name, text in _prefixed(form, "result:").items()}
-    trial = TestRun(source, arguments, results, _prefixed(form, "error:"), "real_effects" in form)
+    trial = TestRunOptions(source, arguments, results, _prefixed(form, "error:"), "real_effects" in form)
     return await _test_run(visit, await visit.engine.test_runs(visit.key).start(trial))
 
 

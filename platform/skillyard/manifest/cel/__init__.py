@@ -1,6 +1,6 @@
 """The Common Expression Language (https://cel.dev) over JSON values, for approval conditions and workflows.
 
-It is written here because no library for Python serves. `common-expression-language` and `cel-python` give
+It is written here because no Python library is good enough. `common-expression-language` and `cel-python` give
 wrong values. `cel-expr-python` cuts text at a NUL, stops after 10,000 iterations, and needs memory that grows
 as the square of a list's length (900 MB to filter 7,500 rows).
 """

@@ -165,7 +165,7 @@ _OVERLOADS: dict[str, dict[tuple[str, ...] | None, Function]] = {
 
 
 def _define(name: str, signatures: str, function: Function) -> None:
-    """Commas part the signatures, and spaces the types in each."""
+    """Commas separate the signatures, and spaces the types in each."""
     aliases = {"any": list(TYPES), "number": NUMBERS, "timestamp": [TIMESTAMP], "duration": [DURATION]}
     for signature in signatures.split(","):
         for types in product(*(aliases.get(word, [word]) for word in signature.split())):

@@ -1,4 +1,4 @@
-"""Works out an expression's value. Nothing here watches the clock: give a budget, or bound the process."""
+"""Evaluates an expression. There is no time limit: give a budget of steps, or limit the process."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -24,7 +24,7 @@ _CHARACTERS_A_STEP = 4
 
 
 class OverBudget(Exception):
-    """Unlike a `CelError`, no `||` or `exists` can pass over it."""
+    """Not a `CelError`, so that `||` and `exists` cannot swallow it."""
 
 
 class _BuiltMap(dict[Any, Any]):
@@ -142,7 +142,7 @@ class _Interpreter:
 
 
 class _MeteredInterpreter(_Interpreter):
-    """Pays for each piece of work before doing it."""
+    """Charges each piece of work to the budget before doing it."""
 
     def __init__(self, variables: Variables, budget: int) -> None:
         super().__init__(variables)

@@ -26,7 +26,7 @@ TIMESTAMP_PARTS: dict[str, Callable[[datetime], int]] = {
     "getSeconds": lambda time: time.second,
     "getMilliseconds": lambda time: time.microsecond // 1000,
 }
-# Of a duration's length in nanoseconds. Only the last is a remainder; the others are totals.
+# Each takes a duration's length in nanoseconds. Only the last is a remainder; the others are totals.
 DURATION_PARTS: dict[str, Callable[[int], int]] = {
     "getHours": lambda length: length // _UNITS["h"],
     "getMinutes": lambda length: length // _UNITS["m"],

@@ -1,4 +1,4 @@
-"""`runtime: command`: a program and its arguments, with no shell between."""
+"""`runtime: command`: a program and its arguments, run without a shell."""
 
 import re
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, StrictStr
 
 from skillyard.manifest.placeholders import TextTemplate, is_argument
-from skillyard.manifest.runtimes.execute import DEFAULT_OUTPUT_BYTES, Execute, OutputBytes
-from skillyard.manifest.runtimes.scope import PlaceholderScope, Variable
+from skillyard.manifest.runtimes.execute import DEFAULT_OUTPUT_BYTES, Execute, OutputBytes, Variable
+from skillyard.manifest.runtimes.scope import PlaceholderScope
 from skillyard.manifest.schemas.nodes import Path
 from skillyard.manifest.schemas.soundness import FieldError
 
@@ -102,7 +102,9 @@ def _words(item: Any, place: Path, scope: PlaceholderScope) -> Iterator[tuple[Pa
         for name in filter(scope.is_secret, word.names):
             raise FieldError(where, f"${{{name}}} is secret and a command line is public; use env or stdin")
         if not is_group:
-            scope.insist(word, where, "put it in [brackets] with the words to leave out along with it")
+            scope.require_present(
+                word, where, "put it in [brackets] with the words to leave out along with it"
+            )
         if len(lists := lists | set(filter(scope.is_list, word.names))) > 1:
             raise FieldError(where, f"would be repeated for both {' and '.join(sorted(lists))}; part them")
         yield where, word

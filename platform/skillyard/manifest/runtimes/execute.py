@@ -40,7 +40,7 @@ def _check_network(text: str) -> None:
 
 
 Action = Annotated[StrictStr, form(r"[\w.:/-]{1,128}", "name one action, such as calendar.create")]
-Secret = Annotated[StrictStr, form(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "use letters, digits and _")]
+Variable = Annotated[StrictStr, form(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "use letters, digits and _")]
 Queue = Annotated[StrictStr, form(r"[A-Za-z0-9_-]{1,64}", "use up to 64 letters, digits, _ and -")]
 AbsolutePath = Annotated[Text, rule(_check_absolute)]
 OutputBytes = Annotated[int, Field(strict=True, ge=1, le=1024**3)]
@@ -57,8 +57,8 @@ class Execute(Section):
     scratch_mb: int = Field(1024, strict=True, ge=1, le=16_777_216)
     max_processes: int = Field(256, strict=True, ge=1, le=65_536)
     allowed_actions: tuple[Action, ...] = ()
-    secrets: tuple[Secret, ...] = ()
-    optional_secrets: tuple[Secret, ...] = ()
+    secrets: tuple[Variable, ...] = ()
+    optional_secrets: tuple[Variable, ...] = ()
     requirements: tuple[Annotated[Label, rule(_check_requirement)], ...] = ()
     queue: Queue = "default"
     network: StrictBool = True
@@ -82,11 +82,11 @@ class Execute(Section):
         return {}
 
     def check_against(self, input_schema: dict[str, Any]) -> None:
-        """Raises `Misplaced`, with a path below `execute`, where the two disagree."""
+        """Raises `FieldError`, with a path below `execute`, where this section and the schema disagree."""
 
     @model_serializer(mode="wrap")
     def _own_keys_first(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """As people write it. The order is part of a version's digest."""
+        """The runtime's own keys come first. This order is part of a version's digest."""
         keys = serialize(self)
         return {key: keys[key] for key in sorted(keys, key=lambda key: key in _SHARED)}
 

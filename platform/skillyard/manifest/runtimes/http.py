@@ -1,4 +1,4 @@
-"""`runtime: http`: one request, whose arguments fill places in it and cannot move it."""
+"""`runtime: http`: one request. Arguments fill its placeholders, and cannot change its host."""
 
 import re
 from collections.abc import Iterator
@@ -78,7 +78,7 @@ class HttpExecute(Execute):
 
 def check_url(text: str, scope: PlaceholderScope) -> None:
     url = scope.template(text, ("url",))
-    scope.insist(url, ("url",), "move it to `query`")
+    scope.require_present(url, ("url",), "move it to `query`")
     if re.search(r"[\s#\\]", "".join(url.literals)):
         raise FieldError(("url",), "holds a space, # or \\; write it with %, as in %20")
     if not url.literals[0] and url.names[0].startswith("secrets."):

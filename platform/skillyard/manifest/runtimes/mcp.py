@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import Field, StrictBool, StrictStr
 
 from skillyard.manifest.fields import Label, Text
-from skillyard.manifest.runtimes.execute import Execute
+from skillyard.manifest.runtimes.execute import Execute, Variable
 from skillyard.manifest.runtimes.http import HeaderName, check_headers, check_url
-from skillyard.manifest.runtimes.scope import PlaceholderScope, Variable
+from skillyard.manifest.runtimes.scope import PlaceholderScope
 from skillyard.manifest.schemas.soundness import FieldError
 
 
@@ -21,7 +21,7 @@ class McpExecute(Execute):
     errors_change_nothing: StrictBool = False
 
     def check_against(self, input_schema: dict[str, Any]) -> None:
-        scope = PlaceholderScope(self, None)  # The server outlives a call, so nothing of a call may shape it.
+        scope = PlaceholderScope(self, None)  # The server outlives a call, so it cannot use a call's values.
         if bool(self.command) == bool(self.url):
             raise FieldError((), "needs either `command` or `url`, to say where the server is")
         if stray := "env" if self.url and self.env else "headers" if self.command and self.headers else None:

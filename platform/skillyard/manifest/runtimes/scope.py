@@ -1,13 +1,10 @@
 """Which placeholders a manifest's templates may use, so that a mistake is found at publish."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
-
-from pydantic import StrictStr
+from typing import Any
 
 from skillyard.common.suggestions import nearest
 from skillyard.errors import Invalid
-from skillyard.manifest.fields import form
 from skillyard.manifest.placeholders import CONTEXT, TextTemplate
 from skillyard.manifest.runtimes.execute import Execute
 from skillyard.manifest.schemas.masking import Masks
@@ -15,11 +12,9 @@ from skillyard.manifest.schemas.nodes import Node, Path
 from skillyard.manifest.schemas.soundness import FieldError
 from skillyard.sdk.jsonvalues import shorten, storable
 
-Variable = Annotated[StrictStr, form(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "use letters, digits and _")]
-
 
 class PlaceholderScope:
-    """Without a schema only secrets are in scope: for what outlives a call, such as a server."""
+    """With no `input_schema`, only secrets may be used. That is for what outlives a call, such as a server."""
 
     def __init__(self, execute: Execute, input_schema: dict[str, Any] | None, *more: str) -> None:
         self._root = root = Node(input_schema or {})
@@ -47,13 +42,13 @@ class PlaceholderScope:
         return template
 
     def setting(self, text: str, place: Path) -> TextTemplate:
-        """A template that is left out when its value is missing, so it must not take others with it."""
+        """A header, variable or the like, which is dropped if a value is missing. An optional one must stand alone."""
         template = self.template(text, place)
         if len(set(template.names)) > 1:
-            self.insist(template, place, "give it a place of its own")
+            self.require_present(template, place, "give it a place of its own")
         return template
 
-    def insist(self, template: TextTemplate, place: Path, otherwise: str) -> None:
+    def require_present(self, template: TextTemplate, place: Path, otherwise: str) -> None:
         for name in template.names:
             if self.is_optional(name):
                 raise FieldError(

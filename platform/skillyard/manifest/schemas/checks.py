@@ -1,4 +1,4 @@
-"""A published schema, compiled once and asked on every call."""
+"""A published schema, compiled once and checked on every call."""
 
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
@@ -53,9 +53,8 @@ class InputSchema:
             return arguments, []
         secrets: list[str] = []
         masked = self._masks.apply([self._root], arguments, secrets)
-        return masked if isinstance(masked, dict) else dict.fromkeys(arguments, masked), list(
-            dict.fromkeys(secrets)
-        )
+        shown = masked if isinstance(masked, dict) else dict.fromkeys(arguments, masked)
+        return shown, list(dict.fromkeys(secrets))
 
     def _undeclared(self, arguments: dict[str, Any]) -> list[str]:
         if self._allows_extras or arguments.keys() <= self._declared.keys():

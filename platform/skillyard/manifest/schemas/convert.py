@@ -1,4 +1,4 @@
-"""Reads arguments as a model meant them, where the schema leaves only one meaning."""
+"""Converts arguments of the wrong type, such as "5" for 5, where the schema allows only one reading."""
 
 import json
 import math
@@ -11,11 +11,11 @@ from skillyard.sdk import jsonvalues
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,4299})(?P<inexact>(\.[0-9]+)?([eE][+-]?[0-9]+)?)")
 _MAX_NESTING = 100
-_MOST_HOPELESS = 20
+_MOST_INVALID_ITEMS = 20
 
 
 class Conversion:
-    """One pass over one call's arguments, which are left as they are."""
+    """Makes a converted copy of one call's arguments, and notes what was converted."""
 
     def __init__(self) -> None:
         # Items, and keys that the schema does not name, share one note: they are many, and may be data.
@@ -44,14 +44,14 @@ class Conversion:
         )
 
     def _items(self, parts: list[Node], items: list[Any], path: Path) -> list[Any]:
-        converted, hopeless = list(items), 0
+        converted, invalid = list(items), 0
         for index, item in enumerate(items):
             nodes = [child for part in parts for child in part.children(index)]
             if all(node.accepts(item) for node in nodes):
                 continue
             converted[index] = self.apply(nodes, item, (*path, "*"))
-            hopeless += not all(node.accepts(converted[index]) for node in nodes)
-            if hopeless > _MOST_HOPELESS:
+            invalid += not all(node.accepts(converted[index]) for node in nodes)
+            if invalid > _MOST_INVALID_ITEMS:
                 break  # The call is refused anyway, and its error lists fewer items than these.
         return converted
 

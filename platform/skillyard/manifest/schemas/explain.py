@@ -1,4 +1,4 @@
-"""Says what is wrong with a value, one field at a time and only as far as anyone reads.
+"""Says what is wrong with a value, lazily, one field at a time.
 
 The library's own list of errors is built whole: it takes seconds for a megabyte of bad items.
 """
@@ -165,7 +165,7 @@ def _missing(parts: list[Node], value: dict[str, Any], path: Path) -> Iterator[P
 
 
 def _shown(value: Any, quote: bool) -> str:
-    # Never a part of a value: a secret is scrubbed from messages only where it stands whole.
+    # A value is never shown in part, since only a whole secret can be scrubbed from a message.
     if isinstance(value, list):
         return f"an array of length {len(value):,}"
     if isinstance(value, str) and (len(value) > 40 or not value.isprintable()) and quote:

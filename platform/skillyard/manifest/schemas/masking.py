@@ -63,7 +63,7 @@ def _holds_secret(node: Node) -> bool:
 
 
 def unmask(edited: Any, masked: Any, real: Any) -> Any:
-    """An approver edits what they saw. Where that was masked and is left alone, the real value goes back."""
+    """Puts the real value back wherever the approver left a masked one unchanged. It never guesses."""
     if dumps(edited) == dumps(masked):
         return real
     if isinstance(edited, dict):
@@ -78,19 +78,19 @@ def unmask(edited: Any, masked: Any, real: Any) -> Any:
 
 
 def _unmask_items(edited: list[Any], masked: list[Any], real: list[Any]) -> list[Any]:
-    """Items may be dropped or moved, so each is known by how it looked. Only a lone changed one is by its place."""
+    """Items may be dropped or moved, so they are matched by their masked text, or by position if just one changed."""
     places = defaultdict(list)
     for place, item in enumerate(masked):
-        places[_look(item)].append(place)
-    looks = [_look(item) for item in edited]
-    changed = [place for place, item in enumerate(masked[: len(looks)]) if _look(item) != looks[place]]
+        places[_canonical(item)].append(place)
+    texts = [_canonical(item) for item in edited]
+    changed = [place for place, item in enumerate(masked[: len(texts)]) if _canonical(item) != texts[place]]
     if len(edited) == len(masked) and (
-        not changed or (len(changed) == 1 and looks[changed[0]] not in places)
+        not changed or (len(changed) == 1 and texts[changed[0]] not in places)
     ):
         return [unmask(*items) for items in zip(edited, masked, real, strict=True)]
     return [
-        real[places[look][0]] if len(places[look]) == 1 else _as_typed(item, masked, real)
-        for item, look in zip(edited, looks, strict=True)
+        real[places[text][0]] if len(places[text]) == 1 else _as_typed(item, masked, real)
+        for item, text in zip(edited, texts, strict=True)
     ]
 
 
@@ -103,5 +103,5 @@ def _as_typed(edited: Any, masked: Any, real: Any) -> Any:
     return edited
 
 
-def _look(value: Any) -> str:
+def _canonical(value: Any) -> str:
     return json.dumps(value, sort_keys=True)

@@ -1,6 +1,6 @@
 """A schema as a graph of its parts, each of which can say whether it accepts a value.
 
-The library decides what is valid. This only finds which parts speak about which values, for messages,
+The library decides what is valid. This only finds which parts apply to which values, for messages,
 conversions and masks.
 """
 
@@ -117,7 +117,7 @@ class Node:
 
     @cached_property
     def alongside(self) -> list["Node"]:
-        """The parts that may speak about the same value as this one does."""
+        """The parts that may apply to the same value as this one."""
         chosen = self.listed("allOf", "anyOf", "oneOf") + self.one("if", "then", "else")
         return [*self.referred, *chosen, *self.dependents.values()]
 

@@ -1,4 +1,4 @@
-"""Reads arguments that a model wrote as text. It mends what has one meaning, and never completes or guesses."""
+"""Reads arguments that a model wrote as text. It repairs only unambiguous mistakes, and never completes JSON."""
 
 import json
 import re
@@ -56,7 +56,7 @@ def _read(text: str, notes: dict[str, None]) -> Any:
         try:
             return _loads(text, notes, strict=True)
         except json.JSONDecodeError:
-            return _loads(_TOKEN.sub(lambda token: _mend(token, notes), text), notes, strict=False)
+            return _loads(_TOKEN.sub(lambda token: _repair(token, notes), text), notes, strict=False)
     except json.JSONDecodeError as error:
         raise Invalid(_explain(error)) from None
     except RecursionError:
@@ -80,7 +80,7 @@ def _loads(text: str, notes: dict[str, None], *, strict: bool) -> Any:
     return json.loads(text, object_pairs_hook=fields, strict=strict)
 
 
-def _mend(token: re.Match[str], notes: dict[str, None]) -> str:
+def _repair(token: re.Match[str], notes: dict[str, None]) -> str:
     text, note = token[0], None
     if token.lastgroup in ("plain", "single", "curly") and _CONTROL.search(text):
         notes["kept a raw newline or tab in a string"] = None
@@ -109,7 +109,7 @@ def _mend(token: re.Match[str], notes: dict[str, None]) -> str:
 
 
 def _explain(error: json.JSONDecodeError) -> str:
-    """It names the place and never quotes it: the text may hold a secret."""
+    """Names the position without quoting the text, which may hold a secret."""
     if error.pos >= len(error.doc.rstrip()):
         return _CUT_OFF
     if error.msg == "Extra data":

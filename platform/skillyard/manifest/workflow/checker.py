@@ -33,7 +33,7 @@ class Callees:
 
 @dataclass(frozen=True)
 class Declared:
-    """What a workflow says of itself beside its steps."""
+    """The parts of a workflow's manifest that its steps are checked against."""
 
     input_schema: dict[str, Any]
     output_schema: dict[str, Any] | None
@@ -56,7 +56,7 @@ class Checked:
 
 
 def check(written: list[Any], declared: Declared, callees: Callees) -> Checked:
-    """The steps need not be sound: one that is not is reported, and the others are still checked."""
+    """A malformed step is reported, and the others are still checked."""
     return _Checker(written, declared, callees).run()
 
 
@@ -133,11 +133,11 @@ class _Checker:
     def _branch(self, step: Step, at: Path, scope: StepScope) -> StepScope | None:
         self._control(step, "if", "boolean", at, scope)
         condition = expressions.split(step["if"]).whole if isinstance(step["if"], str) else None
-        guarded = scope.sure_of(expressions.guards(condition or ""))
+        guarded = scope.assuming(expressions.guards(condition or ""))
         then, otherwise = (self._steps(step.get(key, []), (*at, key), guarded) for key in ("then", "else"))
         after = then.either(otherwise) if then and otherwise else then or otherwise
         if after and then and otherwise:
-            return replace(after, doubtful=after.doubtful | (scope.doubtful - guarded.doubtful))
+            return replace(after, conditional=after.conditional | (scope.conditional - guarded.conditional))
         return after
 
     def _loop(self, step: Step, at: Path, scope: StepScope) -> tuple[Shape, StepScope]:
@@ -150,7 +150,7 @@ class _Checker:
         self._scopes[f"{step['id']}.collect"] = inside
         collected = self._read(step.get("collect"), (*at, "collect"), inside)
         kept = {path: one for path, one in inside.values.items() if path[0] == "vars" or path in scope.values}
-        return Shape(["array"], item=collected), scope.either(StepScope(scope.roots, kept, scope.doubtful))
+        return Shape(["array"], item=collected), scope.either(StepScope(scope.roots, kept, scope.conditional))
 
     def _parallel(self, step: Step, at: Path, scope: StepScope) -> StepScope:
         after, set_already = scope, set[Path]()
@@ -167,7 +167,7 @@ class _Checker:
             ended = self._steps(branch, place, scope) or scope
             new = {path: one for path, one in ended.values.items() if scope.values.get(path) is not one}
             after = after.with_values(new)
-            after = replace(after, doubtful=after.doubtful | (ended.doubtful & new.keys()))
+            after = replace(after, conditional=after.conditional | (ended.conditional & new.keys()))
         return after
 
     def _control(self, step: Step, key: str, wanted: str, at: Path, scope: StepScope) -> Shape:
@@ -245,7 +245,7 @@ class _Checker:
         for place, text in expressions.texts({key: request.get(key) for key in requests.TEMPLATES}, at):
             for expression in expressions.split(text).expressions:
                 path = expressions.as_path(expression) or ()
-                if not requests.is_left_to_the_request(expression):
+                if not requests.is_filled_by_http_runtime(expression):
                     reader.expression(expression, place)
                 elif path[0] == "secrets" and path[1] not in self._declared.secrets:
                     self._report(place, f"the secret {path[1]} is not declared; add it to execute.secrets")

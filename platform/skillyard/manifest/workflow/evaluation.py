@@ -1,4 +1,4 @@
-"""Gives a written value its meaning. Only what the author wrote is read for expressions, never what they give.
+"""Evaluates the expressions in a step's values. Their results are never searched for more expressions.
 
 This runs only in a runner, whose timeout and memory limit bound an expression that runs away.
 """
@@ -8,7 +8,7 @@ from typing import Any
 
 from skillyard.errors import Invalid
 from skillyard.manifest import cel
-from skillyard.manifest.placeholders import as_text
+from skillyard.manifest.placeholders import as_text, interleave
 from skillyard.manifest.workflow import expressions
 from skillyard.manifest.workflow.expressions import Path
 from skillyard.sdk.jsonvalues import shorten
@@ -27,8 +27,7 @@ def render(value: Any, scope: Variables) -> Any:
     template = expressions.split(value)
     if template.whole:
         return evaluate(template.whole, scope)
-    filled = [_as_text(expression, scope) for expression in template.expressions]
-    return "".join(piece for pair in zip(template.literals, [*filled, ""], strict=True) for piece in pair)
+    return interleave(template.literals, (_as_text(expression, scope) for expression in template.expressions))
 
 
 def is_left_out(value: Any, scope: Variables) -> bool:

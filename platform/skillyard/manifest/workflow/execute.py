@@ -13,7 +13,7 @@ from skillyard.manifest.workflow import form, requests
 from skillyard.manifest.workflow import steps as written
 from skillyard.sdk import jsonvalues
 
-# A package would be code, and the others would only widen the sandbox.
+# A workflow runs no code of its own, so it needs no packages and no wider sandbox.
 _FOR_CODE = ("requirements", "read_paths", "write_paths", "allow_addresses", "optional_secrets")
 
 

@@ -1,4 +1,4 @@
-"""Whether steps are written as steps must be, whatever skills there are."""
+"""Checks the syntax of steps, without looking at the skills that they call."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from skillyard.common import suggestions
 from skillyard.errors import Invalid
-from skillyard.manifest import fields, semver
+from skillyard.manifest import fields
 from skillyard.manifest.runtimes.http import HttpExecute
 from skillyard.manifest.schemas.soundness import FieldError
 from skillyard.manifest.workflow import expressions, requests, steps
@@ -48,7 +48,7 @@ def id_of(step: Any) -> str | None:
 
 
 def of_step(step: Any) -> list[Fault]:
-    """Its own faults, not those of the steps inside it."""
+    """The step's own faults, not those of the steps inside it."""
     if not isinstance(step, dict):
         return [((), "is not a step; write keys such as `id` and `call`")]
     found: list[Fault] = (
@@ -126,14 +126,10 @@ def _action(action: steps.Step, place: Path) -> Iterator[Fault]:
 
 
 def _use(use: str, place: Path) -> Iterator[Fault]:
-    name, at, versions = use.partition("@")
-    if not re.fullmatch(fields.NAME, name):
-        yield place, f"{shorten(use, 70)!r} is not a skill's name; write NAME or NAME@^1.2"
-    elif at:
-        try:
-            semver.check_range(versions)
-        except Invalid as error:
-            yield place, str(error)
+    try:
+        fields.check_use(use)
+    except Invalid as error:
+        yield place, str(error)
 
 
 def _request(request: requests.Request, place: Path) -> Iterator[Fault]:

@@ -1,13 +1,13 @@
 """An HTTP step is a call of its own, under the http runtime. This splits one into that skill and its arguments.
 
-Expressions become arguments, which the runtime encodes for their places. Secrets stay behind, so no
-expression ever holds one.
+Expressions become arguments, which the runtime encodes for their places. Secrets stay placeholders
+of that skill, so no expression ever holds one.
 """
 
 import re
 from typing import Any
 
-from skillyard.manifest.placeholders import as_text
+from skillyard.manifest.placeholders import as_text, interleave
 from skillyard.manifest.workflow import expressions
 
 Request = dict[str, Any]
@@ -21,7 +21,7 @@ def effects_of(request: Request) -> str:
     return str(request.get("effects", "none" if request.get("method", "GET") in ("GET", "HEAD") else "once"))
 
 
-def is_left_to_the_request(expression: str) -> bool:
+def is_filled_by_http_runtime(expression: str) -> bool:
     path = expressions.as_path(expression) or ()
     return path == _IDEMPOTENCY_KEY or (len(path) == 2 and path[0] == "secrets")
 
@@ -36,7 +36,7 @@ class SplitRequest:
 
     @property
     def arguments(self) -> dict[str, str]:
-        """As in a step's `with`."""
+        """The skill's arguments, written as in a step's `with`."""
         return {name: f"${{{expression}}}" for expression, name in self._names.items()}
 
     def manifest(self, **execute: Any) -> dict[str, Any]:
@@ -65,12 +65,11 @@ class SplitRequest:
         marks = [self._placeholder(expression, may_be_missing) for expression in template.expressions]
         if template.whole:
             return marks[0]
-        literals = (literal.replace("${", "$${") for literal in template.literals)
-        return "".join(piece for pair in zip(literals, [*marks, ""], strict=True) for piece in pair)
+        return interleave((literal.replace("${", "$${") for literal in template.literals), marks)
 
     def _placeholder(self, expression: str, may_be_missing: bool) -> str:
         path = expressions.as_path(expression) or ("value",)
-        if is_left_to_the_request(expression):
+        if is_filled_by_http_runtime(expression):
             self.secrets.update([str(path[1])] if path[0] == "secrets" else [])
             return f"${{{path[0]}.{path[1]}}}"
         if expression not in self._names:

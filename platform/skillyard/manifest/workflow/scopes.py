@@ -35,17 +35,17 @@ class StepScope:
     roots: dict[str, Shape]
     # By ("steps", id) and ("vars", name).
     values: dict[Path, Shape] = field(default_factory=dict)
-    # Those of them that only some branches give.
-    doubtful: frozenset[Path] = frozenset()
+    # The values that only some branches set.
+    conditional: frozenset[Path] = frozenset()
 
     def with_roots(self, roots: dict[str, Shape]) -> "StepScope":
         return replace(self, roots=self.roots | roots)
 
     def with_values(self, values: dict[Path, Shape]) -> "StepScope":
-        return replace(self, values=self.values | values, doubtful=self.doubtful - values.keys())
+        return replace(self, values=self.values | values, conditional=self.conditional - values.keys())
 
-    def sure_of(self, paths: set[Path]) -> "StepScope":
-        return replace(self, doubtful=self.doubtful - paths)
+    def assuming(self, paths: set[Path]) -> "StepScope":
+        return replace(self, conditional=self.conditional - paths)
 
     def either(self, other: "StepScope") -> "StepScope":
         values = other.values | self.values
@@ -55,14 +55,16 @@ class StepScope:
             if path in other.values
         }
         return StepScope(
-            self.roots, values, self.doubtful | other.doubtful | (self.values.keys() ^ other.values.keys())
+            self.roots,
+            values,
+            self.conditional | other.conditional | (self.values.keys() ^ other.values.keys()),
         )
 
     def listing(self) -> list[dict[str, Any]]:
-        """For an editor to offer: each value before its fields, and the latest steps before earlier ones."""
+        """An editor's completions: each value before its fields, and the latest steps before earlier ones."""
         named = [*(((name,), shape) for name, shape in self.roots.items()), *reversed(self.values.items())]
         each = (
-            islice(_entries(path, shape, path in self.doubtful), _MOST_OF_A_VALUE) for path, shape in named
+            islice(_entries(path, shape, path in self.conditional), _MOST_OF_A_VALUE) for path, shape in named
         )
         return list(islice(chain.from_iterable(each), _MOST_LISTED))
 
@@ -96,7 +98,7 @@ class ExpressionChecker:
         for name in dict.fromkeys(node.value for node in tree.walk() if node.kind == "call"):
             if name.isidentifier() and name not in cel.FUNCTIONS:  # the others are operators
                 self._report(place, f"there is no function {name}; {form.advice_for(name, cel.FUNCTIONS)}")
-        scope = self._scope.sure_of(expressions.guards(expression))
+        scope = self._scope.assuming(expressions.guards(expression))
         for path in dict.fromkeys(expressions.references(expression)):
             if path[0] in scope.roots or path[0] not in cel.TYPES:
                 self._path(path, place, scope)
@@ -108,7 +110,7 @@ class ExpressionChecker:
         if shape is None:
             self._report(place, self._absence(start))
             return Shape()
-        if start in scope.doubtful:
+        if start in scope.conditional:
             named = expressions.written(start)
             self._report(
                 place, f"{named} comes from a branch that may not have run; test it with has({named})"

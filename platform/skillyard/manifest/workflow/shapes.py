@@ -1,4 +1,4 @@
-"""What is known of a value before a workflow runs: enough to find plain mistakes, and never to guess."""
+"""The static types of a workflow's values. A mismatch is reported only if no value could fit."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -43,7 +43,7 @@ class Shape:
         return True
 
     def either(self, other: "Shape") -> "Shape":
-        """For a value that comes from one of two places."""
+        """The shape of a value that may have either shape."""
         if other is self:
             return self
         is_alike = self.types == other.types
@@ -60,7 +60,7 @@ class Shape:
 
 
 class SchemaShape(Shape):
-    """Read as it is needed, since a schema may refer to itself."""
+    """Built lazily, since a schema may refer to itself."""
 
     def __init__(self, node: Node) -> None:
         super().__init__(node.types)
@@ -111,7 +111,7 @@ def of_result(schema: dict[str, Any] | None) -> Shape:
 
 
 def of_arguments(schema: dict[str, Any]) -> SchemaShape:
-    """Admission refuses an argument that is not declared, even where none is."""
+    """Closed even if the schema has no properties, since admission refuses every undeclared argument."""
     shape = SchemaShape(Node(schema))
     shape.is_closed = not shape._allows_extras
     return shape
@@ -127,7 +127,7 @@ def mismatch(value: Shape, needed: Shape) -> str | None:
     pairs = [(value, needed, "")]
     for given, wanted, where in islice(pairs, _MOST_COMPARED):  # grows as it is read
         shared = given.types & wanted.types
-        # Two values that could both be null agree on nothing else by that.
+        # Two nullable types do not match just because both allow null.
         if not shared or (shared == {"null"} and given.types != {"null"}):
             return f"{where}is {given.name}, where {wanted.name} is needed"
         if shared - {"null"} == {"array"}:

@@ -24,7 +24,7 @@ def kind_of(step: Step) -> str:
 
 
 def lists_in(step: Step) -> Iterator[tuple[Path, list[Any]]]:
-    """The lists of steps directly inside one, which need not be sound."""
+    """The lists of steps directly inside one, which may be malformed."""
     branches = step["parallel"] if isinstance(step.get("parallel"), list) else []
     places: list[tuple[Path, Any]] = [((key,), step.get(key)) for key in ("then", "else", "steps")]
     places += [(("parallel", index), branch) for index, branch in enumerate(branches)]
@@ -40,7 +40,7 @@ def walk(steps: list[Any], place: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def actions_of(step: Step) -> Iterator[tuple[str, Step]]:
-    """What a sound step may call or send, undos aside: itself and its fallback, each with its name."""
+    """The calls and requests of a valid step and of its fallback, each with its name. Undos are left out."""
     for name, action in ((step["id"], step), (f"{step['id']}.fallback", step.get("fallback", {}))):
         if "call" in action or "http" in action:
             yield name, action
@@ -51,7 +51,7 @@ def actions(steps: list[Step]) -> Iterator[tuple[str, Step]]:
 
 
 def uses_of(action: Step) -> list[str]:
-    """As in `uses`: NAME or NAME@^1.2."""
+    """The skills that an action and its undo call, as NAME or NAME@^1.2."""
     return [one["call"] for one in (action, action.get("undo", {})) if "call" in one]
 
 

@@ -43,7 +43,7 @@ def work_out(command: Sequence[str], read: Sequence[Path], write: Sequence[Path]
         home = _absolute(cache) / "servers" / re.sub(r"\W+", "-", f"{programs[0].name} {package}")[:100]
         grants.env["HOME"] = str(home)
         grants.write.add(home)
-    if programs[0].name in ("npx", "npm"):  # Its global settings, such as which certificates to trust.
+    if programs[0].name in ("npx", "npm"):  # npm's global settings, such as which certificates to trust.
         grants.read.update(filter(os.path.exists, [programs[0].parent.parent / "etc/npmrc"]))
     covering = {*_OPEN_ANYWAY, *grants.write}
     grants.read = {
@@ -53,7 +53,7 @@ def work_out(command: Sequence[str], read: Sequence[Path], write: Sequence[Path]
 
 
 def _word(word: str, grants: Grants, only_read: set[Path]) -> str:
-    """A path is made absolute, since the server will start elsewhere. A folder is the server's to work in."""
+    """A path is made absolute, since the server will start elsewhere. A folder is made writable."""
     option, equals, text = word.partition("=") if word.startswith("-") else ("", "", word)
     # A bare word such as `stdio` or `run` is no path just because a folder here has that name.
     if not re.search(r"[/.~]", text) or not os.path.exists(path := _absolute(text)):
@@ -80,7 +80,7 @@ def _interpreter(program: Path) -> list[Path]:
 
 
 def _installation(program: Path) -> Iterator[Path]:
-    """Where it is named and where it really is: a virtual environment's Python needs both."""
+    """A program's files, at both its path and its link's target. A virtual environment's Python needs both."""
     for path in (program, Path(os.path.realpath(program))):
         if path.parent.name == "bin" and "node_modules" not in path.parts:
             yield from filter(os.path.exists, (path.parent.parent / part for part in _PARTS_OF_A_PREFIX))

@@ -18,7 +18,7 @@ from skillyard_worker.isolation.pool import Runners
 from skillyard_worker.isolation.secrets import read_secrets
 from skillyard_worker.preflight import confines_or_warns
 
-_SECONDS = 300  # Its first start may download it.
+_SECONDS = 300  # The server's first start may download it.
 _LOG_LINES = 15
 _BUNDLE = bundle.pack({"run.py": b"from skillyard_worker.runtimes.mcp import list_tools as run\n"})
 
@@ -38,7 +38,7 @@ def list_tools(execute: dict[str, Any], settings: Settings) -> list[dict[str, An
 
 
 def _secrets(section: McpExecute, settings: Settings) -> dict[str, str]:
-    """As a worker finds them or, for this one run, under their plain names."""
+    """Reads secrets as a worker does, or else from variables with their plain names."""
     optional = section.model_copy(update={"secrets": (), "optional_secrets": section.secrets})
     found = read_secrets(optional, settings.secrets_dir)
     secrets = {name: value or os.environ.get(name, "") for name, value in found.items()}

@@ -46,7 +46,7 @@ def choose(tools: list[Tool], wanted: Sequence[str]) -> list[Tool]:
 
 
 def skill_names(tools: list[Tool], prefix: str) -> dict[str, str]:
-    """By tool. A name that had to be cut, or that two tools would share, ends in a checksum of the tool's."""
+    """Each tool's skill name. One that is too long, or that two tools would share, ends in a checksum."""
     prefix += "_" if prefix[-1:].isalnum() else ""
     names: dict[str, str] = {}
     taken: set[str] = set()

@@ -1,4 +1,4 @@
-"""Makes a server's schema one that can be published. It only ever loosens: the server still checks for itself."""
+"""Makes a server's schema publishable by loosening it. The server still checks arguments for itself."""
 
 from copy import deepcopy
 from typing import Any
@@ -17,7 +17,7 @@ def publishable(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The schema, and the places of what had to be left out."""
     schema = {"type": "object"} | deepcopy(given)
     if schema.keys() <= {"type", "$schema"}:
-        schema["additionalProperties"] = True  # Here, unlike in JSON Schema, silence allows no argument.
+        schema["additionalProperties"] = True  # Skillyard refuses undeclared arguments by default.
     dropped: list[str] = []
     for _ in range(_MOST_REPAIRS):
         try:

@@ -1,4 +1,4 @@
-"""From the importer's options to the `execute` keys that reach a server, with no credential among them."""
+"""Turns the importer's options into an `execute` section, refusing any that holds a credential."""
 
 import re
 from collections.abc import Sequence

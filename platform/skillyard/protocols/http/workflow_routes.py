@@ -10,7 +10,7 @@ from pydantic import Field
 from skillyard.drafts import sources
 from skillyard.drafts.checks import check_draft
 from skillyard.drafts.drafts import Drafts
-from skillyard.drafts.test_runs import TestRun, TestRuns
+from skillyard.drafts.test_runs import TestRunOptions, TestRuns
 from skillyard.protocols.http import bodies, replies
 from skillyard.protocols.http.bodies import Body, WaitSeconds, read_body
 from skillyard.protocols.http.routing import Caller, Services, takes
@@ -78,7 +78,7 @@ async def start_test_run(http: Request, trials: KeysTrials, engine: Services) ->
     body = await read_body(
         http, NewTestRun, max_bytes=_ROOM + bodies.body_limit(engine.settings.max_arguments_bytes)
     )
-    trial = TestRun(
+    trial = TestRunOptions(
         await body.yaml(), body.arguments, body.results, body.errors, body.real_effects, body.scope(None)
     )
     return await _test_run(engine, trials, await engine.wait(await trials.start(trial), body.wait))

@@ -1,4 +1,4 @@
-"""A model that has been examined: it gives vectors for skills and queries, but only for what it can read."""
+"""Gives vectors for skills and queries, leaving out text in scripts that the model cannot read."""
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from skillyard.search.models import local
 from skillyard.search.models.encoder import Encoder, ModelFailed, TextRefused
 from skillyard.search.models.endpoint import EndpointEncoder
 
-__all__ = ["Model", "ModelFailed", "TextRefused", "open_model"]
-
 _QUERY_CHARACTERS = 1_000
 
 
@@ -21,16 +19,16 @@ class Model:
         self.query_seconds = query_seconds  # How long a search should wait for it.
         self._encoder = encoder
         self._dimensions = 0
-        self._literacy = languages.ScriptSupport(frozenset(), 1.0)
+        self._support = languages.ScriptSupport(frozenset(), 1.0)
 
     @property
     def key(self) -> str:
         """Vectors that are stored under one key can be compared."""
         return f"{self._encoder.identity}/{self._dimensions}/{RECIPE}"
 
-    async def examine(self) -> None:
-        self._literacy = await languages.examine(self.embed)
-        if not self._literacy.scripts:
+    async def probe(self) -> None:
+        self._support = await languages.probe(self.embed)
+        if not self._support.scripts:
             raise ModelFailed("the model's vectors do not bring related sentences together in any language")
 
     async def close(self) -> None:
@@ -48,12 +46,12 @@ class Model:
         return unit
 
     async def query(self, texts: list[str]) -> Query:
-        literacy = self._literacy
+        support = self._support
         readable = [
-            literacy.readable(text)[:_QUERY_CHARACTERS] if literacy.reads(text) else "" for text in texts
+            support.readable(text)[:_QUERY_CHARACTERS] if support.reads(text) else "" for text in texts
         ]
         vectors = await self._embed_each(readable if readable[0] else [])
-        return Query(texts, [vectors.get(text) for text in readable], literacy.scale)
+        return Query(texts, [vectors.get(text) for text in readable], support.scale)
 
     async def skills(self, documents: list[SearchDocument]) -> list[Vector | None]:
         passages = [self._passages(document) for document in documents]
@@ -62,13 +60,15 @@ class Model:
         except TextRefused:
             if len(documents) > 1:
                 return [vector for document in documents for vector in await self.skills([document])]
-            await self.embed(["hello"])  # It is this skill's fault only if other text is accepted.
+            await self.embed(
+                ["hello"]
+            )  # Raises if the model refuses all text, which is not this skill's fault.
             return [None]
         sums = [sum(vectors[text] * weight for text, weight in some) for some in passages]
         return [None if isinstance(total, int) else total / np.linalg.norm(total) for total in sums]
 
     def _passages(self, document: SearchDocument) -> list[tuple[str, float]]:
-        readable = self._literacy.readable
+        readable = self._support.readable
         # An English name on a Chinese description is too little to stand for the skill.
         if not any(map(readable, (document.description or document.name, *document.examples))):
             return []
@@ -80,7 +80,7 @@ class Model:
 
 
 async def open_model(settings: Settings) -> Model:
-    """Downloads it if need be. Raises `ModelFailed`."""
+    """Downloads the model if need be. Raises `ModelFailed`."""
     name = settings.embedding_model
     if name.startswith(("http://", "https://")):
         encoder = EndpointEncoder(name, settings.embedding_name, settings.embedding_api_key)
@@ -88,7 +88,7 @@ async def open_model(settings: Settings) -> Model:
     else:
         model = Model(await local.load(name))
     try:
-        await model.examine()
+        await model.probe()
     except BaseException:
         await model.close()
         raise
