@@ -9,8 +9,8 @@ import pytest
 
 from skillyard.auth.keys import Key
 from skillyard.common.settings import Settings, load_settings
-from skillyard.console import outside
 from skillyard.console.app import PAGES
+from skillyard.console.context import flower_url
 from skillyard.errors import Invalid
 from skillyard.testing.cluster import wait_until
 from support.calls import outcome, reread, submit
@@ -125,7 +125,7 @@ def test_a_sign_in_works_on_any_orchestrator_and_no_page_holds_flower_s_password
 def test_only_an_admin_is_given_flower_s_password():
     settings = Settings(flower_url="http://ops:p@ss@flower.invalid:5555/")
     given = {
-        role: outside.flower(settings, Key(uuid.uuid4(), "ada", frozenset({role}), None))
+        role: flower_url(settings, Key(uuid.uuid4(), "ada", frozenset({role}), None))
         for role in ("call", "publish", "approve")
     }
     assert given == {"call": None, "publish": None, "approve": "http://flower.invalid:5555"}

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skillyard import errors
 from skillyard.console.browsers import Browser
+from skillyard.console.context import signed_in
 from skillyard.console.formats import url
 from skillyard.console.pages import (
     calls,
@@ -26,16 +27,15 @@ from skillyard.console.pages import (
     routing,
     sign_in,
     skills,
-    trials,
+    try_skill,
     workflows,
 )
 from skillyard.console.rendering import render
-from skillyard.console.visits import signed_in
 from skillyard.protocols.http.bodies import describe
 from skillyard.protocols.http.failures import status_of
 from skillyard.server.engine import Engine
 
-PAGES = (overview, calls, requests, inbox, skills, releases, trials, routing, workflows, editing, reviews)
+PAGES = (overview, calls, requests, inbox, skills, releases, try_skill, routing, workflows, editing, reviews)
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -55,9 +55,9 @@ def create_console(engine: Engine) -> ASGIApp:
     app.state.engine = engine
     app.mount(_STATIC, StaticFiles(directory=Path(__file__).with_name("static")))
     app.include_router(sign_in.router)
-    for page in PAGES:
+    for module in PAGES:
         # Here, so that no page can forget the sign-in or the CSRF check.
-        app.include_router(page.router, dependencies=[Depends(signed_in)])
+        app.include_router(module.router, dependencies=[Depends(signed_in)])
     for failure in (errors.SkillyardError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(failure, _explain)
     return _with_headers(app)
@@ -90,14 +90,14 @@ async def _explain(http: Request, error: Exception) -> Response:
         status, message = error.status_code, "The console has no such page."
     else:
         status, message = status_of(error)[0], str(error)
-    visit = getattr(http.state, "visit", None)
-    if visit and http.headers.get("accept") == "application/json":
+    page = getattr(http.state, "page", None)
+    if page and http.headers.get("accept") == "application/json":
         return JSONResponse({"message": message}, status)
-    if visit:
+    if page:
         with suppress(errors.Unavailable):
-            response: Response = await visit.page("failure.html", status, status=status, message=message)
+            response: Response = await page.render("failure.html", status, status=status, message=message)
             return response
-    if isinstance(error, errors.Unavailable) and not visit:
+    if isinstance(error, errors.Unavailable) and not page:
         message = "Postgres is not answering. Try again shortly."  # The cause names its host.
     return HTMLResponse(
         render("failure.html", Browser.of(http), key=None, status=status, message=message), status

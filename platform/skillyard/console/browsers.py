@@ -7,10 +7,10 @@ from urllib.parse import parse_qsl
 
 from fastapi import Request, Response
 
+from skillyard.calls.submissions import Digests
 from skillyard.common import large, offload
 from skillyard.errors import Forbidden, Invalid, TooLarge
 from skillyard.protocols.http.bodies import read_bytes
-from skillyard.server.engine import Engine
 from skillyard.store.sign_ins import new_token
 
 MAX_FIELDS = 2000
@@ -18,27 +18,27 @@ MAX_FIELDS = 2000
 
 @dataclass
 class Browser:
-    """Before sign-in the token is known to nobody else, and serves only to protect that form."""
+    """Before sign-in the token is not stored, and serves only to protect the sign-in form from CSRF."""
 
     http: Request
-    engine: Engine
+    digests: Digests
     token: str
 
     @classmethod
     def of(cls, http: Request) -> "Browser":
-        engine: Engine = http.app.state.engine
-        return cls(http, engine, http.cookies.get(_cookie_name(engine)) or new_token())
+        digests: Digests = http.app.state.engine.digests
+        return cls(http, digests, http.cookies.get(_cookie_name(digests)) or new_token())
 
     @property
     def is_new(self) -> bool:
-        return self.http.cookies.get(_cookie_name(self.engine)) != self.token
+        return self.http.cookies.get(_cookie_name(self.digests)) != self.token
 
     @property
     def csrf_token(self) -> str:
-        return self.engine.digests.of(["console form", self.token]).hex()
+        return self.digests.of(["console form", self.token]).hex()
 
     async def read_form(self, max_bytes: int) -> dict[str, str]:
-        # To SameSite, another port or subdomain is the same site. To this header it is not.
+        # A SameSite cookie is also sent from another port or subdomain. This header tells those apart.
         if self.http.headers.get("sec-fetch-site", "same-origin") != "same-origin":
             raise _forged()
         body = await read_bytes(self.http, max_bytes)
@@ -53,20 +53,20 @@ class Browser:
             raise _forged()
         return form
 
-    def keep_token(self, response: Response, seconds: int | None = None) -> Response:
-        # Behind a proxy that ends TLS, only headers tell of it. Believing them can only tighten the cookie.
+    def set_cookie(self, response: Response, seconds: int | None = None) -> Response:
+        # Behind a proxy that ends TLS, only headers show it. A forged one can only make the cookie stricter.
         headers = self.http.headers
         schemes = (self.http.url.scheme, headers.get("x-forwarded-proto", ""), headers.get("origin", ""))
         secure = any(scheme.startswith("https") for scheme in schemes)
-        name = _cookie_name(self.engine)
+        name = _cookie_name(self.digests)
         # Lax, so that a link in an alert opens its page. No GET changes anything.
         response.set_cookie(name, self.token, seconds, httponly=True, samesite="lax", secure=secure)
         return response
 
 
-def _cookie_name(engine: Engine) -> str:
+def _cookie_name(digests: Digests) -> str:
     """Cookies ignore ports, so two stacks on one machine would otherwise sign each other out."""
-    return f"skillyard_{engine.digests.of('console cookie').hex()[:8]}"
+    return f"skillyard_{digests.of('console cookie').hex()[:8]}"
 
 
 def _forged() -> Forbidden:

@@ -15,18 +15,18 @@ _OF_PROSE = "\u200c\u200d\ufe0f\u00a0\u202f\u3000"
 
 
 def spelled(text: str) -> str:
-    """For any text on a page."""
+    """Escapes hidden characters, except those that ordinary prose needs. All text on a page gets this."""
     hidden = _hidden(text, _LAYOUT + _OF_PROSE)
     return text.replace("\r\n", "\n").translate(_escapes(hidden)) if hidden else text
 
 
 def in_json(text: str) -> str:
-    """The same JSON, with nothing hidden. Outside its strings it has no such characters."""
+    """Equivalent JSON, with every hidden character escaped. They can only occur inside its strings."""
     return text.translate(_escapes(hidden)) if (hidden := _hidden(text, "\n")) else text
 
 
 def marked(text: str) -> Markup:
-    """For what a person decides on: nothing is let through, and each escape stands out from typed ones."""
+    """For text that a person decides on: escapes every hidden character, and highlights those escapes."""
     marks = {
         code: f'<mark class="hidden-character">{spelling}</mark>'
         for code, spelling in _escapes(_hidden(text, "")).items()

@@ -1,14 +1,22 @@
-"""The geometry of the charts. Widths are in percent and heights in pixels, so text never stretches."""
+"""A period's traffic, and its charts. Widths are in percent and heights in pixels, so text never stretches."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
+from typing import Literal
 
 from skillyard.console import formats
-from skillyard.store.summaries import Summary, grain_for
+from skillyard.store.database import Queries
+from skillyard.store.summaries import Summary, grain_for, summarize
 
+Period = Literal["hour", "day", "month"]
+WINDOWS: dict[Period, timedelta] = {
+    "hour": timedelta(hours=1),
+    "day": timedelta(days=1),
+    "month": timedelta(days=30),
+}
 HEIGHT = 150
 _STEPS = {"minute": timedelta(minutes=1), "hour": timedelta(hours=1), "day": timedelta(days=1)}
 _STEPS_A_LABEL = {"minute": 15, "hour": 6, "day": 7}
@@ -16,11 +24,11 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class Interval:
     """One minute, hour or day."""
 
     label: str
-    is_round: bool  # and so named on the axis
+    is_round: bool  # only a round time is labelled on the axis
     left: float
     width: float
     summary: Summary
@@ -36,7 +44,7 @@ class Axis:
     labels: list[str]  # from the top down
 
     def height(self, value: float) -> float:
-        """One failure among a million calls still shows."""
+        """At least 1.5 pixels, so that one failure among a million calls still shows."""
         return round(max(value / self.top * HEIGHT, 1.5), 1) if value else 0
 
     def y(self, value: float) -> float:
@@ -46,18 +54,32 @@ class Axis:
 @dataclass(frozen=True, slots=True)
 class Charts:
     grain: str
-    slots: list[Slot]
+    slots: list[Interval]
     calls: Axis
     durations: Axis
 
     @property
-    def timed(self) -> list[Slot]:
+    def timed(self) -> list[Interval]:
         return [slot for slot in self.slots if slot.summary.timed]
 
     @property
-    def lines(self) -> list[tuple[Slot, Slot]]:
+    def lines(self) -> list[tuple[Interval, Interval]]:
         """A line is not drawn across a time without calls."""
         return [pair for pair in pairwise(self.slots) if all(slot.summary.timed for slot in pair)]
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    total: Summary
+    charts: Charts
+
+
+async def traffic(queries: Queries, period: Period, skill: str | None = None) -> Traffic:
+    """For one skill, or for the whole platform."""
+    window, skills = WINDOWS[period], [skill] if skill else None
+    total = await summarize(queries, window, skills=skills)
+    series = await summarize(queries, window, ["at"], skills=skills)
+    return Traffic(next(iter(total), Summary()), charts(series, window))
 
 
 def charts(series: list[Summary], window: timedelta) -> Charts:
@@ -68,13 +90,9 @@ def charts(series: list[Summary], window: timedelta) -> Charts:
     width, slots = 100 / len(numbers), []
     for at, number in enumerate(numbers):
         start = _EPOCH + number * step
-        label, is_round = (
-            f"{start:{'%b %d' if grain == 'day' else '%H:%M'}}",
-            number % _STEPS_A_LABEL[grain] == 0,
-        )
-        slots.append(
-            Slot(label, is_round, round(at * width, 3), round(width, 3), known.get(start, Summary()))
-        )
+        label = start.strftime("%b %d" if grain == "day" else "%H:%M")
+        is_round, summary = number % _STEPS_A_LABEL[grain] == 0, known.get(start, Summary())
+        slots.append(Interval(label, is_round, round(at * width, 3), round(width, 3), summary))
     most_calls = max(slot.summary.calls for slot in slots)
     slowest = max(slot.summary.p95_ms or 0 for slot in slots)
     return Charts(grain, slots, _axis(most_calls, _short), _axis(slowest, formats.milliseconds))

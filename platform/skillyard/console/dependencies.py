@@ -5,8 +5,8 @@ from functools import cache
 
 from skillyard.registry.views import Document
 
-MOST_BELOW = 60
-MOST_ABOVE = 20
+MAX_BELOW = 60
+MAX_ABOVE = 20
 HEIGHT = 48
 _ROW, _GUTTER, _LETTER = 64, 64, 7.4
 
@@ -35,10 +35,10 @@ def draw(name: str, graph: list[Document], used_by: list[str]) -> Drawing:
     """`graph` is as the API gives it, nearest first."""
     uses = {
         (one["name"], one["version"]): [(child["name"], child["version"]) for child in one["uses"]]
-        for one in graph[:MOST_BELOW]
+        for one in graph[:MAX_BELOW]
     }
     own = [node for node in uses if node[0] == name]
-    for user in used_by[:MOST_ABOVE]:
+    for user in used_by[:MAX_ABOVE]:
         skill, _, version = user.partition("@")
         uses.setdefault((skill, version), own)
     edges = [(parent, child) for parent, children in uses.items() for child in children if child in uses]
@@ -57,7 +57,7 @@ def draw(name: str, graph: list[Document], used_by: list[str]) -> Drawing:
             boxes[node] = Box(*node, x, 1 + (row + (rows - len(column)) // 2) * _ROW, width)
         x += width + _GUTTER
     arrows = [_arrow(boxes[parent], boxes[child]) for parent, child in edges]
-    left_out = len(graph[MOST_BELOW:]) + len(used_by[MOST_ABOVE:])
+    left_out = len(graph[MAX_BELOW:]) + len(used_by[MAX_ABOVE:])
     return Drawing(list(boxes.values()), arrows, x - _GUTTER + 1, rows * _ROW, left_out)
 
 
@@ -65,7 +65,7 @@ def _arrow(parent: Box, child: Box) -> str:
     x, y, to_x, to_y = parent.x + parent.width, parent.y + HEIGHT // 2, child.x - 7, child.y + HEIGHT // 2
     if to_x - x <= _GUTTER:
         return f"M{x} {y}C{x + 32} {y} {to_x - 28} {to_y} {to_x} {to_y}"
-    # One that skips a column runs between that column's rows, so that it seems to start at none of them.
+    # An arrow that skips a column runs between that column's boxes, so that it does not seem to start there.
     lane = parent.y + HEIGHT + (_ROW - HEIGHT) // 2
     return (
         f"M{x} {y}C{x + 32} {y} {x + 24} {lane} {x + 56} {lane}H{to_x - 50}"

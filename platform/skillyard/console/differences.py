@@ -10,17 +10,17 @@ from difflib import SequenceMatcher
 from skillyard.manifest.version import SkillVersion
 from skillyard.sdk.jsonvalues import shorten
 
-MOST_FILES = 200
-MOST_BYTES = 256 * 1024
-MOST_LINES = 2000
-MOST_LINE_LENGTH = 2000
+MAX_FILES = 200
+MAX_BYTES = 256 * 1024
+MAX_LINES = 2000
+MAX_LINE_LENGTH = 2000
 # Matching is quadratic in the lines between a file's first change and its last.
-MOST_PAIRS = 1_000_000
+MAX_PAIRS = 1_000_000
 CONTEXT = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class DiffLine:
     old: int | None
     new: int | None
     text: str
@@ -30,7 +30,7 @@ class Line:
 class Change:
     path: str
     kind: str  # added, removed or changed
-    hunks: list[list[Line]] = field(default_factory=list)
+    hunks: list[list[DiffLine]] = field(default_factory=list)
     note: str | None = None  # why there are no hunks
 
 
@@ -38,11 +38,11 @@ def between(old: SkillVersion, new: SkillVersion, bundles: Mapping[str, bytes]) 
     """`bundles` may be empty if the two share one."""
     before, after = (_files(version, bundles.get(version.bundle_digest)) for version in (old, new))
     paths = [path for path in before | after if before.get(path) != after.get(path)]
-    changes, room = [], MOST_LINES
-    for path in paths[:MOST_FILES]:
+    changes, room = [], MAX_LINES
+    for path in paths[:MAX_FILES]:
         changes.append(change := _change(path, before.get(path), after.get(path), room))
         room -= sum(map(len, change.hunks))
-    if rest := len(paths[MOST_FILES:]):
+    if rest := len(paths[MAX_FILES:]):
         changes.append(Change(f"{rest:,} more files", "changed", note="There are too many to list."))
     return changes
 
@@ -50,11 +50,11 @@ def between(old: SkillVersion, new: SkillVersion, bundles: Mapping[str, bytes]) 
 def of_text(path: str, old: str | None, new: str) -> Change:
     if old == new:
         return Change(path, "changed", note="There are no differences.")
-    return _change(path, None if old is None else old.encode(), new.encode(), MOST_LINES)
+    return _change(path, None if old is None else old.encode(), new.encode(), MAX_LINES)
 
 
 def _files(version: SkillVersion, bundle: bytes | None) -> dict[str, bytes]:
-    """No path in a bundle begins with a slash, so the two that do cannot be shadowed."""
+    """The manifest and the lock are listed under names with a slash in front, which no bundled file has."""
     manifest = json.dumps(version.manifest.model_dump(mode="json"), indent=2, ensure_ascii=False)
     files = {"/Manifest": manifest.encode()} | (
         {"/Pinned requirements": version.lock.encode()} if version.lock else {}
@@ -66,30 +66,27 @@ def _files(version: SkillVersion, bundle: bytes | None) -> dict[str, bytes]:
 
 
 def _change(path: str, before: bytes | None, after: bytes | None, room: int) -> Change:
-    path, kind = (
-        path.removeprefix("/"),
-        "added" if before is None else "removed" if after is None else "changed",
-    )
+    path = path.removeprefix("/")
+    kind = "added" if before is None else "removed" if after is None else "changed"
     too_large = Change(path, kind, note="This change is too large to show.")
-    if room <= 0 or max(len(before or b""), len(after or b"")) > MOST_BYTES:
+    if room <= 0 or max(len(before or b""), len(after or b"")) > MAX_BYTES:
         return too_large
     try:
         old, new = ([line.decode() for line in (text or b"").splitlines()] for text in (before, after))
     except UnicodeDecodeError:
         return Change(path, kind, note="This file is not text.")
     if old == new:
-        return Change(
-            path, kind, note="Only its line endings differ." if kind == "changed" else "It is empty."
-        )
+        note = "Only its line endings differ." if kind == "changed" else "It is empty."
+        return Change(path, kind, note=note)
     hunks = list(_hunks(old, new))
     return Change(path, kind, hunks) if sum(map(len, hunks)) <= room else too_large
 
 
-def _hunks(old: list[str], new: list[str]) -> Iterator[list[Line]]:
+def _hunks(old: list[str], new: list[str]) -> Iterator[list[DiffLine]]:
     head = max(0, _shared(old, new) - CONTEXT)
     tail = max(0, _shared(old[head:][::-1], new[head:][::-1]) - 2 * CONTEXT)
     old, new = old[head : len(old) - tail], new[head : len(new) - tail]
-    if len(old) * len(new) > MOST_PAIRS:
+    if len(old) * len(new) > MAX_PAIRS:
         groups = [[("replace", 0, len(old), 0, len(new))]]
     else:
         groups = [list(group) for group in SequenceMatcher(None, old, new).get_grouped_opcodes(CONTEXT)]
@@ -102,7 +99,8 @@ def _hunks(old: list[str], new: list[str]) -> Iterator[list[Line]]:
                 lines += ((at, None, old[at]) for at in range(start, end))
                 lines += ((None, at, new[at]) for at in range(new_start, new_end))
         yield [
-            Line(_number(a, head), _number(b, head), shorten(text, MOST_LINE_LENGTH)) for a, b, text in lines
+            DiffLine(_number(a, head), _number(b, head), shorten(text, MAX_LINE_LENGTH))
+            for a, b, text in lines
         ]
 
 

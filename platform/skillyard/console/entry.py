@@ -17,7 +17,7 @@ router = APIRouter(tags=["console"])
 async def make_console_link(key: Caller, engine: Services) -> dict[str, str | int]:
     """A path that signs a browser in as this key, once."""
     token = await sign_ins.make_link(engine.database, key.id)
-    # A browser sends the fragment to nobody: not to this server's log, a proxy, or in a referrer.
+    # A browser never sends a URL's fragment, so the token reaches no log, proxy or referrer.
     return {"path": f"/console/sign-in#{token}", "expires_in_seconds": sign_ins.LINK_SECONDS}
 
 

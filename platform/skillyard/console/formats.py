@@ -20,7 +20,7 @@ def call_url(call: Call) -> str:
 
 
 def run_time(call: Call) -> str:
-    """So far, if it is still open."""
+    """How long the call ran or, if it is still open, has run so far."""
     end = call.finished_at or call.read_at
     return duration((end - call.started_at).total_seconds() if call.started_at else None)
 
@@ -66,7 +66,7 @@ def percent(share: float | None) -> str:
 
 
 def without_bundle_paths(traceback: str) -> str:
-    """A skill's files as its author knows them, not as a worker keeps them."""
+    """Removes the worker's cache folder from a traceback, leaving the paths that the author knows."""
     return re.sub(r'(?<=File ")[^"\n]*/bundles(/[0-9a-f]{64}|-[0-9a-f]{64}/files)/', "", traceback)
 
 

@@ -12,8 +12,8 @@ from skillyard.console import characters
 from skillyard.errors import Invalid, TooLarge
 from skillyard.sdk.jsonvalues import dumps, shorten
 
-MOST_CHARACTERS = 50_000
-MOST_TOKENS = 8_000
+MAX_CHARACTERS = 50_000
+MAX_TOKENS = 8_000
 
 # A string may lack its end, where the text was cut.
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.?)*+"?:?|\{\}|\[\]|[{}\[\],]|[^{}\[\],"]+')
@@ -30,8 +30,8 @@ def of_text(text: str) -> Shown:
     """The start of compact JSON, as the database holds it, in colour."""
     pieces: list[str] = []
     length = 0
-    for space, token in _laid_out(text[:MOST_CHARACTERS]):
-        if len(pieces) == MOST_TOKENS:
+    for space, token in _laid_out(text[:MAX_CHARACTERS]):
+        if len(pieces) == MAX_TOKENS:
             break
         pieces.append(space + _coloured(token))
         length += len(token)
@@ -43,14 +43,14 @@ def of_value(value: Any) -> Shown:
 
 
 def editable(text: str) -> str:
-    """All of it, indented unless it is very long."""
-    if len(text) <= MOST_CHARACTERS:
+    """The whole text for an edit box, indented unless it is very long."""
+    if len(text) <= MAX_CHARACTERS:
         text = "".join(space + token for space, token in _laid_out(text))
     return characters.in_json(text)
 
 
 def read(typed: str, name: str) -> Any:
-    """What a person typed as JSON."""
+    """Parses JSON that a person typed. Errors begin with `name`."""
     try:
         return json.loads(typed, object_pairs_hook=_without_repeats)
     except RecursionError:
@@ -95,5 +95,5 @@ def _coloured(token: str) -> str:
 
 
 def _with_break(escapes: re.Match[str]) -> str:
-    """The stylesheet ends the line there, once however many follow, so what is copied is still JSON."""
+    """Marks a run of newline escapes. The stylesheet breaks the line there, so copied text is still JSON."""
     return f'<span class="json-break">{escapes[0]}</span>' if escapes[0][1] == "n" else escapes[0]

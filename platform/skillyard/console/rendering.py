@@ -14,7 +14,7 @@ from skillyard.console.browsers import Browser
 
 
 @dataclass(frozen=True)
-class Section:
+class NavItem:
     """An entry of the navigation. `name` is what its templates set as `section`, and names its icon."""
 
     name: str
@@ -28,19 +28,19 @@ def reads_calls(key: Key) -> bool:
 
 
 def reads_statistics(key: Key) -> bool:
-    """They cover every caller's calls."""
+    """Statistics cover every caller's calls, so the `call` role is not enough."""
     return key.has("approve") or key.has("publish")
 
 
 SECTIONS = (
-    Section("overview", "Overview", "/", lambda key: True),
-    Section("calls", "Calls", "/console/calls", reads_calls),
-    Section("inbox", "Inbox", "/console/inbox", lambda key: key.has("approve")),
-    Section("skills", "Skills", "/console/skills", lambda key: True),
-    Section(
+    NavItem("overview", "Overview", "/", lambda key: True),
+    NavItem("calls", "Calls", "/console/calls", reads_calls),
+    NavItem("inbox", "Inbox", "/console/inbox", lambda key: key.has("approve")),
+    NavItem("skills", "Skills", "/console/skills", lambda key: True),
+    NavItem(
         "workflows", "Workflows", "/console/workflows", lambda key: key.has("compose") or key.has("publish")
     ),
-    Section("routing", "Routing", "/console/routing", lambda key: key.has("call")),
+    NavItem("routing", "Routing", "/console/routing", lambda key: key.has("call")),
 )
 
 

@@ -1,4 +1,4 @@
-"""A form for an input schema, and the arguments that a filled one stands for. Admission checks them."""
+"""Makes a form from an input schema, and reads a submitted one as arguments. Admission checks them."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,8 +9,8 @@ from skillyard.manifest.schemas.masking import Masks
 from skillyard.manifest.schemas.nodes import ALL_TYPES, Node
 from skillyard.sdk.jsonvalues import dumps, shorten
 
-MOST_FIELDS = 200
-MOST_CHOICES = 500
+MAX_FIELDS = 200
+MAX_CHOICES = 500
 
 Kind = Literal["choice", "line", "text", "number", "json"]
 
@@ -29,11 +29,11 @@ class Field:
 
 
 def fields(schema: dict[str, Any]) -> list[Field]:
-    """Empty if a form cannot stand for the schema."""
+    """Empty if a form cannot express the schema."""
     root, masks = Node(schema), Masks()
     named = {name: node for part in root.certain for name, node in part.properties.items()}
     possible = {name for part in root.possible for name in (*part.properties, *part.required)}
-    if len(named) > MOST_FIELDS or possible - named.keys():
+    if len(named) > MAX_FIELDS or possible - named.keys():
         return []
     return [
         _field(f"field-{at}", name, node, name in root.required, masks.holds_secret(node))
@@ -45,7 +45,7 @@ def read(fields: list[Field], form: dict[str, str]) -> tuple[dict[str, Any], dic
     """The arguments, in the schema's order and without the empty fields, and the problem with each bad one."""
     arguments, wrong = {}, {}
     for field in fields:
-        typed = form.get(field.id, "").replace("\r\n", "\n")  # Browsers send every line break so.
+        typed = form.get(field.id, "").replace("\r\n", "\n")  # as browsers send line breaks
         try:
             if field.kind in ("line", "text") and typed:
                 arguments[field.name] = typed
@@ -87,13 +87,13 @@ def _field(id: str, name: str, node: Node, is_required: bool, is_secret: bool) -
 
 
 def _choices(node: Node) -> list[Any]:
-    """Also through a reference or an optional's union, as pydantic writes them."""
+    """The values of an enum, also behind a `$ref` or a union with null, as pydantic writes them."""
     leaves = [part for part in node.possible if part.choices is not None or not part.alongside]
     leaves = [leaf for leaf in leaves if leaf.types != {"null"}]
     if any(leaf.choices is None for leaf in leaves):
         return []
     choices = [choice for leaf in leaves for choice in leaf.choices or ()]
-    return choices if len(choices) <= MOST_CHOICES else []
+    return choices if len(choices) <= MAX_CHOICES else []
 
 
 def _placeholder(keywords: dict[str, Any], kind: Kind) -> str:

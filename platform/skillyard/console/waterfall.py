@@ -39,7 +39,7 @@ def waterfall(calls: list[Call]) -> Waterfall:
     gaps = [(later - earlier).total_seconds() for earlier, later in pairwise(moments)]
     unfolded = sum(gap for gap in gaps if gap <= FOLD_SECONDS)
     folded = {at for at, gap in enumerate(gaps) if gap > max(FOLD_SECONDS, 5 * unfolded)}
-    folded = {at for at in folded if not _is_worked(calls, moments[at], moments[at + 1])}
+    folded = {at for at in folded if not _was_running(calls, moments[at], moments[at + 1])}
     rest = sum(gap for at, gap in enumerate(gaps) if at not in folded)
     widths = [FOLD_SHARE * (rest or 1) if at in folded else gap for at, gap in enumerate(gaps)]
     scale = 100 / (sum(widths) or 1)
@@ -62,7 +62,7 @@ def _moments(call: Call) -> tuple[datetime, datetime | None, datetime]:
     return call.created_at, call.started_at, call.finished_at or call.read_at
 
 
-def _is_worked(calls: list[Call], start: datetime, end: datetime) -> bool:
+def _was_running(calls: list[Call], start: datetime, end: datetime) -> bool:
     """Whether a call was running in this stretch, other than one that waited for its children."""
     spanning = [call for call in calls if call.created_at <= start and _moments(call)[2] >= end]
     parents = {call.parent_id for call in spanning}

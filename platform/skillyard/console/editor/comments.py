@@ -16,7 +16,7 @@ from skillyard.packs.yamlfile import Document, Place
 
 
 def rewritten(earlier: str, document: dict[str, Any]) -> str:
-    """A comment goes above what it was above or beside, and follows its step. It is deleted with its step."""
+    """Puts each comment above the line that it was above or beside. It moves, or is deleted, with its step."""
     plain = sources.source_of(None, document)
     if "#" not in earlier:
         return plain
@@ -44,12 +44,12 @@ def rewritten(earlier: str, document: dict[str, Any]) -> str:
 
 
 def _comments(source: str) -> Iterator[tuple[int, bool, str]]:
-    """Each with its line, and whether it is alone on that line."""
+    """Each comment's line number, whether it is alone on that line, and its text."""
     masked = list(source)
     for event in YAML(typ="safe", pure=True).parse(source):
         if isinstance(event, events.ScalarEvent):
             start, end = event.start_mark.index, event.end_mark.index
-            if event.style in ("|", ">"):  # whose first line may end in a comment
+            if event.style in ("|", ">"):  # A block scalar's header may end in a comment.
                 start += len(source[start:end].partition("\n")[0])
             masked[start:end] = re.sub(r"[^\n ]", "x", source[start:end])
     for number, (text, mask) in enumerate(
@@ -60,7 +60,7 @@ def _comments(source: str) -> Iterator[tuple[int, bool, str]]:
 
 
 def _moves(old: Document, new: Document) -> dict[Place, Place | None]:
-    """Where each step went. One whose place has a new id was renamed."""
+    """Each step's new place. A step counts as renamed if its old place now holds a new id."""
     before, after = _ids(old.value), _ids(new.value)
     places, known = {name: place for place, name in after.items()}, set(before.values())
     return {

@@ -22,7 +22,7 @@ def blank(name: str, description: str) -> str:
 
 
 async def next_version(view: RegistryView, database: Database, name: str) -> str:
-    """The live version's YAML, under a number that is free."""
+    """The live version's YAML, with the next free version number."""
     catalog = view.catalog
     if not await view.skills(among=[name]) or (live := await live_workflow(catalog, name)) is None:
         raise NotFound(f"There is no published workflow named {name[:64]!r}.")
@@ -36,7 +36,7 @@ async def next_version(view: RegistryView, database: Database, name: str) -> str
 
 
 async def readable(database: Database, key: Key, skills: list[SkillVersion]) -> set[str]:
-    """The API shows how a skill is built only to publishers. An author learns nothing from their own."""
+    """The names of those `skills` whose steps the key may read: all for a publisher, else those that it wrote."""
     if key.has("publish"):
         return {skill.name for skill in skills}
     rows = await audit.drafts_published_by(database, key.caller, [skill.name for skill in skills])
@@ -51,7 +51,7 @@ async def live_workflow(catalog: Catalog, name: str) -> SkillVersion | None:
 
 
 def written(manifest: Manifest) -> str:
-    """The registry keeps what a workflow means, not how it was typed. Defaults are left out."""
+    """A manifest as YAML, without its defaults. The registry does not keep the author's own text."""
     document = manifest.model_dump(mode="json", exclude_defaults=True, exclude={"uses", "effects"})
     document["execute"]["steps"] = document["execute"].pop("steps")
     return sources.write(document)

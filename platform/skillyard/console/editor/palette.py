@@ -20,7 +20,7 @@ async def search(view: RegistryView, query: str) -> dict[str, Any]:
 
 
 def matching(skills: list[Resolved], query: str) -> list[Resolved]:
-    """Those with every word: first in the name, shortest first, and then anywhere."""
+    """The skills that match every word. Matches in the name come first, shortest name first."""
     words = query.casefold().split()[:10]
     if not words:
         return skills
@@ -34,7 +34,7 @@ def matching(skills: list[Resolved], query: str) -> list[Resolved]:
 
 
 async def visible(view: RegistryView, skills: list[Resolved], most: int) -> list[Resolved]:
-    """The first of them that the API would list for this key."""
+    """The first `most` of `skills` that the API would list for this key."""
     found: list[Resolved] = []
     for start in range(0, len(skills), PAGE):
         some = {one.skill.name: one for one in skills[start : start + PAGE]}
@@ -45,7 +45,7 @@ async def visible(view: RegistryView, skills: list[Resolved], most: int) -> list
 
 
 async def used_by(view: RegistryView, document: Any) -> dict[str, dict[str, Any]]:
-    """By how the steps name them, which may be with a range."""
+    """The skills that a workflow uses, keyed as its steps name them, which may be with a version range."""
     written = [step for _, step in steps.walk(steps_in(document))][: form.MAX_STEPS]
     actions = (action for step in written if not form.of_step(step) for _, action in steps.actions_of(step))
     used = await published.resolve_uses(view.catalog, {use for one in actions for use in steps.uses_of(one)})
@@ -65,7 +65,7 @@ def _card(resolved: Resolved) -> dict[str, Any]:
             "description": field.description,
             "choices": choices.get(name, []),
         }
-        for name, field in list(shape.fields.items())[: schema_forms.MOST_FIELDS]
+        for name, field in list(shape.fields.items())[: schema_forms.MAX_FIELDS]
     ]
     return {
         "name": manifest.name,

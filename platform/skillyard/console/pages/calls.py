@@ -1,4 +1,4 @@
-"""The list of calls, their values as downloads, and the way to Flower."""
+"""The list of calls, their values as downloads, and the link to Flower."""
 
 import asyncio
 import json
@@ -11,12 +11,13 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 from pydantic import BaseModel, ValidationError
 
-from skillyard.console import outside
+from skillyard.calls.requests import Requests
+from skillyard.console.context import PageContext, SignedIn, flower_url, needs
 from skillyard.console.formats import call_url, url
-from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.errors import Code, Invalid, NotFound
 from skillyard.protocols.http import replies
 from skillyard.protocols.http.bodies import Label, describe
+from skillyard.protocols.http.routing import Services
 from skillyard.sdk.statuses import Status
 from skillyard.store import call_search, lookups, values
 
@@ -38,7 +39,7 @@ class Filters(BaseModel):
 
 
 @router.get("/calls", dependencies=_READS_CALLS)
-async def list_calls(http: Request, visit: Visiting, before: UUID | None = None) -> Response:
+async def list_calls(http: Request, page: SignedIn, engine: Services, before: UUID | None = None) -> Response:
     typed = {name: http.query_params.get(name, "") for name in ("id", *Filters.model_fields)}
     # A user's id may begin or end with a space. Nothing else can.
     given = {
@@ -47,13 +48,13 @@ async def list_calls(http: Request, visit: Visiting, before: UUID | None = None)
     found, problem = call_search.CallPage([]), None
     try:
         if "id" in given:
-            return RedirectResponse(await _locate(visit, given), 303)
+            return RedirectResponse(await _locate(page, engine.requests, given), 303)
         found = await call_search.search(
-            visit.engine.database, PAGE, before=before, caller=visit.visible_caller, **_filters(given)
+            page.database, PAGE, before=before, caller=page.visible_caller, **_filters(given)
         )
     except Invalid as error:
         problem = str(error)
-    return await visit.page(
+    return await page.render(
         "calls.html",
         422 if problem else 200,
         given=given,
@@ -66,25 +67,25 @@ async def list_calls(http: Request, visit: Visiting, before: UUID | None = None)
 
 
 @router.get("/calls/{call_id}", dependencies=_READS_CALLS)
-async def go_to_call(call_id: UUID, visit: Visiting) -> Response:
-    return RedirectResponse(call_url(await lookups.brief(visit.engine.database, call_id, visit.key)), 303)
+async def go_to_call(call_id: UUID, page: SignedIn) -> Response:
+    return RedirectResponse(call_url(await lookups.brief(page.database, call_id, page.key)), 303)
 
 
 @router.get("/calls/{call_id}/attempts.json", dependencies=[needs("publish")])
-async def download_attempts(call_id: UUID, visit: Visiting) -> Response:
-    call = await lookups.brief(visit.engine.database, call_id)
-    attempts = await lookups.attempts(visit.engine.database, call.id)
+async def download_attempts(call_id: UUID, page: SignedIn) -> Response:
+    call = await lookups.brief(page.database, call_id)
+    attempts = await lookups.attempts(page.database, call.id)
     text = await asyncio.to_thread(json.dumps, attempts, ensure_ascii=False, indent=2, default=str)
     return _download(Response(text, media_type="application/json"), f"{call.id}-attempts.json")
 
 
 @router.get("/calls/{call_id}/{part}.json", dependencies=_READS_CALLS)
-async def download_value(call_id: UUID, part: Literal["arguments", "result"], visit: Visiting) -> Response:
-    call = await lookups.brief(visit.engine.database, call_id, visit.key)
+async def download_value(call_id: UUID, part: Literal["arguments", "result"], page: SignedIn) -> Response:
+    call = await lookups.brief(page.database, call_id, page.key)
     name = f"{call.id}-{part}.json"
     if part == "result" and call.status == Status.SUCCEEDED:
-        response: Response = await replies.reply_from(values.result(visit.engine.database, call))
-    elif part == "arguments" and (data := await values.arguments(visit.engine.database, call)):
+        response: Response = await replies.reply_from(values.result(page.database, call))
+    elif part == "arguments" and (data := await values.arguments(page.database, call)):
         response = Response(data, media_type="application/json")
     else:
         raise NotFound(f"This call has no {part} on record.")
@@ -92,19 +93,19 @@ async def download_value(call_id: UUID, part: Literal["arguments", "result"], vi
 
 
 @router.post("/calls/{call_id}/cancel")
-async def cancel(call_id: UUID, visit: Visiting) -> Response:
-    await visit.engine.decisions.cancel(visit.key, call_id)
-    call = await lookups.brief(visit.engine.database, call_id, visit.key)
+async def cancel(call_id: UUID, page: SignedIn, engine: Services) -> Response:
+    await engine.decisions.cancel(page.key, call_id)
+    call = await lookups.brief(page.database, call_id, page.key)
     stopped = call.error and call.error.code == Code.CANCELLED
-    return await visit.done(
+    return await page.redirect(
         f"{call.skill} {'is cancelled' if stopped else 'had already ended'}.", call_url(call)
     )
 
 
 @router.get("/flower", dependencies=[needs("approve")])
-async def go_to_flower(visit: Visiting, task: UUID | None = None) -> Response:
+async def go_to_flower(page: SignedIn, task: UUID | None = None) -> Response:
     """A redirect, so that no page holds Flower's password."""
-    if (address := outside.flower(visit.engine.settings, visit.key)) is None:
+    if (address := flower_url(page.settings, page.key)) is None:
         raise NotFound("Flower's address is not known. Set SKILLYARD_FLOWER_URL on the orchestrator.")
     return RedirectResponse(f"{address}/task/{task}" if task else f"{address}/", 303)
 
@@ -116,17 +117,16 @@ def _filters(given: dict[str, str]) -> dict[str, Any]:
         raise Invalid(describe(error.errors()[:1], [])) from None
 
 
-async def _locate(visit: Visit, given: dict[str, str]) -> str:
-    """Nobody should have to know what kind of id they have copied."""
+async def _locate(page: PageContext, requests: Requests, given: dict[str, str]) -> str:
+    """The URL for an id, whether it is a call's, a request's or a session's."""
     try:
         id = UUID(given["id"])
     except ValueError:
         raise Invalid("That is not the ID of a call, a request or a session. Copy all of it.") from None
-    engine, key = visit.engine, visit.key
     with suppress(NotFound):
-        return call_url(await lookups.brief(engine.database, id, key))
+        return call_url(await lookups.brief(page.database, id, page.key))
     with suppress(NotFound):
-        await engine.requests.get(id, visit.visible_caller)
+        await requests.get(id, page.visible_caller)
         return f"/console/requests/{id}"
     return url("/console/calls", **{**given, "id": None, "session_id": id})
 

@@ -1,4 +1,4 @@
-"""What the editor's scripts ask for. They post forms, so the sign-in and the CSRF check are every page's.
+"""What the editor's scripts ask for. They post forms, to share the pages' sign-in and CSRF check.
 
 A user's JSON travels as text inside the reply, since JavaScript would round its numbers and reorder its keys.
 """
@@ -12,13 +12,14 @@ from uuid import UUID
 from fastapi import APIRouter, Response
 
 from skillyard.console import formats, json_display, schema_forms
+from skillyard.console.context import KeyDrafts, PageContext, SignedIn, needs
 from skillyard.console.editor import comments, palette
 from skillyard.console.rendering import reads_calls
-from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.drafts import sources
 from skillyard.drafts.checks import check_draft
-from skillyard.drafts.test_runs import TestRunOptions
+from skillyard.drafts.test_runs import TestRunOptions, TestRuns
 from skillyard.errors import Conflict, Invalid
+from skillyard.protocols.http.routing import Services
 from skillyard.sdk.jsonvalues import dumps
 from skillyard.store import values
 from skillyard.store.database import Row
@@ -30,55 +31,54 @@ router = APIRouter(prefix="/console/editor", dependencies=[needs("compose", "pub
 
 
 @router.get("/skills")
-async def find_skills(visit: Visiting, q: str = "") -> Response:
-    return _reply(await palette.search(await visit.registry(), q))
+async def find_skills(page: SignedIn, q: str = "") -> Response:
+    return _reply(await palette.search(await page.registry(), q))
 
 
 @router.get("/drafts/{draft_id}")
-async def read_draft(draft_id: UUID, visit: Visiting) -> Response:
-    draft = await visit.engine.drafts(visit.key).get(draft_id)
-    return _reply({"draft": _standing(draft), **await _checked(visit, draft["source"])})
+async def read_draft(draft_id: UUID, page: SignedIn, drafts: KeyDrafts) -> Response:
+    draft = await drafts.get(draft_id)
+    return _reply({"draft": _without_source(draft), **await _checked(page, draft["source"])})
 
 
 @router.post("/drafts")
-async def save_copy(visit: Visiting) -> Response:
-    return _reply({"draft": _standing(await visit.engine.drafts(visit.key).create(await _source(visit)))})
+async def save_copy(page: SignedIn, drafts: KeyDrafts) -> Response:
+    return _reply({"draft": _without_source(await drafts.create(await _source(page)))})
 
 
 @router.post("/drafts/{draft_id}")
-async def save_draft(draft_id: UUID, visit: Visiting) -> Response:
-    """Edits that lose to another's are still checked, so that their author can go on while deciding."""
-    drafts, source = visit.engine.drafts(visit.key), await _source(visit)
+async def save_draft(draft_id: UUID, page: SignedIn, drafts: KeyDrafts) -> Response:
+    """Edits that conflict with another save are still checked, so that their author can keep working."""
+    source = await _source(page)
     try:
-        draft = await drafts.save(draft_id, source, _revision(visit))
+        draft = await drafts.save(draft_id, source, _revision(page))
     except Conflict:
         draft = await drafts.get(draft_id)
-    # A save that is sent again, because its reply was lost, conflicts with nothing.
-    saved = _standing(draft) if draft["source"] == source else None
-    return _reply({"draft": saved, **await _checked(visit, source)})
+    # A save that is resent because its reply was lost finds its own source stored, which is no conflict.
+    saved = _without_source(draft) if draft["source"] == source else None
+    return _reply({"draft": saved, **await _checked(page, source)})
 
 
 @router.post("/drafts/{draft_id}/submit")
-async def submit_draft(draft_id: UUID, visit: Visiting) -> Response:
-    drafts = visit.engine.drafts(visit.key)
-    if (await drafts.get(draft_id))["revision"] != _revision(visit):
+async def submit_draft(draft_id: UUID, page: SignedIn, drafts: KeyDrafts) -> Response:
+    if (await drafts.get(draft_id))["revision"] != _revision(page):
         raise Conflict("The draft has been saved from elsewhere since you read it. Reload the page first.")
-    return _reply({"draft": _standing(await drafts.submit(draft_id))})
+    return _reply({"draft": _without_source(await drafts.submit(draft_id))})
 
 
 @router.post("/scope")
-async def list_scope(visit: Visiting) -> Response:
-    """One step's, when it is wanted: those of all steps grow as the square of their number."""
-    name = visit.form.get("name", "")
+async def list_scope(page: SignedIn) -> Response:
+    """The values that one step can refer to. Listing them for all steps would be quadratic."""
+    name = page.form.get("name", "")
     names = (name, name.partition(".")[0])
-    scopes = (await check_draft(visit.engine.catalog, visit.key, await _source(visit), names)).scopes
+    scopes = (await check_draft(page.catalog, page.key, await _source(page), names)).scopes
     return _reply({"values": json.loads(scopes.get(names[0]) or scopes.get(names[1], "[]"))})
 
 
 @router.post("/test-runs")
-async def start_test_run(visit: Visiting) -> Response:
-    form, source = visit.form, await _source(visit)
-    manifest = (await check_draft(visit.engine.catalog, visit.key, source)).sound_manifest()
+async def start_test_run(page: SignedIn, engine: Services) -> Response:
+    form, source = page.form, await _source(page)
+    manifest = (await check_draft(page.catalog, page.key, source)).sound_manifest()
     if "arguments" in form:
         arguments = json_display.read(form["arguments"].strip() or "{}", "Inputs")
     else:
@@ -86,51 +86,52 @@ async def start_test_run(visit: Visiting) -> Response:
         if wrong:
             raise Invalid("\n".join(f"{name}: {cause}" for name, cause in wrong.items()))
     results = {name: json_display.read(text, name) for name, text in _prefixed(form, "result:").items()}
-    trial = TestRunOptions(source, arguments, results, _prefixed(form, "error:"), "real_effects" in form)
-    return await _test_run(visit, await visit.engine.test_runs(visit.key).start(trial))
+    options = TestRunOptions(source, arguments, results, _prefixed(form, "error:"), "real_effects" in form)
+    test_runs = engine.test_runs(page.key)
+    return await _test_run(page, test_runs, await engine.wait(await test_runs.start(options), WAIT_SECONDS))
 
 
 @router.get("/test-runs/{call_id}")
-async def read_test_run(call_id: UUID, visit: Visiting) -> Response:
-    return await _test_run(visit, await visit.engine.test_runs(visit.key).find(call_id))
+async def read_test_run(call_id: UUID, page: SignedIn, engine: Services) -> Response:
+    test_runs = engine.test_runs(page.key)
+    return await _test_run(page, test_runs, await engine.wait(await test_runs.find(call_id), WAIT_SECONDS))
 
 
-async def _source(visit: Visit) -> str:
-    """With a `document`, `source` is the YAML that was edited, and lends only its comments."""
-    source = visit.form.get("source", "")
-    if "document" not in visit.form:
+async def _source(page: PageContext) -> str:
+    """The form's YAML. If the form has a `document`, only the comments are taken from its `source`."""
+    source = page.form.get("source", "")
+    if "document" not in page.form:
         return sources.source_of(source, None)
-    if not isinstance(document := json_display.read(visit.form["document"], "document"), dict):
+    if not isinstance(document := json_display.read(page.form["document"], "document"), dict):
         raise Invalid("`document` must be a JSON object.")
     return await asyncio.to_thread(comments.rewritten, source, document)
 
 
-def _revision(visit: Visit) -> int:
-    text = visit.form.get("revision", "")
+def _revision(page: PageContext) -> int:
+    text = page.form.get("revision", "")
     if not (text.isdecimal() and len(text) <= 9):
         raise Invalid("`revision` must be the number of the revision that was edited.")
     return int(text)
 
 
-async def _checked(visit: Visit, source: str) -> dict[str, Any]:
-    found = await check_draft(visit.engine.catalog, visit.key, source)
+async def _checked(page: PageContext, source: str) -> dict[str, Any]:
+    found = await check_draft(page.catalog, page.key, source)
     inputs = found.manifest and [asdict(one) for one in schema_forms.fields(found.manifest.input_schema)]
     return {
         "source": source,
         "document": dumps(found.document),
         "problems": found.problems,
-        "skills": await palette.used_by(await visit.registry(), found.document),
+        "skills": await palette.used_by(await page.registry(), found.document),
         "inputs": inputs,
-        "csrf": visit.browser.csrf_token,
+        "csrf": page.browser.csrf_token,
     }
 
 
-async def _test_run(visit: Visit, call: Call) -> Response:
-    call = await visit.engine.wait(call, WAIT_SECONDS)
-    by_step = await visit.engine.test_runs(visit.key).steps_of(call)
+async def _test_run(page: PageContext, test_runs: TestRuns, call: Call) -> Response:
+    by_step = await test_runs.steps_of(call)
     result = call.result
     if values.is_result_unread(call):
-        result = b"".join([piece async for piece in values.result(visit.engine.database, call)]).decode()
+        result = b"".join([piece async for piece in values.result(page.database, call)]).decode()
     return _reply(
         {
             "id": str(call.id),
@@ -139,7 +140,7 @@ async def _test_run(visit: Visit, call: Call) -> Response:
             "needs_approval": call.needs_approval,
             "result": result,
             "error": call.error and call.error.message,
-            "url": formats.call_url(call) if reads_calls(visit.key) else None,
+            "url": formats.call_url(call) if reads_calls(page.key) else None,
             "steps": {name: [_as_text(note) for note in notes] for name, notes in by_step.items()},
         }
     )
@@ -153,7 +154,7 @@ def _prefixed(form: dict[str, str], prefix: str) -> dict[str, str]:
     return {name.removeprefix(prefix): text for name, text in form.items() if name.startswith(prefix)}
 
 
-def _standing(draft: Row) -> dict[str, Any]:
+def _without_source(draft: Row) -> dict[str, Any]:
     return {key: value for key, value in draft.items() if key != "source"}
 
 

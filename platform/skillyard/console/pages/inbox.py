@@ -8,11 +8,12 @@ from fastapi import APIRouter, Response
 from pydantic import ValidationError
 
 from skillyard.console import characters, json_display
-from skillyard.console.visits import Visit, Visiting, needs
+from skillyard.console.context import PageContext, SignedIn, needs
 from skillyard.errors import Conflict, Invalid
 from skillyard.protocols.http.bodies import describe, parse_in_helper
 from skillyard.protocols.http.call_routes import DenialBody
 from skillyard.protocols.http.failures import status_of
+from skillyard.protocols.http.routing import Services
 from skillyard.sdk.jsonvalues import Unparsed, dumps
 from skillyard.sdk.statuses import Status
 from skillyard.store import call_search, inbox, lookups
@@ -24,53 +25,51 @@ router = APIRouter(prefix="/console/inbox", dependencies=[needs("approve")])
 
 
 @router.get("")
-async def show_inbox(visit: Visiting, after: UUID | None = None) -> Response:
-    return await _page(visit, None, after=after)
+async def show_inbox(page: SignedIn, after: UUID | None = None) -> Response:
+    return await _show(page, None, after=after)
 
 
 @router.get("/{call_id}")
-async def show_item(
-    call_id: UUID, visit: Visiting, edit: bool = False, after: UUID | None = None
-) -> Response:
-    return await _page(visit, call_id, is_editing=edit, after=after)
+async def show_item(call_id: UUID, page: SignedIn, edit: bool = False, after: UUID | None = None) -> Response:
+    return await _show(page, call_id, is_editing=edit, after=after)
 
 
 @router.post("/{call_id}/approve")
-async def approve(call_id: UUID, visit: Visiting) -> Response:
+async def approve(call_id: UUID, page: SignedIn, engine: Services) -> Response:
     async def decide(call: Call) -> str:
-        edited = _edited(call, visit.form["arguments"]) if "arguments" in visit.form else None
-        await visit.engine.decisions.approve(visit.key, call.id, edited)
+        edited = _edited(call, page.form["arguments"]) if "arguments" in page.form else None
+        await engine.decisions.approve(page.key, call.id, edited)
         return f"Approved {call.skill}{'' if edited is None else ', with your changes'}."
 
-    return await _decide(visit, call_id, decide)
+    return await _decide(page, call_id, decide)
 
 
 @router.post("/{call_id}/deny")
-async def deny(call_id: UUID, visit: Visiting) -> Response:
+async def deny(call_id: UUID, page: SignedIn, engine: Services) -> Response:
     async def decide(call: Call) -> str:
         try:
-            denial = DenialBody(reason=visit.form.get("reason", "").strip().replace("\r\n", "\n"))
+            denial = DenialBody(reason=page.form.get("reason", "").strip().replace("\r\n", "\n"))
         except ValidationError as error:
             raise Invalid(describe(error.errors(), [])) from None
-        await visit.engine.decisions.deny(visit.key, call.id, denial.reason)
+        await engine.decisions.deny(page.key, call.id, denial.reason)
         return f"Denied {call.skill}. It did not run."
 
-    return await _decide(visit, call_id, decide)
+    return await _decide(page, call_id, decide)
 
 
 @router.post("/{call_id}/resolve")
-async def resolve(call_id: UUID, visit: Visiting) -> Response:
+async def resolve(call_id: UUID, page: SignedIn, engine: Services) -> Response:
     async def decide(call: Call) -> str:
-        if (happened := {"yes": True, "no": False}.get(visit.form.get("happened", ""))) is None:
+        if (happened := {"yes": True, "no": False}.get(page.form.get("happened", ""))) is None:
             raise Invalid("Say whether it happened.")
-        typed = visit.form.get("result", "").strip()
-        result = await parse_in_helper(_result, typed.encode(), visit.key) if typed else None
-        await visit.engine.decisions.resolve(visit.key, call.id, happened, result)
+        typed = page.form.get("result", "").strip()
+        result = await parse_in_helper(_result, typed.encode(), page.key) if typed else None
+        await engine.decisions.resolve(page.key, call.id, happened, result)
         if call.undoing == Undoing.PAUSED:
             return f"The effects of {call.skill} stand." if happened else f"Undoing {call.skill} goes on."
         return f"Recorded that {call.skill} {'took effect' if happened else 'did not take effect'}."
 
-    return await _decide(visit, call_id, decide)
+    return await _decide(page, call_id, decide)
 
 
 def _result(typed: bytes) -> Unparsed | None:
@@ -89,50 +88,50 @@ def _edited(call: Call, typed: str) -> dict[str, Any] | None:
         raise Invalid("Arguments: JSON cannot hold NaN or an infinite number.") from None
 
 
-async def _decide(visit: Visit, call_id: UUID, decide: Callable[[Call], Awaitable[str]]) -> Response:
+async def _decide(page: PageContext, call_id: UUID, decide: Callable[[Call], Awaitable[str]]) -> Response:
     try:
-        notice = await decide(await lookups.get(visit.engine.database, call_id, visit.key))
+        notice = await decide(await lookups.get(page.database, call_id, page.key))
     except (Invalid, Conflict) as error:
-        return await _page(visit, call_id, is_editing="arguments" in visit.form, error=error)
-    # Not on to the next item, whose button would then be under a second click.
-    return await visit.done(notice, f"/console/inbox/{call_id}")
+        return await _show(page, call_id, is_editing="arguments" in page.form, error=error)
+    # Stay on this item. If the next one were shown, a double click would decide it too.
+    return await page.redirect(notice, f"/console/inbox/{call_id}")
 
 
-async def _page(
-    visit: Visit,
+async def _show(
+    page: PageContext,
     call_id: UUID | None,
     *,
     after: UUID | None = None,
     is_editing: bool = False,
     error: Exception | None = None,
 ) -> Response:
-    database = visit.engine.database
+    database = page.database
     items = await inbox.oldest(database, LISTED + 1, after)
     call_id = call_id or next((item.id for item in items), None)
-    call = await lookups.get(database, call_id, visit.key) if call_id else None
-    return await visit.page(
+    call = await lookups.get(database, call_id, page.key) if call_id else None
+    return await page.render(
         "inbox.html",
         status_of(error)[0] if error else 200,
         items=items[:LISTED],
         after=after,
         newer=items[LISTED - 1].id if len(items) > LISTED else None,
         call=call,
-        typed=visit.form,
+        typed=page.form,
         problem=error and str(error),
-        **(await _details(visit, call, is_editing) if call else {}),
+        **(await _details(page, call, is_editing) if call else {}),
     )
 
 
-async def _details(visit: Visit, call: Call, is_editing: bool) -> dict[str, Any]:
-    engine, key, arguments = visit.engine, visit.key, call.arguments or "null"
+async def _details(page: PageContext, call: Call, is_editing: bool) -> dict[str, Any]:
+    key, arguments = page.key, call.arguments or "null"
     is_pending = call.status == Status.AWAITING_APPROVAL
     may_approve = is_pending and (key.is_admin or call.caller != key.caller)
-    above = await call_search.by_ids(engine.database, call.ancestors)
+    above = await call_search.by_ids(page.database, call.ancestors)
     manifest, editable = None, None
-    if call.version_id and await visit.sees_skill(call.skill):
-        manifest = (await engine.catalog.version(call.version_id)).manifest
+    if call.version_id and await page.sees_skill(call.skill):
+        manifest = (await page.catalog.version(call.version_id)).manifest
     if is_editing and may_approve:
-        typed = visit.form.get("arguments")
+        typed = page.form.get("arguments")
         editable = json_display.editable(arguments) if typed is None else typed
     return {
         "manifest": manifest,

@@ -4,10 +4,10 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from skillyard.console import traffic
+from skillyard.console import charts
+from skillyard.console.charts import WINDOWS, Period
+from skillyard.console.context import SignedIn
 from skillyard.console.rendering import reads_calls, reads_statistics
-from skillyard.console.traffic import WINDOWS, Period
-from skillyard.console.visits import Visiting
 from skillyard.store import alerts, call_search, inbox, load
 from skillyard.store.database import Database
 from skillyard.store.summaries import summarize
@@ -18,26 +18,26 @@ router = APIRouter()
 
 
 @router.get("/")
-async def show_overview(visit: Visiting, period: Period = "hour") -> Response:
-    database, key = visit.engine.database, visit.key
+async def show_overview(page: SignedIn, period: Period = "hour") -> Response:
+    database, key = page.database, page.key
     values: dict[str, Any] = {"period": period, "troubled": [], "in_wait": None}
     if reads_calls(key):
         window = max(WINDOWS[period], WINDOWS["day"])
-        values["troubled"] = await call_search.troubled_skills(database, window, visit.visible_caller, LISTED)
+        values["troubled"] = await call_search.troubled_skills(database, window, page.visible_caller, LISTED)
     if key.has("approve"):
         values["in_wait"] = await inbox.counts(database)
     if reads_statistics(key):
         values |= await _platform(database, period)
     else:
-        values["recent"] = (await call_search.search(database, 10, caller=visit.visible_caller)).calls
-    return await visit.page("overview.html", **values)
+        values["recent"] = (await call_search.search(database, 10, caller=page.visible_caller)).calls
+    return await page.render("overview.html", **values)
 
 
 async def _platform(database: Database, period: Period) -> dict[str, Any]:
     window, names = min(WINDOWS[period], WINDOWS["day"]), await call_search.busiest_skills(database, LISTED)
     busiest = await summarize(database, window, ["skill"], skills=names)
     return {
-        "traffic": await traffic.of(database, period),
+        "traffic": await charts.traffic(database, period),
         "busiest": sorted(busiest, key=lambda each: -each.calls),
         "queues": await load.queues(database),
         "workers": await load.workers(database),

@@ -7,9 +7,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from skillyard.console import differences
-from skillyard.console.pages.skills import SkillPage
-from skillyard.console.traffic import WINDOWS
-from skillyard.console.visits import Visit, Visiting, needs
+from skillyard.console.charts import WINDOWS
+from skillyard.console.context import PageContext, SignedIn, needs
+from skillyard.console.pages.skills import SkillTabs
 from skillyard.errors import Conflict, Invalid, NotFound
 from skillyard.monitoring.report import compare_rollout
 from skillyard.protocols.http.failures import status_of
@@ -24,13 +24,13 @@ router = APIRouter(prefix="/console/skills/{name}", dependencies=[needs("publish
 
 
 @router.get("/versions")
-async def list_versions(name: str, visit: Visiting, start: Annotated[int, Query(ge=0)] = 0) -> Response:
-    return await _versions(visit, name, start)
+async def list_versions(name: str, page: SignedIn, start: Annotated[int, Query(ge=0)] = 0) -> Response:
+    return await _versions(page, name, start)
 
 
 @router.get("/changes")
-async def compare_versions(name: str, visit: Visiting, old: str, new: str) -> Response:
-    page, catalog = await SkillPage.of(visit, name), visit.engine.catalog
+async def compare_versions(name: str, page: SignedIn, old: str, new: str) -> Response:
+    tabs, catalog = await SkillTabs.of(page, name), page.catalog
     known, builds = catalog.index.timeline(name).versions, []
     for version in (old, new):
         if version not in known:
@@ -39,65 +39,65 @@ async def compare_versions(name: str, visit: Visiting, old: str, new: str) -> Re
     digests = {build.bundle_digest for build in builds}
     bundles = {digest: await catalog.bundle(digest) for digest in digests} if len(digests) > 1 else {}
     changes = await asyncio.to_thread(differences.between, builds[0], builds[1], bundles)
-    return await page.tab("skill_changes.html", old=old, new=new, changes=changes)
+    return await tabs.render("skill_changes.html", old=old, new=new, changes=changes)
 
 
 @router.post("/rollout")
-async def roll_out(name: str, visit: Visiting) -> Response:
-    version, percent = visit.form.get("version", ""), visit.form.get("percent", "")
-    change = releases.rollout(visit.engine.database, name, version, _whole(percent), actor=visit.key.caller)
-    return await _release(visit, name, change)
+async def roll_out(name: str, page: SignedIn) -> Response:
+    version, percent = page.form.get("version", ""), page.form.get("percent", "")
+    change = releases.rollout(page.database, name, version, _whole(percent), actor=page.key.caller)
+    return await _release(page, name, change)
 
 
 @router.post("/rollback")
-async def roll_back(name: str, visit: Visiting) -> Response:
-    seen = _whole(visit.form.get("seen", ""))
+async def roll_back(name: str, page: SignedIn) -> Response:
+    seen = _whole(page.form.get("seen", ""))
     return await _release(
-        visit, name, releases.rollback(visit.engine.database, name, actor=visit.key.caller, seen=seen)
+        page, name, releases.rollback(page.database, name, actor=page.key.caller, seen=seen)
     )
 
 
 @router.post("/disable")
-async def disable(name: str, visit: Visiting) -> Response:
-    await releases.set_disabled(visit.engine.database, name, True, actor=visit.key.caller)
-    return await visit.done(f"{name} is disabled, in every session.", f"/console/skills/{name}")
+async def disable(name: str, page: SignedIn) -> Response:
+    await releases.set_disabled(page.database, name, True, actor=page.key.caller)
+    return await page.redirect(f"{name} is disabled, in every session.", f"/console/skills/{name}")
 
 
 @router.post("/enable")
-async def enable(name: str, visit: Visiting) -> Response:
-    await releases.set_disabled(visit.engine.database, name, False, actor=visit.key.caller)
-    return await visit.done(f"{name} is enabled.", f"/console/skills/{name}")
+async def enable(name: str, page: SignedIn) -> Response:
+    await releases.set_disabled(page.database, name, False, actor=page.key.caller)
+    return await page.redirect(f"{name} is enabled.", f"/console/skills/{name}")
 
 
 def _whole(typed: str) -> int:
-    """Anything else is -1, which is no share and no revision."""
+    """A whole number, or else -1, which is refused both as a share and as a revision."""
     return int(typed) if typed.isdecimal() and len(typed) < 19 else -1
 
 
-async def _release(visit: Visit, name: str, change: Awaitable[bool]) -> Response:
+async def _release(page: PageContext, name: str, change: Awaitable[bool]) -> Response:
     try:
         await change
     except (Conflict, Invalid) as error:
-        return await _versions(visit, name, 0, error)
-    now = (await visit.registry()).catalog.index.timeline(name).latest
+        return await _versions(page, name, 0, error)
+    now = (await page.registry()).catalog.index.timeline(name).latest
     notice = f"New sessions get {now.live}"
     if now.candidate:
         notice = f"{now.percent}% of new sessions get {now.candidate}, and the rest {now.live}"
-    return await visit.done(f"{notice}.", f"/console/skills/{name}/versions")
+    return await page.redirect(f"{notice}.", f"/console/skills/{name}/versions")
 
 
-async def _versions(visit: Visit, name: str, start: int, error: Exception | None = None) -> Response:
-    page, database = await SkillPage.of(visit, name), visit.engine.database
-    timeline, window = page.view.catalog.index.timeline(name), WINDOWS["day"]
+async def _versions(page: PageContext, name: str, start: int, error: Exception | None = None) -> Response:
+    tabs, database = await SkillTabs.of(page, name), page.database
+    timeline, window = tabs.view.catalog.index.timeline(name), WINDOWS["day"]
     in_rollout = [skill for skill in await load.live_skills(database, name) if skill.candidate]
-    return await page.tab(
+    return await tabs.render(
         "skill_versions.html",
         status_of(error)[0] if error else 200,
         problem=error and str(error),
         start=start,
         end=start + PAGE,
         previous=timeline.previous(),
-        seen=page.view.pin.revision,
+        seen=tabs.view.pin.revision,
         comparison=await compare_rollout(database, in_rollout[0], window) if in_rollout else None,
         figures={
             each.version: each for each in await summarize(database, window, ["version"], skills=[name])

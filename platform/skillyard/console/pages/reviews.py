@@ -9,8 +9,9 @@ from fastapi import APIRouter, Response
 from pydantic import ValidationError
 
 from skillyard.console import differences
+from skillyard.console.context import KeyDrafts, PageContext, SignedIn, needs
 from skillyard.console.editor import origins, palette
-from skillyard.console.visits import Visit, Visiting, needs
+from skillyard.drafts.drafts import Drafts
 from skillyard.drafts.reach import reach_of
 from skillyard.errors import Conflict, Invalid
 from skillyard.manifest.model import Manifest
@@ -22,50 +23,50 @@ router = APIRouter(prefix="/console/workflows/drafts/{draft_id}", dependencies=[
 
 
 @router.get("/review")
-async def show_review(draft_id: UUID, visit: Visiting) -> Response:
-    return await _review(visit, draft_id)
+async def show_review(draft_id: UUID, page: SignedIn, drafts: KeyDrafts) -> Response:
+    return await _review(page, drafts, draft_id)
 
 
 @router.post("/publish")
-async def publish_draft(draft_id: UUID, visit: Visiting) -> Response:
+async def publish_draft(draft_id: UUID, page: SignedIn, drafts: KeyDrafts) -> Response:
     try:
-        draft = await visit.engine.drafts(visit.key).publish(draft_id, visit.form.get("digest", ""))
+        draft = await drafts.publish(draft_id, page.form.get("digest", ""))
     except (Conflict, Invalid) as error:
-        return await _review(visit, draft_id, f"Nothing was published. {error}")
+        return await _review(page, drafts, draft_id, f"Nothing was published. {error}")
     name, version = draft["published"]["name"], draft["published"]["version"]
-    return await visit.done(f"{name} {version} is published.", f"/console/skills/{name}")
+    return await page.redirect(f"{name} {version} is published.", f"/console/skills/{name}")
 
 
 @router.post("/send-back")
-async def send_draft_back(draft_id: UUID, visit: Visiting) -> Response:
+async def send_draft_back(draft_id: UUID, page: SignedIn, drafts: KeyDrafts) -> Response:
     try:
-        objection = Objection(comment=visit.form.get("comment", "").replace("\r\n", "\n").strip())
+        objection = Objection(comment=page.form.get("comment", "").replace("\r\n", "\n").strip())
     except ValidationError as error:
-        return await _review(visit, draft_id, describe(error.errors(), []))
-    draft = await visit.engine.drafts(visit.key).send_back(draft_id, objection.comment)
-    return await visit.done(f"The draft is sent back to {draft['author']}.", "/console/workflows")
+        return await _review(page, drafts, draft_id, describe(error.errors(), []))
+    draft = await drafts.send_back(draft_id, objection.comment)
+    return await page.redirect(f"The draft is sent back to {draft['author']}.", "/console/workflows")
 
 
-async def _review(visit: Visit, draft_id: UUID, problem: str | None = None) -> Response:
-    drafts, status = visit.engine.drafts(visit.key), 409 if problem else 200
+async def _review(page: PageContext, drafts: Drafts, draft_id: UUID, problem: str | None = None) -> Response:
+    status = 409 if problem else 200
     try:
         review = await drafts.review(draft_id)
     except Conflict as error:
-        # One whose key was revoked can still be sent back.
+        # A draft whose submitter's key was revoked cannot be reviewed, but can still be sent back.
         values = {"draft": await drafts.get(draft_id), "reach": None, "problem": str(error)}
-        return await visit.page("workflow_review.html", status, **values)
+        return await page.render("workflow_review.html", status, **values)
     drawn = {
         "document": json.dumps(review["document"]),
-        "skills": json.dumps(await palette.used_by(await visit.registry(), review["document"])),
+        "skills": json.dumps(await palette.used_by(await page.registry(), review["document"])),
     }
     values = {"draft": review, "reach": review["reach"], "problem": problem, "drawn": drawn}
-    return await visit.page("workflow_review.html", status, **values, **await _against_live(visit, review))
+    return await page.render("workflow_review.html", status, **values, **await _against_live(page, review))
 
 
-async def _against_live(visit: Visit, review: Row) -> dict[str, Any]:
+async def _against_live(page: PageContext, review: Row) -> dict[str, Any]:
     if not review["reach"]:
         return {}
-    catalog = visit.engine.catalog
+    catalog = page.catalog
     live = await origins.live_workflow(catalog, review["reach"]["name"])
 
     def compare() -> differences.Change:

@@ -2,26 +2,26 @@
 
 from fastapi import APIRouter, Response
 
-from skillyard.console.traffic import WINDOWS, Period
-from skillyard.console.visits import Visiting
+from skillyard.console.charts import WINDOWS, Period
+from skillyard.console.context import SignedIn
 from skillyard.search import routes
 from skillyard.search.routes import routing_report
 
-MOST_SEARCHES = 1000
+MAX_SEARCHES = 1000
 
 router = APIRouter(prefix="/console")
 
 
 @router.get("/routing")
-async def show_misses(visit: Visiting, period: Period = "day") -> Response:
+async def show_misses(page: SignedIn, period: Period = "day") -> Response:
     days = WINDOWS[period].total_seconds() / 86_400
     report = await routing_report(
-        visit.engine.database, caller=routes.visible_to(visit.key), days=days, most=MOST_SEARCHES
+        page.database, caller=routes.visible_to(page.key), days=days, most=MAX_SEARCHES
     )
-    return await visit.page(
+    return await page.render(
         "routing.html",
         period=period,
         report=report,
-        is_sample=report["routes"] == MOST_SEARCHES,
-        known=visit.engine.catalog.index.timelines,
+        is_sample=report["routes"] == MAX_SEARCHES,
+        known=page.catalog.index.timelines,
     )

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 
 from skillyard.auth.keys import ungranted
-from skillyard.console import dependencies, traffic
+from skillyard.console import charts, dependencies
+from skillyard.console.charts import WINDOWS, Period
+from skillyard.console.context import PageContext, SignedIn
 from skillyard.console.rendering import reads_calls, reads_statistics
-from skillyard.console.traffic import WINDOWS, Period
-from skillyard.console.visits import Visit, Visiting
 from skillyard.monitoring import slas
 from skillyard.registry.views import Document, RegistryView
 from skillyard.store import call_search, load
@@ -23,49 +23,49 @@ router = APIRouter(prefix="/console/skills")
 
 
 @dataclass(frozen=True)
-class SkillPage:
+class SkillTabs:
     """What the tabs of one skill share. `skill` is what the API would give this key."""
 
-    visit: Visit
+    page: PageContext
     view: RegistryView
     skill: Document
 
     @classmethod
-    async def of(cls, visit: Visit, name: str) -> "SkillPage":
-        view = await visit.registry()
-        return cls(visit, view, await view.skill(name, visit.engine.database))
+    async def of(cls, page: PageContext, name: str) -> "SkillTabs":
+        view = await page.registry()
+        return cls(page, view, await view.skill(name, page.database))
 
     @property
     def may_try(self) -> bool:
-        skill, key = self.skill, self.visit.key
+        skill, key = self.skill, self.page.key
         is_offered = skill["status"] == "enabled" and skill["exposure"] != "internal"
         return is_offered and key.has("call") and not ungranted(skill["actions"], key.actions)
 
-    async def tab(self, template: str, status: int = 200, /, **values: Any) -> Response:
-        return await self.visit.page(template, status, skill=self.skill, may_try=self.may_try, **values)
+    async def render(self, template: str, status: int = 200, /, **values: Any) -> Response:
+        return await self.page.render(template, status, skill=self.skill, may_try=self.may_try, **values)
 
 
 @router.get("")
-async def list_skills(visit: Visiting, q: str = "", start: Annotated[int, Query(ge=0)] = 0) -> Response:
-    view, wanted = await visit.registry(), q.casefold().split()
+async def list_skills(page: SignedIn, q: str = "", start: Annotated[int, Query(ge=0)] = 0) -> Response:
+    view, wanted = await page.registry(), q.casefold().split()
     names = sorted(
         name for name in view.catalog.index.timelines if all(word in name.lower() for word in wanted)
     )
     skills, end = await _visible(view, names, start)
     figures = {}
-    if skills and reads_statistics(visit.key):
+    if skills and reads_statistics(page.key):
         listed = [skill["name"] for skill in skills]
-        summaries = await summarize(visit.engine.database, WINDOWS["day"], ["skill"], skills=listed)
+        summaries = await summarize(page.database, WINDOWS["day"], ["skill"], skills=listed)
         figures = {summary.skill: summary for summary in summaries}
     following = end if end < len(names) else None
-    return await visit.page(
+    return await page.render(
         "skills.html", skills=skills, figures=figures, q=q, start=start, following=following
     )
 
 
 @router.get("/{name}")
-async def show_skill(name: str, visit: Visiting, period: Period = "day") -> Response:
-    page, database, key = await SkillPage.of(visit, name), visit.engine.database, visit.key
+async def show_skill(name: str, page: SignedIn, period: Period = "day") -> Response:
+    tabs, database, key = await SkillTabs.of(page, name), page.database, page.key
     values: dict[str, Any] = {
         "period": period,
         "traffic": None,
@@ -74,24 +74,24 @@ async def show_skill(name: str, visit: Visiting, period: Period = "day") -> Resp
         "trouble": None,
     }
     if reads_statistics(key):
-        values["traffic"] = await traffic.of(database, period, name)
+        values["traffic"] = await charts.traffic(database, period, name)
         standings = await slas.standings(database, await load.live_skills(database, name))
         values["standing"] = standings.get(name)
         values["breakers"] = [row for row in await load.open_breakers(database) if row["skill"] == name]
     if reads_calls(key):
         found = await call_search.search(
-            database, 5, caller=visit.visible_caller, skill=name, status="trouble"
+            database, 5, caller=page.visible_caller, skill=name, status="trouble"
         )
         values["trouble"] = found.calls
-    return await page.tab("skill.html", **values)
+    return await tabs.render("skill.html", **values)
 
 
 @router.get("/{name}/graph")
-async def show_graph(name: str, visit: Visiting) -> Response:
-    page = await SkillPage.of(visit, name)
-    below = [] if page.skill["status"] == "retired" else (await page.view.graph(name))["skills"]
-    return await page.tab(
-        "skill_graph.html", drawing=dependencies.draw(name, below, page.skill.get("used_by", []))
+async def show_graph(name: str, page: SignedIn) -> Response:
+    tabs = await SkillTabs.of(page, name)
+    below = [] if tabs.skill["status"] == "retired" else (await tabs.view.graph(name))["skills"]
+    return await tabs.render(
+        "skill_graph.html", drawing=dependencies.draw(name, below, tabs.skill.get("used_by", []))
     )
 
 

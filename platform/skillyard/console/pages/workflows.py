@@ -6,8 +6,8 @@ from uuid import UUID
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import RedirectResponse
 
+from skillyard.console.context import KeyDrafts, PageContext, SignedIn, needs
 from skillyard.console.editor import origins, palette
-from skillyard.console.visits import Visit, Visiting, needs
 from skillyard.manifest.workflow.execute import WorkflowExecute
 
 PAGE = 50
@@ -18,55 +18,55 @@ router = APIRouter(prefix="/console/workflows", dependencies=[needs("compose", "
 
 
 @router.get("")
-async def list_drafts(visit: Visiting, q: str = "", start: Start = 0) -> Response:
-    drafts, words = await visit.engine.drafts(visit.key).list(), q.casefold().split()
+async def list_drafts(page: SignedIn, drafts: KeyDrafts, q: str = "", start: Start = 0) -> Response:
+    listed, words = await drafts.list(), q.casefold().split()
     found = [
         one
-        for one in drafts
+        for one in listed
         if all(word in f"{one['name'] or ''} {one['author']}".casefold() for word in words)
     ]
     found.sort(key=lambda draft: draft["status"] != "submitted")
-    return await _list(visit, "Drafts", found, q, start)
+    return await _list(page, "Drafts", found, q, start)
 
 
 @router.get("/published")
-async def list_published(visit: Visiting, q: str = "", start: Start = 0) -> Response:
-    view = await visit.registry()
+async def list_published(page: SignedIn, q: str = "", start: Start = 0) -> Response:
+    view = await page.registry()
     listed = await view.catalog.listing(view.pin)
     workflows = [one for one in listed if isinstance(one.skill.manifest.execute, WorkflowExecute)]
     found = await palette.visible(view, palette.matching(workflows, q), start + PAGE + 1)
-    readable = await origins.readable(visit.engine.database, visit.key, [one.skill for one in found[start:]])
-    return await _list(visit, "Published", found, q, start, readable=readable)
+    readable = await origins.readable(page.database, page.key, [one.skill for one in found[start:]])
+    return await _list(page, "Published", found, q, start, readable=readable)
 
 
 @router.post("/drafts")
-async def start_draft(visit: Visiting) -> Response:
-    form = visit.form
+async def start_draft(page: SignedIn, drafts: KeyDrafts) -> Response:
+    form = page.form
     if "from" in form:
-        source = await origins.next_version(await visit.registry(), visit.engine.database, form["from"])
+        source = await origins.next_version(await page.registry(), page.database, form["from"])
     else:
         description = form.get("description", "").replace("\r\n", "\n").strip()
         source = origins.blank(form.get("name", "").strip(), description)
-    draft = await visit.engine.drafts(visit.key).create(source)
+    draft = await drafts.create(source)
     return RedirectResponse(f"/console/workflows/drafts/{draft['id']}", 303)
 
 
 @router.get("/drafts/{draft_id}")
-async def show_editor(draft_id: UUID, visit: Visiting) -> Response:
-    draft = await visit.engine.drafts(visit.key).get(draft_id)
-    may_edit = draft["author"] == visit.key.caller or visit.key.is_admin
-    return await visit.page("workflow_editor.html", draft=draft, may_edit=may_edit)
+async def show_editor(draft_id: UUID, page: SignedIn, drafts: KeyDrafts) -> Response:
+    draft = await drafts.get(draft_id)
+    may_edit = draft["author"] == page.key.caller or page.key.is_admin
+    return await page.render("workflow_editor.html", draft=draft, may_edit=may_edit)
 
 
 @router.post("/drafts/{draft_id}/delete")
-async def delete_draft(draft_id: UUID, visit: Visiting) -> Response:
-    await visit.engine.drafts(visit.key).delete(draft_id)
-    return await visit.done("The draft is deleted.", "/console/workflows")
+async def delete_draft(draft_id: UUID, page: SignedIn, drafts: KeyDrafts) -> Response:
+    await drafts.delete(draft_id)
+    return await page.redirect("The draft is deleted.", "/console/workflows")
 
 
-async def _list(visit: Visit, tab: str, rows: list[Any], q: str, start: int, **values: Any) -> Response:
+async def _list(page: PageContext, tab: str, rows: list[Any], q: str, start: int, **values: Any) -> Response:
     following = start + PAGE if len(rows) > start + PAGE else None
     shown = rows[start : start + PAGE]
-    return await visit.page(
+    return await page.render(
         "workflows.html", tab=tab, rows=shown, q=q, start=start, following=following, **values
     )

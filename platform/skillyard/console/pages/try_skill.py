@@ -8,12 +8,13 @@ from pydantic import ValidationError
 
 from skillyard.calls.submissions import Submission
 from skillyard.console import json_display, schema_forms
+from skillyard.console.context import SignedIn, needs
 from skillyard.console.formats import call_url
-from skillyard.console.pages.skills import SkillPage
-from skillyard.console.visits import Visiting, needs
+from skillyard.console.pages.skills import SkillTabs
 from skillyard.errors import Code, Conflict, Forbidden, Invalid
 from skillyard.manifest.version import SkillVersion
 from skillyard.protocols.http.bodies import describe
+from skillyard.protocols.http.routing import Services
 from skillyard.protocols.http.shapes import Limits
 from skillyard.store.sign_ins import new_token
 
@@ -23,32 +24,32 @@ router = APIRouter(prefix="/console/skills/{name}/try", dependencies=[needs("cal
 
 
 @router.get("")
-async def show_form(name: str, visit: Visiting, version: str | None = None, raw: bool = False) -> Response:
-    page = await SkillPage.of(visit, name)
-    return await _form(page, await _chosen(page, version), raw)
+async def show_form(name: str, page: SignedIn, version: str | None = None, raw: bool = False) -> Response:
+    tabs = await SkillTabs.of(page, name)
+    return await _form(tabs, await _chosen(tabs, version), raw)
 
 
 @router.post("")
-async def try_skill(name: str, visit: Visiting) -> Response:
-    page, form, engine = await SkillPage.of(visit, name), visit.form, visit.engine
-    skill, raw = await _chosen(page, form.get("version")), "arguments" in form
+async def try_skill(name: str, page: SignedIn, engine: Services) -> Response:
+    tabs, form = await SkillTabs.of(page, name), page.form
+    skill, raw = await _chosen(tabs, form.get("version")), "arguments" in form
     try:
         limits = Limits(user_id=form.get("user_id") or None)
         arguments, wrong = _arguments(skill, form)
     except ValidationError as error:
-        return await _form(page, skill, raw, describe(error.errors(), []))
+        return await _form(tabs, skill, raw, describe(error.errors(), []))
     except Invalid as error:
-        return await _form(page, skill, raw, str(error))
+        return await _form(tabs, skill, raw, str(error))
     if wrong:
-        return await _form(page, skill, raw, "Nothing was sent. Correct the marked fields.", wrong)
+        return await _form(tabs, skill, raw, "Nothing was sent. Correct the marked fields.", wrong)
     # Sending the same form twice makes one call.
     once = f"console-{engine.digests.of([form.get('nonce') or new_token(), name, form]).hex()}"
     submission = Submission(skill=name, arguments=arguments, version=skill.version, idempotency_key=once)
-    request = await engine.requests.for_scope(visit.key, limits.scope(None))
-    call = await engine.admission.admit(visit.key, request, submission)
+    request = await engine.requests.for_scope(page.key, limits.scope(None))
+    call = await engine.admission.admit(page.key, request, submission)
     if call.error and call.error.code == Code.INVALID_ARGUMENTS:
         wrong = {each["field"]: each["problem"] for each in call.error.details.get("fields", ())}
-        return await _form(page, skill, raw, call.error.message, wrong)
+        return await _form(tabs, skill, raw, call.error.message, wrong)
     return RedirectResponse(call_url(await engine.wait(call, WAIT_SECONDS)), 303)
 
 
@@ -58,33 +59,33 @@ def _arguments(skill: SkillVersion, form: dict[str, str]) -> tuple[Any, dict[str
     return schema_forms.read(schema_forms.fields(skill.manifest.input_schema), form)
 
 
-async def _chosen(page: SkillPage, version: str | None) -> SkillVersion:
-    name, catalog = page.skill["name"], page.view.catalog
-    if not page.may_try:
+async def _chosen(tabs: SkillTabs, version: str | None) -> SkillVersion:
+    name, catalog = tabs.skill["name"], tabs.view.catalog
+    if not tabs.may_try:
         raise Forbidden(f"{name} is disabled, retired or internal, or needs an action that your key lacks.")
-    version = version or page.skill["version"]
-    if version not in (page.skill["version"], page.skill.get("release", {}).get("candidate")):
+    version = version or tabs.skill["version"]
+    if version not in (tabs.skill["version"], tabs.skill.get("release", {}).get("candidate")):
         raise Conflict(
-            f"Nothing was sent, because {name} is now at {page.skill['version']}. Open its form again."
+            f"Nothing was sent, because {name} is now at {tabs.skill['version']}. Open its form again."
         )
     return await catalog.version(catalog.index.timeline(name).versions[version].id)
 
 
 async def _form(
-    page: SkillPage,
+    tabs: SkillTabs,
     skill: SkillVersion,
     raw: bool,
     problem: str | None = None,
     wrong: dict[str, str] | None = None,
 ) -> Response:
     fields = schema_forms.fields(skill.manifest.input_schema)
-    return await page.tab(
+    return await tabs.render(
         "skill_try.html",
         422 if problem else 200,
         version=skill.version,
         fields=fields,
         raw=raw or not fields,
-        typed=page.visit.form,
+        typed=tabs.page.form,
         nonce=new_token(),
         problem=problem,
         wrong=wrong or {},

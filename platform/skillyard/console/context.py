@@ -1,0 +1,108 @@
+"""What every page starts from: a signed-in key and, for a POST, a form that passed the CSRF check."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from fastapi import Depends, Request, Response
+from fastapi.responses import HTMLResponse, RedirectResponse
+
+from skillyard.auth.keys import Key
+from skillyard.common.settings import Settings
+from skillyard.console.browsers import Browser
+from skillyard.console.rendering import render
+from skillyard.drafts.drafts import Drafts
+from skillyard.errors import SkillyardError, Unauthenticated
+from skillyard.protocols.http.bodies import body_limit
+from skillyard.protocols.http.routing import Services
+from skillyard.registry.catalog import Catalog, Pin
+from skillyard.registry.views import RegistryView
+from skillyard.store import inbox, lookups, sign_ins
+from skillyard.store.database import Database
+
+
+@dataclass
+class PageContext:
+    browser: Browser
+    key: Key
+    notice: str | None
+    database: Database
+    catalog: Catalog
+    settings: Settings
+    form: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def visible_caller(self) -> str | None:
+        """The only caller whose calls this key may see, or None if it sees everyone's."""
+        return None if lookups.sees_all(self.key) else self.key.caller
+
+    async def registry(self) -> RegistryView:
+        await self.catalog.refresh()
+        return RegistryView(self.catalog, self.key, Pin(self.catalog.revision))
+
+    async def sees_skill(self, name: str) -> bool:
+        """An approver may be shown a call to a skill that the registry does not show them."""
+        return bool(await (await self.registry()).skills(retired=True, among=[name]))
+
+    async def render(self, template: str, status: int = 200, /, **values: Any) -> Response:
+        if self.notice:
+            await sign_ins.set_notice(self.database, self.browser.token, None)
+        in_inbox = sum((await inbox.counts(self.database)).values()) if self.key.has("approve") else 0
+        shell = {"key": self.key, "notice": self.notice, "in_inbox": in_inbox}
+        shell["flower"] = flower_url(self.settings, self.key) is not None
+        return HTMLResponse(render(template, self.browser, **shell, **values), status)
+
+    async def redirect(self, notice: str, then: str) -> Response:
+        """Ends a POST with a redirect, so that a reload does not repeat it. The next page shows `notice`."""
+        await sign_ins.set_notice(self.database, self.browser.token, notice)
+        return RedirectResponse(then, 303)
+
+
+async def signed_in(http: Request, engine: Services) -> PageContext:
+    browser, settings = Browser.of(http), engine.settings
+    sign_in = await sign_ins.find(engine.database, browser.token)
+    if not (sign_in and (key := await engine.keys.get(sign_in["key_id"]))):
+        raise Unauthenticated("Sign in.")
+    page = PageContext(browser, key, sign_in["notice"], engine.database, engine.catalog, settings)
+    http.state.page = page
+    if http.method not in ("GET", "HEAD"):
+        largest = settings.max_result_bytes if key.has("approve") else 0
+        page.form = await browser.read_form(body_limit(max(largest, settings.max_arguments_bytes)))
+    return page
+
+
+SignedIn = Annotated[PageContext, Depends(signed_in)]
+
+
+async def _drafts(page: SignedIn, engine: Services) -> Drafts:
+    return engine.drafts(page.key)
+
+
+KeyDrafts = Annotated[Drafts, Depends(_drafts)]
+
+
+def needs(*roles: str) -> Any:
+    """A dependency that requires the key to have any of these roles."""
+
+    async def check(page: SignedIn) -> None:
+        page.key.require(*roles)
+
+    return Depends(check)
+
+
+def own_page(path: str | None, otherwise: str = "/") -> str:
+    """`path` if it is inside the console, so that a form cannot redirect to another site."""
+    return path if path and re.fullmatch(r"/console/[!-\[\]-~]*", path) else otherwise
+
+
+def flower_url(settings: Settings, key: Key) -> str | None:
+    """None unless the key sees all calls, as Flower shows them all. Only an admin's has the password."""
+    if not lookups.sees_all(key):
+        return None
+    try:
+        parts = urlsplit(settings.address("flower_url").strip())
+    except (SkillyardError, OSError, ValueError):
+        return None
+    netloc = parts.netloc if key.is_admin else parts.netloc.rpartition("@")[2]
+    return f"{parts.scheme}://{netloc}{parts.path.rstrip('/')}"
