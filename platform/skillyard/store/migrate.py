@@ -1,8 +1,9 @@
 """Brings the schema up to date."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import psycopg
 from alembic import command
 from alembic.config import Config
 from sqlalchemy import Connection, NullPool, create_engine, text
@@ -13,31 +14,33 @@ from skillyard.errors import SkillyardError
 from skillyard.store.readers import grant_history
 from skillyard.store.schema import connect, is_current
 
-VERSION_TABLE = {"version_table": "skillyard_migrations", "version_table_schema": "public"}
-
 
 def migrate(database_url: str) -> None:
+    with transaction(database_url) as connection:
+        driver: Any = connection.connection.driver_connection
+        connection.execute(text("SELECT pg_advisory_xact_lock(hashtext('skillyard.migrate'))"))
+        if not is_current(driver):
+            if (encoding := connection.scalar(text("SHOW server_encoding"))) != "UTF8":
+                raise SkillyardError(
+                    f"The database's encoding is {encoding}. Create it with ENCODING 'UTF8'."
+                )
+            command.upgrade(alembic_config(connection), "head")
+        grant_history(driver)
+
+
+@contextmanager
+def transaction(database_url: str) -> Iterator[Connection]:
+    """A SQLAlchemy connection, as Alembic needs."""
     with connect(database_url) as driver:
+        engine = create_engine("postgresql+psycopg://", creator=lambda: driver, poolclass=NullPool)
         try:
-            _migrate(driver)
+            with engine.begin() as connection:
+                yield connection
         except DBAPIError as error:
             raise error.orig or error from None  # the driver's own, which `connect` explains
 
 
-def _migrate(driver: psycopg.Connection[Any]) -> None:
-    with create_engine(
-        "postgresql+psycopg://", creator=lambda: driver, poolclass=NullPool
-    ).begin() as connection:
-        connection.execute(text("SELECT pg_advisory_xact_lock(hashtext('skillyard.migrate'))"))
-        if not is_current(driver):
-            _upgrade(connection)
-        grant_history(driver)
-
-
-def _upgrade(connection: Connection) -> None:
-    if (encoding := connection.scalar(text("SHOW server_encoding"))) != "UTF8":
-        raise SkillyardError(f"The database's encoding is {encoding}. Create it with ENCODING 'UTF8'.")
-    config = Config()
+def alembic_config(connection: Connection) -> Config:
+    config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(shipped("migrations")).replace("%", "%%"))
-    config.attributes["connection"] = connection
-    command.upgrade(config, "head")
+    return config

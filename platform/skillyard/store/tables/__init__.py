@@ -1,4 +1,4 @@
-"""The tables as they stand. A test holds the migrations to them; only the `history` views are public."""
+"""The tables, for building queries. A test compares them with the migrations. Only `history` is public."""
 
 from skillyard.store.tables import calls, console, operations, registry, search, tools, workflows
 from skillyard.store.tables.columns import metadata

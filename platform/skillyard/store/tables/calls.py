@@ -25,6 +25,8 @@ from sqlalchemy.dialects.postgresql import ARRAY
 
 from skillyard.store.tables.columns import metadata, moment, required, stamped
 
+_IN_TROUBLE = "attempts > 1 OR status IN ('failed', 'outcome_unknown')"
+
 
 def _flag(name: str) -> Column[Any]:
     return required(name, Boolean, server_default=false())
@@ -75,12 +77,13 @@ requests = Table(
     stamped("created_at"),
     CheckConstraint("calls_reserved >= 0 AND calls_used + calls_reserved <= max_calls", name="budget_holds"),
     Index("requests_in_order", "created_at"),
+    _partial("requests_of_session", "session_id", where="session_id IS NOT NULL"),
 )
 
 calls = Table(
     "calls",
     metadata,
-    # Who called what.
+    # Identity.
     Column("id", Uuid, primary_key=True),
     required("request_id", Uuid, ForeignKey("requests.id", ondelete="CASCADE")),
     Column("session_id", Uuid),
@@ -99,7 +102,7 @@ calls = Table(
     Column("step", Text),
     Column("undoes", Uuid),
     Column("resend_of", Uuid),
-    # With what. `arguments` is masked; `secrets` holds what was masked, until the call ends.
+    # Input. `arguments` is masked; `secrets` holds what was masked, until the call ends.
     Column("arguments", Text),
     Column("secrets", Text),
     Column("repairs", ARRAY(Text)),
@@ -109,7 +112,7 @@ calls = Table(
     required("occurrence", Integer),
     Column("idempotency_key", Text),
     Column("cache_key", LargeBinary),
-    # Where it stands.
+    # State.
     required("status", Text),
     Column("lane", Text),
     _flag("limited"),
@@ -122,7 +125,7 @@ calls = Table(
     Column("progress", Text),
     Column("undoing", Text),
     Column("held_outcome", Text),
-    # Its present or last attempt. `claims` fences every write from a worker.
+    # The present or last attempt. `claims` fences every write from a worker.
     _counter("claims"),
     _counter("attempts"),
     Column("worker", Text),
@@ -132,7 +135,7 @@ calls = Table(
     moment("claimed_at"),
     moment("lease_until"),
     moment("stops_by"),
-    # How it ended.
+    # Outcome.
     Column("result", Text),
     Column("error_code", Text),
     Column("error", Text),
@@ -171,7 +174,7 @@ calls = Table(
         unique=True,
     ),
     _partial("calls_by_key", "caller", "idempotency_key", where="idempotency_key IS NOT NULL", unique=True),
-    # Both sides pick the same rows. The planner can then use it for a query that says either.
+    # Both sides of the OR pick the same rows, so the planner can use the index for a query with either.
     _partial(
         "calls_open",
         "status",
@@ -183,9 +186,12 @@ calls = Table(
     _partial("calls_unresolved", "arguments_digest", where="status = 'outcome_unknown'"),
     _partial("calls_unresolved_as_sent", "sent_digest", where="status = 'outcome_unknown'"),
     _partial("calls_resent", "resend_of", where="resend_of IS NOT NULL"),
-    # For people looking back. Ids rise with time, so each of these gives the newest first.
+    # For browsing the history. Ids rise with time, so each of these gives the newest first.
     Index("calls_in_order", "created_at"),
     Index("calls_of_skill", "skill", "id"),
+    Index("calls_of_caller", "caller", "id"),
+    _partial("calls_in_trouble", "id", where=_IN_TROUBLE),
+    _partial("calls_of_skill_in_trouble", "skill", "id", where=_IN_TROUBLE),
     _partial("calls_of_user", "user_id", "id", where="user_id IS NOT NULL"),
     _partial("calls_of_session", "session_id", "id", where="session_id IS NOT NULL"),
     _partial(

@@ -1,19 +1,8 @@
-"""Browsers that are signed in to the console, links that sign one in, and what keeps its pages quick."""
+"""Browsers that are signed in to the console, and links that sign one in."""
 
-from sqlalchemy import (
-    Column,
-    ForeignKey,
-    Index,
-    LargeBinary,
-    Table,
-    Text,
-    Uuid,
-    text,
-)
+from sqlalchemy import Column, ForeignKey, Index, LargeBinary, Table, Text, Uuid
 
-from skillyard.store.tables.calls import calls
 from skillyard.store.tables.columns import metadata, moment, required
-from skillyard.store.tables.search import routes
 
 console_sign_ins = Table(
     "console_sign_ins",
@@ -33,9 +22,3 @@ console_links = Table(
     moment("expires_at", nullable=False),
     Index("console_links_by_expiry", "expires_at"),
 )
-
-_TROUBLE = text("attempts > 1 OR status IN ('failed', 'outcome_unknown')")
-Index("calls_in_trouble", calls.c.id, postgresql_where=_TROUBLE)
-Index("calls_of_skill_in_trouble", calls.c.skill, calls.c.id, postgresql_where=_TROUBLE)
-Index("calls_of_caller", calls.c.caller, calls.c.id)
-Index("routes_of_caller", routes.c.caller, routes.c.created_at)

@@ -19,7 +19,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 
 from skillyard.store.tables.columns import metadata, moment, required, stamped
 
-# Ends of calls that are not yet rolled up. A trigger appends them, and there is no index for it to pay for.
+# Ends of calls that are not yet rolled up. A trigger appends them; there is no index, to keep that cheap.
 endings = Table(
     "endings",
     metadata,

@@ -54,7 +54,7 @@ skills = Table(
     metadata,
     required("name", Text, primary_key=True),
     required("disabled", Boolean, server_default=text("false")),
-    # The build that a watched folder held last, by which a restart is told from an edit.
+    # The last build from a watched folder, so that a restart is not mistaken for an edit.
     Column("watched_digest", Text),
     Index("skills_disabled", "name", postgresql_where=text("disabled")),
 )
@@ -77,8 +77,10 @@ skill_versions = Table(
     required("internal", Boolean),
     required("needs_approval", Boolean),
     required("cached", Boolean),
-    Column("queue", Text, Computed("history.as_jsonb(manifest) #>> '{execute,queue}'::text[]")),
-    Column("sla", JSONB, Computed("history.as_jsonb(manifest) -> 'sla'::text")),
+    Column(
+        "queue", Text, Computed("history.as_jsonb(manifest) #>> '{execute,queue}'::text[]", persisted=True)
+    ),
+    Column("sla", JSONB, Computed("history.as_jsonb(manifest) -> 'sla'::text", persisted=True)),
     stamped("published_at"),
     required("published_by", Text),
     UniqueConstraint("skill", "version"),

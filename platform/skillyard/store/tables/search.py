@@ -1,20 +1,8 @@
 """Skills' vectors, and the routing log."""
 
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    ForeignKey,
-    Index,
-    LargeBinary,
-    Table,
-    Text,
-    Uuid,
-    text,
-)
+from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, LargeBinary, Table, Text, Uuid, text
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 
-from skillyard.store.tables.calls import requests
 from skillyard.store.tables.columns import metadata, moment, required, stamped
 
 embeddings = Table(
@@ -45,6 +33,7 @@ routes = Table(
     Column("comment", Text),
     moment("feedback_at"),
     Index("routes_in_order", "created_at"),
+    Index("routes_of_caller", "caller", "created_at"),
     Index("routes_of_conversation", text("coalesce(session_id, request_id)"), "created_at"),
 )
 
@@ -56,5 +45,3 @@ route_calls = Table(
     required("route_id", Uuid, ForeignKey("routes.id", ondelete="CASCADE")),
     Index("route_calls_of_route", "route_id"),
 )
-
-Index("requests_of_session", requests.c.session_id, postgresql_where=text("session_id IS NOT NULL"))

@@ -1,4 +1,4 @@
-"""What makes a model's tool calls safe to send again, and bounds its use of built-in tools."""
+"""Tables that make a model's tool calls safe to resend, and count its use of built-in tools."""
 
 from sqlalchemy import Column, ForeignKey, Index, Integer, LargeBinary, Table, Text, Uuid
 

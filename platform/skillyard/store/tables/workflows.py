@@ -26,7 +26,7 @@ drafts = Table(
     Index("drafts_of_author", "author"),
 )
 
-# What a test run executes. It outlives its request only until a later test run clears it away.
+# The version that a test run executes. Once its request is gone, a later test run deletes it.
 test_versions = Table(
     "test_versions",
     metadata,
