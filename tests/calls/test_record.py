@@ -11,6 +11,7 @@ import httpx2
 import pytest
 import redis
 
+from skillyard.common.traces import Traces
 from skillyard.stack.binaries import server_binaries
 from skillyard.testing.cluster import wait_until
 from support.calls import Skills, ended, outcome, submit, tree
@@ -105,6 +106,15 @@ def test_a_request_is_one_trace_nested_as_its_tree_under_the_callers_span(watche
     } == {(f"execute_tool {c['skill']}", c["id"], c["parent_id"], outcome(c)[1]) for c in calls}
     assert {call["trace_id"] for call in calls} == {TRACE}
     assert "private words" not in str(spans)
+
+
+def test_an_invalid_traceparent_begins_a_new_trace():
+    begin = Traces().begin
+    assert begin(f"00-{TRACE}-{SPAN}-01") == begin(f"01-{TRACE}-{SPAN}-03-more") == f"00-{TRACE}-{SPAN}-01"
+    assert begin(f"00-{TRACE}-{SPAN}-00") == f"00-{TRACE}-{SPAN}-00"
+    for header in (None, "", "nonsense", f"00-{'0' * 32}-{SPAN}-01", f"00-{TRACE}-{'0' * 16}-01"):
+        _, trace, span, flags = begin(header).split("-")
+        assert trace not in (TRACE, "0" * 32) and (span, flags) == ("0" * 16, "01")
 
 
 def test_calls_without_a_traceparent_share_their_requests_trace_and_unsampled_ones_export_nothing(watched):

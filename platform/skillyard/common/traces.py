@@ -2,16 +2,18 @@
 
 A call may pass through several processes, so its span is not held open in any of them. Its ids follow from
 the record, and whoever ends the call exports the whole span.
+
+A call's record holds its parent span in the fixed-width form of a `traceparent`. At the top of a trace that
+span's id is zero, which OpenTelemetry's propagator neither reads nor writes, so it is used only for headers.
 """
 
 import asyncio
 import os
-import re
 import secrets
 import threading
 from collections.abc import Mapping
 from datetime import datetime
-from typing import NamedTuple, Self
+from functools import partial
 from uuid import UUID
 
 from opentelemetry.sdk.resources import Resource
@@ -19,38 +21,12 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import (
-    NonRecordingSpan,
-    SpanContext,
-    Status,
-    StatusCode,
-    TraceFlags,
-    set_span_in_context,
-)
+from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags, get_current_span
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 FLUSH_SECONDS = 2
 
-_TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
-
-
-class Place(NamedTuple):
-    """Where a span hangs in a trace. `span_id` is 0 at the top."""
-
-    trace_id: int
-    span_id: int
-    sampled: bool
-
-    @classmethod
-    def parse(cls, traceparent: str | None) -> Self | None:
-        if match := _TRACEPARENT.fullmatch(traceparent or ""):
-            return cls(int(match[1], 16), int(match[2], 16), bool(int(match[3], 16) & 1))
-        return None
-
-    def context(self) -> SpanContext:
-        return SpanContext(self.trace_id, self.span_id, is_remote=True, trace_flags=TraceFlags(self.sampled))
-
-    def __str__(self) -> str:
-        return f"00-{self.trace_id:032x}-{self.span_id:016x}-{self.sampled:02x}"
+_PROPAGATOR = TraceContextTextMapPropagator()
 
 
 def trace_id_of(traceparent: str) -> str:
@@ -58,7 +34,7 @@ def trace_id_of(traceparent: str) -> str:
 
 
 def under(traceparent: str, call_id: UUID) -> str:
-    """The place of the children of the call that is at `traceparent`."""
+    """The `traceparent` for the children of a call, given the call's own."""
     return f"{traceparent[:36]}{call_id.hex[16:]}{traceparent[52:]}"
 
 
@@ -72,13 +48,13 @@ class Traces:
         exporter = _exporter()
         self._processor = BatchSpanProcessor(exporter) if exporter else None
 
-    def begin(self, traceparent: str | None) -> str:
-        """The place of a root call: under the caller's span, or at the top of a new trace."""
-        caller = Place.parse(traceparent)
-        place = caller or Place(secrets.randbits(128), 0, False)
-        context = set_span_in_context(NonRecordingSpan(caller.context())) if caller else None
-        decision = self._sampler.should_sample(context, place.trace_id, "execute_tool").decision
-        return str(place._replace(sampled=decision == Decision.RECORD_AND_SAMPLE))
+    def begin(self, header: str | None) -> str:
+        """The `traceparent` to record for a root call: the caller's span if `header` is valid, else a new trace."""
+        context = _PROPAGATOR.extract({"traceparent": header} if header else {})
+        caller = get_current_span(context).get_span_context()
+        trace_id = caller.trace_id or secrets.randbits(128)
+        decision = self._sampler.should_sample(context, trace_id, "execute_tool").decision
+        return f"00-{trace_id:032x}-{caller.span_id:016x}-{decision == Decision.RECORD_AND_SAMPLE:02x}"
 
     def export(
         self,
@@ -89,8 +65,10 @@ class Traces:
         attributes: Mapping[str, str | int | bool | None],
         error_type: str | None,
     ) -> None:
-        if self._processor is None or not (parent := Place.parse(traceparent)) or not parent.sampled:
+        if self._processor is None or not traceparent.endswith("-01"):
             return
+        trace_id, parent_id = (int(part, 16) for part in traceparent.split("-")[1:3])
+        in_trace = partial(SpanContext, trace_id, is_remote=True, trace_flags=TraceFlags(TraceFlags.SAMPLED))
         start, end = (round(moment.timestamp() * 1e6) * 1000 for moment in period)
         named = {
             "gen_ai.operation.name": "execute_tool",
@@ -101,8 +79,8 @@ class Traces:
         }
         span = ReadableSpan(
             f"execute_tool {name}",
-            context=parent._replace(span_id=int(call_id.hex[16:], 16)).context(),
-            parent=parent.context() if parent.span_id else None,
+            context=in_trace(int(call_id.hex[16:], 16)),
+            parent=in_trace(parent_id) if parent_id else None,
             resource=self._resource,
             attributes={key: value for key, value in named.items() if value is not None},
             status=Status(StatusCode.ERROR, error_type) if error_type else Status(),
