@@ -8,7 +8,7 @@ import pytest
 
 from skillyard.errors import Unavailable
 from skillyard.store.database import Database
-from skillyard.store.pipeline import MAX_VALUE_LENGTH, ORDERS_A_PLAN, PipelinedConnection
+from skillyard.store.pipeline import MAX_VALUE_LENGTH, STATEMENTS_PER_PLAN, PipelinedConnection
 
 ADD = "INSERT INTO notes VALUES (%(n)s, %(text)s) RETURNING n, text, pg_current_xact_id()::text AS commit"
 IS_PIPELINED = "SELECT current_setting('enable_seqscan') = 'off' AS yes, pg_backend_pid() AS pid"
@@ -29,7 +29,7 @@ async def connected(pipeline):
 
 
 def test_statements_sent_at_once_share_commits_and_each_gets_its_own_rows(database_url):
-    texts = [f"'; {n} 100% \\ 下" for n in range(ORDERS_A_PLAN + 10)] + ["x" * (MAX_VALUE_LENGTH + 1)]
+    texts = [f"'; {n} 100% \\ 下" for n in range(STATEMENTS_PER_PLAN + 10)] + ["x" * (MAX_VALUE_LENGTH + 1)]
 
     async def run():
         async with opened(database_url) as (_, pipeline):
@@ -73,7 +73,7 @@ def test_a_wait_for_a_lock_holds_up_no_other_statement(database_url):
     asyncio.run(run())
 
 
-def test_a_statement_whose_connection_is_lost_is_not_sent_again_and_the_lane_comes_back(database_url):
+def test_a_statement_whose_connection_is_lost_is_not_sent_again_and_the_pipeline_reconnects(database_url):
     async def run():
         async with opened(database_url) as (_, pipeline):
             first = await connected(pipeline)
@@ -87,12 +87,12 @@ def test_a_statement_whose_connection_is_lost_is_not_sent_again_and_the_lane_com
 def test_a_row_that_cannot_be_decoded_fails_only_its_own_statement(database_url):
     async def run():
         async with opened(database_url) as (_, pipeline):
-            line = await connected(pipeline)
+            pid = await connected(pipeline)
             bad = pipeline.fetch("SELECT 'infinity'::timestamptz")
             adds = [pipeline.fetch_one(ADD, {"n": n, "text": ""}) for n in (1, 2)]
             first, failure, second = await asyncio.gather(adds[0], bad, adds[1], return_exceptions=True)
             assert isinstance(failure, psycopg.DataError) and (first["n"], second["n"]) == (1, 2)
-            assert await connected(pipeline) == line
+            assert await connected(pipeline) == pid
 
     asyncio.run(asyncio.wait_for(run(), 30))
 

@@ -15,7 +15,7 @@ from skillyard.common import offload
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-# Each purpose has its own turns, because whoever holds one may be waiting for another's holder.
+# Each purpose has its own turns. With one queue, a holder could deadlock by waiting for a task behind it.
 Purpose = Literal["parsing", "reading", "recording"]
 
 INLINE_BYTES = 32 * 1024
@@ -47,7 +47,7 @@ class Turn(ExitStack):
         is_huge = size > _HUGE_BYTES
         queue = (asyncio.get_running_loop(), self._purpose, is_huge)
         turns = _HUGE_TURNS if is_huge else _TURNS
-        # An owner has only a few in the shared queue, so its backlog holds up nobody else.
+        # Only a few of an owner's tasks enter the shared queue, so its backlog delays nobody else.
         await self._wait((*queue, self.owner), min(turns, offload.PER_OWNER))
         await self._wait(queue, turns)
         _holders.add(task)
@@ -67,7 +67,7 @@ async def turn(owner: str, size: int, purpose: Purpose = "parsing") -> AsyncIter
 
 
 def uploads(owner: str) -> asyncio.Semaphore:
-    """Bounds the large bodies that one owner has in a process. None is shared: a sender may be slow."""
+    """Bounds one owner's large uploads in a process. There is no shared bound, which slow senders could fill."""
     return _queues.setdefault((asyncio.get_running_loop(), owner), asyncio.Semaphore(_UPLOADS))
 
 

@@ -36,7 +36,7 @@ def configure_logging(settings: Settings) -> None:
         )
     )
     logging.basicConfig(handlers=[libraries], level=max(level, logging.WARNING), force=True)
-    # It reports every failed connection; the outage itself is logged once.
+    # The pool reports every failed connection, whereas `Database` logs an outage once.
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
 
 

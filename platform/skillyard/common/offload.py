@@ -55,7 +55,7 @@ async def run(
     async with turn:
         helper, keep = _take(), False
         try:
-            # The helper keeps its own time. This only catches one that is blocked or frozen.
+            # The helper enforces `seconds` itself. This timeout catches one that is blocked or frozen.
             async with asyncio.timeout(30 + 10 * seconds):
                 failed, value, keep = pickle.loads(await helper.ask(request))
         except (TimeoutError, ConnectionError) as error:
@@ -127,7 +127,7 @@ class _Helper:
 
 
 def _serve() -> None:
-    """The helper's side."""
+    """The helper process's main loop."""
     os.nice(5)  # The event loops come first.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # SIGPROF's default action ends the process, even inside native code and with the parent gone.
@@ -139,7 +139,7 @@ def _serve() -> None:
 
 
 def _answer(parent: socket.socket, receive: Callable[[], Any]) -> bool:
-    """Serves one request, and says whether this process is fit for another."""
+    """Serves one request, and returns whether this process can be reused."""
     limits = resource.getrlimit(resource.RLIMIT_DATA)
     keep = False
     try:

@@ -18,13 +18,13 @@ MASK = "***"
 # A secret as short as a card's security code is masked only where it stands alone.
 _SHORT = 6
 _LETTER = re.compile("[A-Za-z0-9]")
-# Those of this length are few, and an automaton of them would take far more memory than they do.
+# Secrets this long are searched for one by one: they are few, and would make the automaton very large.
 _HUGE = 2048
 _LONGEST_CUT = 256
 
 
 class Scrubber:
-    """Masks values as they are, and as JSON, `repr` and URLs spell them. Its cost is linear in both."""
+    """Masks values as they are, and as JSON, `repr` and URLs spell them. Its cost is linear in values and text."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
         self.values = sorted({value for value in values if value.strip()})
@@ -115,7 +115,7 @@ class Scrubber:
 
 @dataclass(frozen=True, slots=True)
 class Sealed:
-    """What an open call keeps out of sight: its real arguments, and the values to mask in its output."""
+    """An open call's `secrets` column: its unmasked arguments, and the values to mask in its output."""
 
     arguments: str
     values: list[str]

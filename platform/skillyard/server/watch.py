@@ -28,17 +28,17 @@ log = structlog.get_logger()
 async def publish_and_watch(
     database: Database, catalog: Catalog, settings: Settings, folder: Path, ready: asyncio.Event
 ) -> None:
-    """Runs until cancelled. Only the first publish raises; after it, the last good build stays."""
+    """Runs until cancelled. Only the first publish raises. A later failure is logged, and the last good build stays."""
     watched = _WatchedFolder(database, catalog, settings, folder)
     async with aclosing(_ticks(folder.resolve(), settings.home)) as ticks:
         # The watch has begun by its first tick, so an edit made during the first publish is not missed.
         await anext(ticks)
         await watched.publish(await asyncio.to_thread(load_builds, folder, settings))
         ready.set()
-        owed = False
+        must_retry = False
         async for edited in ticks:
-            if edited or owed:
-                owed = not await watched.catch_up()
+            if edited or must_retry:
+                must_retry = not await watched.catch_up()
 
 
 class _WatchedFolder:
@@ -48,7 +48,7 @@ class _WatchedFolder:
         self._reported: set[str] = set()
 
     async def publish(self, builds: Sequence[Build]) -> None:
-        # If the answer is lost the publish may still have happened, so nothing is assumed of these.
+        # If Postgres's answer is lost, either build may be live. Forgetting the old one makes us publish again.
         for build in builds:
             self._accepted.pop(build.manifest.name, None)
         published = await publish(self._database, self._settings, builds, actor=ACTOR, development=True)
@@ -59,14 +59,14 @@ class _WatchedFolder:
                 log.info("skill_published", skill=one.name, version=one.version)
 
     async def catch_up(self) -> bool:
-        """Publishes every edit that is sound. False if it must be tried again without another edit."""
+        """Publishes every valid edit. Returns False after an outage, when it must be retried without a new edit."""
         settled = True
         try:
             builds, problems = await asyncio.to_thread(self._read_edits)
             problems += await self._publish_what_fits(builds)
         except SkillyardError as error:
             problems, settled = [str(error)], not isinstance(error, Unavailable)
-        except Exception as error:  # Whatever was saved, the next save must still be seen.
+        except Exception as error:  # No file's content may end the watch.
             problems = [repr(error)]
         for problem in problems:
             if problem not in self._reported:
@@ -86,7 +86,7 @@ class _WatchedFolder:
         return edited, [str(problem) for problem in problems]
 
     async def _publish_what_fits(self, builds: list[Build]) -> list[str]:
-        """Together if possible, since edits may need each other. Otherwise singly, while any gets through."""
+        """Publishes edits together, since they may need each other, or else one by one. Returns the refusals."""
         if not builds or not (refusal := await self._refusal(builds)):
             return []
         if len(builds) == 1:
@@ -113,13 +113,13 @@ async def _ticks(path: Path, home: Path) -> AsyncGenerator[bool, None]:
         steps = (step for step in (file, *file.parents) if not folder.is_relative_to(step))
         return file.name == ".gitignore" or not any(map(ignores.leaves_out, steps))
 
-    # It logs each change, and the log may itself be a file in the folder.
+    # watchfiles logs each change, and the log may itself be a file in the folder.
     logging.getLogger("watchfiles").setLevel(logging.WARNING)
     library = folder.parent / "lib"
     try:
         async for changes in awatch(
             *([folder, library] if library.is_dir() and any(library.glob("*.py")) else [folder]),
-            watch_filter=None,  # With a filter, a busy home in the folder would hold back every tick.
+            watch_filter=None,  # With a filter, constant writes to a stack's home in the folder would stop the ticks.
             debounce=2 * TICK_MILLISECONDS,
             rust_timeout=TICK_MILLISECONDS,
             yield_on_timeout=True,

@@ -1,4 +1,4 @@
-"""One file holds all of record: skills, their code, keys and history. Redis holds nothing worth keeping."""
+"""Backs up and restores Postgres, which holds skills, their code, keys and history. Redis needs no backup."""
 
 import os
 import subprocess
@@ -11,9 +11,9 @@ from skillyard.errors import Conflict, Invalid, SkillyardError
 from skillyard.store.migrate import migrate
 from skillyard.store.schema import connect, revision_of
 
-# The original may have gone on to run these. So their time is up, and the reconciler ends them: those with
-# effects of their own as unknown. What waits for a person keeps waiting.
-_DOUBT = """
+# The original installation may have gone on to run these open calls. Their deadline is set to now, so that the
+# reconciler ends them, as unknown if they have effects. Calls that wait for an approval keep waiting.
+_EXPIRE_OPEN_CALLS = """
     UPDATE skillyard.calls c SET deadline = now(), cut_off = true
     WHERE finished_at IS NULL AND NOT read_only AND status <> 'awaiting_approval' AND NOT EXISTS (
         SELECT FROM skillyard.calls d
@@ -42,7 +42,7 @@ def restore(database_url: str, programs: Path, file: IO[bytes], *, resume: bool)
             raise Invalid("That was a backup of some other database: it held no Skillyard data.")
     migrate(database_url)
     with connect(database_url) as connection:
-        stopped = 0 if resume else connection.execute(_DOUBT).rowcount
+        stopped = 0 if resume else connection.execute(_EXPIRE_OPEN_CALLS).rowcount
         connection.execute("DELETE FROM skillyard.workers")
         connection.execute("ANALYZE")
         [(waiting,)] = connection.execute(
@@ -62,15 +62,8 @@ def _run(
     address = {name: str(value) for name, value in conninfo_to_dict(database_url).items()}
     env = os.environ | ({"PGPASSWORD": address.pop("password")} if "password" in address else {})
     # Owners and grants name roles that another server lacks. Migrating grants the readers' role again.
-    command = [
-        str(program),
-        "--no-owner",
-        "--no-privileges",
-        "--no-password",
-        *options,
-        "--dbname",
-        make_conninfo(**address),
-    ]
+    common = ["--no-owner", "--no-privileges", "--no-password", "--dbname", make_conninfo(**address)]
+    command = [str(program), *options, *common]
     done = subprocess.run(command, env=env, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE)
     if done.returncode:
         cause = " ".join(done.stderr.decode(errors="replace").splitlines()[:2])

@@ -30,9 +30,9 @@ FAULT_SECONDS = 5
 PROBE_SECONDS = 2
 LOG_AGAIN_SECONDS = 60
 # libpq never shrinks its buffers, so a connection that has sent a value this long is replaced.
-_MUCH = 4 * 1024 * 1024
+_LARGE_VALUE = 4 * 1024 * 1024
 
-# It changes nothing, but needs the right to write, a transaction id, and disk for rows that overflow work_mem.
+# The probe changes nothing, but needs the right to write, a transaction id, and disk for rows that overflow work_mem.
 _PROBE = (
     "DELETE FROM workers WHERE false",
     "SET LOCAL work_mem = '64kB'",
@@ -53,12 +53,12 @@ class Queries(Protocol):
 class Transaction:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self.sent_much = False
+        self.sent_large_value = False
 
     async def fetch(self, sql: Statement, parameters: Parameters = None) -> list[Row]:
         text, values = bind(sql, parameters)
-        if values and any(type(value) is str and len(value) > _MUCH for value in values.values()):
-            self.sent_much = True
+        if values and any(type(value) is str and len(value) > _LARGE_VALUE for value in values.values()):
+            self.sent_large_value = True
         cursor = await self.connection.execute(text, values)
         return await cursor.fetchall() if cursor.rownumber is not None else []
 
@@ -74,22 +74,22 @@ class Database:
         self._fault: tuple[float, str] = (float("-inf"), "")
         self._probed_at = float("-inf")
         self._logged: TTLCache[object, bool] = TTLCache(64, LOG_AGAIN_SECONDS)
-        note = self._log
+        log_once = self._log_once
 
-        class Reporting(Connection):
-            """The pool keeps to itself why it cannot connect: a wrong password, or too many clients."""
+        class LoggingConnection(Connection):
+            """Logs why a connection failed, such as a wrong password, which the pool does not pass on."""
 
             @classmethod
             async def connect(cls, *arguments: Any, **options: Any) -> Any:
                 try:
                     return await super().connect(*arguments, **options)
                 except psycopg.OperationalError as error:
-                    note("database_unreachable", first_line(error), first_line(error))
+                    log_once("database_unreachable", first_line(error), first_line(error))
                     raise
 
         self._pool: AsyncConnectionPool[Connection] = AsyncConnectionPool(
             url,
-            connection_class=Reporting,
+            connection_class=LoggingConnection,
             kwargs={**_CONNECTION_OPTIONS, "row_factory": dict_row, "prepare_threshold": 1},
             min_size=1,
             max_size=connections,
@@ -109,7 +109,7 @@ class Database:
     async def fetch(self, sql: Statement, parameters: Parameters = None) -> list[Row]:
         async with self._borrow(STATEMENT_SECONDS) as connection:
             rows = await (statement := Transaction(connection)).fetch(sql, parameters)
-            if statement.sent_much:
+            if statement.sent_large_value:
                 await connection.close()
             return rows
 
@@ -121,7 +121,7 @@ class Database:
         async with self._borrow(TRANSACTION_SECONDS) as connection:
             async with connection.transaction():
                 yield (transaction := Transaction(connection))
-            if transaction.sent_much:
+            if transaction.sent_large_value:
                 await connection.close()
 
     async def connect(self) -> psycopg.AsyncConnection[Any]:
@@ -129,11 +129,11 @@ class Database:
         return await psycopg.AsyncConnection.connect(self._url, **_CONNECTION_OPTIONS)
 
     async def check(self) -> None:
-        """Raises unless Postgres can record calls. A fault outlasts its error, since a small write may still fit."""
+        """Raises unless Postgres can record calls. A recent fault counts, since a full disk may pass the probe."""
         now, (seen_at, fault) = time.monotonic(), self._fault
         if now - seen_at < FAULT_SECONDS:
             raise DatabaseFault(fault)
-        if now - self._probed_at < PROBE_SECONDS:  # Anyone may ask, and as often as they like.
+        if now - self._probed_at < PROBE_SECONDS:  # `/readyz` needs no key, so probes are rate-limited.
             await self.fetch("SELECT")
             return
         self._probed_at = now
@@ -142,7 +142,7 @@ class Database:
                 for statement in _PROBE:
                     await connection.execute(statement)
 
-    def _log(self, event: str, kind: object, cause: str) -> None:
+    def _log_once(self, event: str, kind: object, cause: str) -> None:
         # A command has no log, and shows the error itself.
         if structlog.is_configured() and kind not in self._logged:
             self._logged[kind] = True
@@ -156,15 +156,15 @@ class Database:
                 await connection.close()
                 await self._pool.putconn(connection)
                 connection = await self._pool.getconn()
-            # A frozen server would not answer a cancel request either.
-            alarm = asyncio.get_running_loop().call_later(seconds, _hang_up, connection)
+            # The timeout closes the socket, since a frozen server would not answer a cancel request.
+            timeout = asyncio.get_running_loop().call_later(seconds, _hang_up, connection)
             try:
                 yield connection
             except psycopg.errors.ReadOnlySqlTransaction:
                 await connection.close()  # It would stay read-only after a failover or a change of setting.
                 raise
             finally:
-                alarm.cancel()
+                timeout.cancel()
                 await self._pool.putconn(connection)
         except psycopg.Error as error:
             if (failure := explain(error)) is None:
@@ -172,7 +172,7 @@ class Database:
             if isinstance(failure, DatabaseFault):
                 self._fault = (time.monotonic(), str(failure))
             event = "database_fault" if isinstance(failure, DatabaseFault) else "database_error"
-            self._log(event, type(error), str(failure))
+            self._log_once(event, type(error), str(failure))
             raise failure from error
 
 
@@ -184,7 +184,7 @@ _CONNECTION_OPTIONS: dict[str, Any] = {
     "keepalives_interval": 5,
     "keepalives_count": 3,
     # A frozen process must not keep its row locks, which would stop others from recovering its calls.
-    # Compiling a query over the statistics would take longer than running it.
+    # JIT is off because compiling a query over the statistics would take longer than running it.
     "options": "-c search_path=skillyard -c timezone=UTC -c idle_in_transaction_session_timeout=5s -c jit=off",
 }
 
@@ -199,7 +199,7 @@ async def until_available(operation: Callable[[], Awaitable[T]]) -> T:
 
 
 def _was_dropped(connection: Connection) -> bool:
-    """An idle connection has something to read only when the server has said goodbye."""
+    """An idle connection has something to read only when the server has closed it."""
     poller = select.poll()
     poller.register(connection.fileno(), select.POLLIN)
     return bool(poller.poll(0))

@@ -32,7 +32,7 @@ def explain(error: psycopg.Error) -> SkillyardError | None:
     if state.startswith(_PAST_A_LIMIT):
         if error.diag.source_function in ("GetNewTransactionId", "GetNewMultiXactId"):
             return DatabaseFault(_OUT_OF_IDS.format(cause))
-        # The driver files this with outages, but no retry can succeed.
+        # psycopg raises this as an OperationalError, like an outage, but no retry can succeed.
         return TooLarge(f"This is past a limit of Postgres ({cause}).")
     if isinstance(error, psycopg.OperationalError | psycopg.errors.IdleInTransactionSessionTimeout):
         return Unavailable(f"Postgres is not answering ({cause}). Try again shortly.")
@@ -40,5 +40,5 @@ def explain(error: psycopg.Error) -> SkillyardError | None:
 
 
 def first_line(error: BaseException) -> str:
-    """The other lines may quote users' values."""
+    """An error's first line. The others may quote users' values."""
     return str(error).partition("\n")[0]

@@ -1,8 +1,10 @@
-"""A lane to Postgres for the few statements that every call makes.
+"""One pipelined connection to Postgres, for the few statements that every call makes.
 
-They go down one connection, prepared once. Those that arrive while others are under way are sent together and
-share a commit, so the busier a process is, the less each statement costs. Anything out of the ordinary, be it a
-long value, a wait for a lock or an error, is handed to the pool, where it holds up nobody else.
+Each statement is prepared once. Those that arrive while a batch is in flight form the next batch and share a
+commit, so the busier a process is, the less each costs. A statement with a long value, or one in a batch that
+fails or waits for a lock, is run on the pool instead, where it delays no other.
+
+`benchmarks/pipeline.py` measures this against psycopg's own pool and pipeline mode.
 """
 
 import asyncio
@@ -24,8 +26,8 @@ from skillyard.store.statements import Statement, bind
 
 MAX_BATCH = 64
 MAX_VALUE_LENGTH = 32 * 1024
-# A plan made for a small table may not suit it once it has grown.
-ORDERS_A_PLAN = 2000
+# Plans are discarded this often, since one made for a small table may not suit it once it has grown.
+STATEMENTS_PER_PLAN = 2000
 
 # Planned once, and by index even if the tables were nearly empty at the time.
 _SETTINGS = "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET lock_timeout = '20ms'"
@@ -36,12 +38,12 @@ _READ_ONLY = b"25006"
 log = structlog.get_logger()
 
 
-class _Redo(Exception):
-    """The statement did not take effect here."""
+class _UsePool(Exception):
+    """The statement did not take effect on the pipeline, and is to be run on the pool."""
 
 
 @dataclass(eq=False)
-class _Statement:
+class _Prepared:
     name: bytes
     text: bytes
     parameters: list[str]
@@ -58,8 +60,8 @@ class _Statement:
         ]
 
 
-class _Order(NamedTuple):
-    statement: _Statement
+class _Execution(NamedTuple):
+    statement: _Prepared
     values: Any
     rows: asyncio.Future[list[Row]]
 
@@ -69,7 +71,7 @@ class PipelinedConnection:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._line: _Line | None = None
+        self._pipeline: _Pipeline | None = None
         self._opening: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
@@ -78,14 +80,14 @@ class PipelinedConnection:
     async def __aexit__(self, *_: object) -> None:
         if self._opening:
             self._opening.cancel()
-        if self._line:
-            self._line.close()
+        if self._pipeline:
+            self._pipeline.close()
 
     async def fetch(self, sql: Statement, parameters: Parameters = None) -> list[Row]:
-        if self._line and self._line.is_open:
-            with suppress(_Redo):
+        if self._pipeline and self._pipeline.is_open:
+            with suppress(_UsePool):
                 text, values = bind(sql, parameters)
-                return await self._line.order(text, values or {})
+                return await self._pipeline.enqueue(text, values or {})
         elif self._opening is None or self._opening.done():
             self._opening = asyncio.create_task(self._open())
         return await self._database.fetch(sql, parameters)
@@ -97,38 +99,38 @@ class PipelinedConnection:
         with suppress(psycopg.OperationalError):
             connection = await self._database.connect()
             await connection.execute(_SETTINGS)
-            self._line = _Line(connection)
+            self._pipeline = _Pipeline(connection)
 
 
-class _Line:
+class _Pipeline:
     """One connection in pipeline mode, with at most one batch under way. A batch is one transaction."""
 
     def __init__(self, connection: psycopg.AsyncConnection[Any]) -> None:
-        self._connection, self._wire = connection, connection.pgconn
+        self._connection, self._libpq = connection, connection.pgconn
         self._loop, self._socket = asyncio.get_running_loop(), connection.fileno()
-        self._statements: dict[str, _Statement] = {}
-        self._next: list[_Order] = []
-        self._sent: list[_Order] = []
-        self._expected: list[_Statement | None] = []  # for each result: what it prepares, if anything
+        self._statements: dict[str, _Prepared] = {}
+        self._queued: list[_Execution] = []
+        self._sent: list[_Execution] = []
+        self._expected: list[_Prepared | None] = []  # for each result: what it prepares, if anything
         self._results: list[PGresult] = []
-        self._alarm: asyncio.TimerHandle | None = None
-        self._orders = itertools.count(1)
+        self._timeout: asyncio.TimerHandle | None = None
+        self._count = itertools.count(1)
         self.is_open = True
-        self._wire.enter_pipeline_mode()
+        self._libpq.enter_pipeline_mode()
         self._loop.add_reader(self._socket, self._guarded, self._receive)
 
-    def order(self, sql: str, parameters: Any) -> asyncio.Future[list[Row]]:
+    def enqueue(self, sql: str, parameters: Any) -> asyncio.Future[list[Row]]:
         statement = self._statements.get(sql) or self._declare(sql)
         given = [parameters[name] for name in statement.parameters]
         if any(type(value) is str and len(value) > MAX_VALUE_LENGTH for value in given):
-            raise _Redo
+            raise _UsePool
         values = statement.values.dump_sequence(given, [PyFormat.TEXT] * len(given))
-        if not self._next and not self._sent:
+        if not self._queued and not self._sent:
             self._loop.call_soon(self._guarded, self._send)
-        if next(self._orders) % ORDERS_A_PLAN == 0:
-            self.order("DISCARD PLANS", {}).cancel()
-        self._next.append(order := _Order(statement, values, self._loop.create_future()))
-        return order.rows
+        if next(self._count) % STATEMENTS_PER_PLAN == 0:
+            self.enqueue("DISCARD PLANS", {}).cancel()
+        self._queued.append(execution := _Execution(statement, values, self._loop.create_future()))
+        return execution.rows
 
     def close(self) -> None:
         if not self.is_open:
@@ -136,17 +138,17 @@ class _Line:
         self.is_open = False
         self._loop.remove_reader(self._socket)
         self._loop.remove_writer(self._socket)
-        self._wire.finish()
-        _fail(self._next, _Redo())
+        self._libpq.finish()
+        _fail(self._queued, _UsePool())
         _fail(
             self._sent, Unavailable("Postgres is not answering (the connection was lost). Try again shortly.")
         )
 
-    def _declare(self, sql: str) -> _Statement:
+    def _declare(self, sql: str) -> _Prepared:
         names = list(dict.fromkeys(_PLACEHOLDER.findall(sql)))
         text = sql % {name: f"${number}" for number, name in enumerate(names, 1)}
         name = f"pipeline_{len(self._statements)}"
-        self._statements[sql] = _Statement(name.encode(), text.encode(), names, Transformer(self._connection))
+        self._statements[sql] = _Prepared(name.encode(), text.encode(), names, Transformer(self._connection))
         return self._statements[sql]
 
     def _guarded(self, step: Any) -> None:
@@ -161,60 +163,60 @@ class _Line:
             self.close()
 
     def _send(self) -> None:
-        if self._sent or not self._next:
+        if self._sent or not self._queued:
             return
-        self._sent, self._next = self._next[:MAX_BATCH], self._next[MAX_BATCH:]
+        self._sent, self._queued = self._queued[:MAX_BATCH], self._queued[MAX_BATCH:]
         for statement, values, _ in self._sent:
             if not statement.is_prepared and statement not in self._expected:
-                self._wire.send_prepare(statement.name, statement.text)
+                self._libpq.send_prepare(statement.name, statement.text)
                 self._expected.append(statement)
-            self._wire.send_query_prepared(statement.name, values)
+            self._libpq.send_query_prepared(statement.name, values)
             self._expected.append(None)
-        self._wire.pipeline_sync()
-        self._alarm = self._loop.call_later(STATEMENT_SECONDS, self.close)
-        if self._wire.flush():
+        self._libpq.pipeline_sync()
+        self._timeout = self._loop.call_later(STATEMENT_SECONDS, self.close)
+        if self._libpq.flush():
             self._loop.add_writer(self._socket, self._guarded, self._flush)
 
     def _flush(self) -> None:
-        if not self._wire.flush():
+        if not self._libpq.flush():
             self._loop.remove_writer(self._socket)
 
     def _receive(self) -> None:
-        self._wire.consume_input()
-        while self._sent and not self._wire.is_busy():
-            result = self._wire.get_result()
-            if self._wire.status == psycopg.pq.ConnStatus.BAD:
+        self._libpq.consume_input()
+        while self._sent and not self._libpq.is_busy():
+            result = self._libpq.get_result()
+            if self._libpq.status == psycopg.pq.ConnStatus.BAD:
                 raise psycopg.OperationalError
             if result and result.status == ExecStatus.PIPELINE_SYNC:
-                self._answer()
+                self._finish_batch()
             elif result:
                 self._results.append(result)
 
-    def _answer(self) -> None:
-        """Only now is it known whether the batch was committed."""
-        assert self._alarm
-        self._alarm.cancel()
-        orders, expected, results = self._sent, self._expected, self._results
+    def _finish_batch(self) -> None:
+        """Gives each statement its rows. Only at the batch's end is it known whether they were committed."""
+        assert self._timeout
+        self._timeout.cancel()
+        batch, expected, results = self._sent, self._expected, self._results
         for prepared, result in zip(expected, results, strict=False):
             if prepared:
                 prepared.is_prepared = result.status in _SUCCESSES
         if all(result.status in _SUCCESSES for result in results):
             answers = (result for prepared, result in zip(expected, results, strict=True) if not prepared)
-            for order, result in zip(orders, answers, strict=True):
-                if not order.rows.done():
+            for execution, result in zip(batch, answers, strict=True):
+                if not execution.rows.done():
                     try:
-                        order.rows.set_result(order.statement.rows(result))
+                        execution.rows.set_result(execution.statement.rows(result))
                     except Exception as error:  # It was committed, so it must not be redone.
-                        order.rows.set_exception(error)
+                        execution.rows.set_exception(error)
         else:
-            _fail(orders, _Redo())
+            _fail(batch, _UsePool())
             if any(result.error_field(DiagnosticField.SQLSTATE) == _READ_ONLY for result in results):
-                self.close()  # as the pool does
+                self.close()  # It would stay read-only after a failover.
         self._sent, self._expected, self._results = [], [], []
         self._guarded(self._send)
 
 
-def _fail(orders: list[_Order], error: Exception) -> None:
-    for order in orders:
-        if not order.rows.done():
-            order.rows.set_exception(error)
+def _fail(batch: list[_Execution], error: Exception) -> None:
+    for execution in batch:
+        if not execution.rows.done():
+            execution.rows.set_exception(error)

@@ -25,7 +25,7 @@ _LIMITS = {
 
 
 def grant_history(connection: Connection) -> None:
-    """Makes the role if we may and, if it then exists, lets it read every view."""
+    """Creates the readers' role if this user may, and grants it every view if it exists."""
     role = role_name(connection)
     if not _exists(connection, role):
         with suppress(psycopg.errors.InsufficientPrivilege), connection.transaction():
@@ -42,7 +42,7 @@ def role_name(connection: Connection) -> str:
 
 
 def create_login(connection: Connection, name: str) -> str:
-    """Its password. For a reader that exists, a new one replaces the old."""
+    """Creates a reader, or resets an existing reader's password. Returns the password."""
     if not re.fullmatch(r"(?!pg_|public$|none$)[a-z][a-z0-9_]{0,62}", name):
         raise Invalid("A reader's name is lower-case letters, digits and _, such as `analyst`.")
     login, password = Identifier(name), secrets.token_hex(24)
@@ -60,7 +60,9 @@ def create_login(connection: Connection, name: str) -> str:
             if is_new:
                 connection.execute(SQL("CREATE ROLE {} LOGIN CONNECTION LIMIT 10").format(login))
                 connection.execute(SQL("GRANT {} TO {}").format(role, login))
-                connection.execute(SQL("COMMENT ON ROLE {} IS {}").format(login, Literal(_mark(connection))))
+                connection.execute(
+                    SQL("COMMENT ON ROLE {} IS {}").format(login, Literal(_comment(connection)))
+                )
                 for setting, value in _LIMITS.items():
                     connection.execute(
                         SQL("ALTER ROLE {} SET {} = {}").format(login, SQL(setting), Literal(value))
@@ -94,7 +96,7 @@ def drop_login(connection: Connection, name: str) -> None:
         ) from None
 
 
-def _mark(connection: Connection) -> str:
+def _comment(connection: Connection) -> str:
     return f"Skillyard reader, in {role_name(connection)}"
 
 
@@ -103,6 +105,6 @@ def _exists(connection: Connection, role: str) -> bool:
 
 
 def _is_reader(connection: Connection, role: str) -> bool:
-    """By our mark, not by membership: whoever made the role is a member too."""
+    """Judged by the comment on the role. Membership would also match the user who created the readers' role."""
     sql = "SELECT FROM pg_roles WHERE rolname = %s AND shobj_description(oid, 'pg_authid') = %s"
-    return connection.execute(sql, [role, _mark(connection)]).rowcount > 0
+    return connection.execute(sql, [role, _comment(connection)]).rowcount > 0

@@ -58,11 +58,7 @@ def require_current_schema(database_url: str) -> None:
 
 def revision_of(connection: psycopg.Connection[Any]) -> str | None:
     [(table,)] = connection.execute("SELECT to_regclass('public.skillyard_migrations')")
-    row = (
-        connection.execute("SELECT version_num FROM public.skillyard_migrations").fetchone()
-        if table
-        else None
-    )
+    row = table and connection.execute("SELECT version_num FROM public.skillyard_migrations").fetchone()
     return row[0] if row else None
 
 
