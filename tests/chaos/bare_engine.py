@@ -1,7 +1,6 @@
 """The real admission, claims and decisions on a real database, with no process around them."""
 
 from chaos.model import ATTEMPTS
-from skillyard.calls.claims import Claims
 from skillyard.common.settings import Settings
 from skillyard.registry.publish import publish
 from skillyard.server.engine import open_engine
@@ -22,9 +21,7 @@ class BareEngine:
     async def open(self, opened, database_url, broker_url):
         given = Settings(database_url=database_url, broker_url=broker_url, lease_seconds=3600)
         self.engine = engine = await opened.enter_async_context(open_engine(given))
-        self.claims = Claims(engine, "worker", warm_up=None)
-        # Else the reconciler would wait a lease after Postgres' start.
-        engine.settings = given.model_copy(update={"lease_seconds": 1e-6})
+        engine.reconciler.lease_seconds = 1e-6  # Else it would wait a lease after Postgres' start.
         policies = {
             "input_schema": {"type": "object", "additionalProperties": True},
             "breaker": False,
@@ -39,3 +36,6 @@ class BareEngine:
             await engine.keys.create("ada", ["admin"], None, actor="ada")
         )
         return self
+
+    def take(self, call_id):
+        return self.engine.claims.take(call_id, "worker", warm_up=None)

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack
 
 from chaos.bare_engine import BareEngine
+from skillyard.calls import waits
 from skillyard.calls.admission import Parent
 from skillyard.calls.requests import Scope
 from skillyard.calls.submissions import Submission
@@ -23,12 +24,12 @@ def test_a_child_that_ends_while_its_parent_suspends_keeps_its_result_and_wakes_
             call = await engine.admission.admit(
                 bare.key, request, Submission(skill=skill, arguments={}), parent
             )
-            return await bare.claims.take(call.id)
+            return await bare.take(call.id)
 
         parent = await start("errand")
         child = await start("charge", Parent(parent.call, parent.skill, Scrubber(), None))
         async with engine.database.transaction() as transaction:
-            await transitions.suspend(transaction, parent.call, [child.call.id], 1, "")
+            await waits.suspend(transaction, parent.call, [waits.ChildrenEnd(1, {child.call.id})], "")
             # Not through `conclude`, whose pipelined connection tries a failed statement once more.
             ending = asyncio.create_task(
                 transitions.end(engine.database, child.call, Outcome(Status.SUCCEEDED, "1"), AttemptEnd())

@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import time
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from uuid import UUID
 
 import pytest
@@ -15,13 +17,13 @@ from chaos.bare_engine import SKILLS, BareEngine
 from chaos.model import ModelCall
 from skillyard.calls import effects
 from skillyard.calls.admission import Parent
-from skillyard.calls.claims import Claim
+from skillyard.calls.lifecycle import Claim
 from skillyard.calls.requests import Scope
 from skillyard.calls.submissions import Submission
+from skillyard.calls.waits import ChildrenEnd
 from skillyard.common.scrubbing import Scrubber
 from skillyard.errors import Code, Conflict
 from skillyard.sdk.statuses import Status
-from skillyard.server.reconciler import Reconciler
 from skillyard.store import lookups, transitions
 from skillyard.store.records import AttemptEnd, Error, Outcome
 
@@ -42,7 +44,7 @@ class Calls(RuleBasedStateMachine):
     def __init__(self, wait, platform, seen):
         super().__init__()
         self.wait, self.seen = wait, seen
-        self.engine, self.claims, self.key = platform.engine, platform.claims, platform.key
+        self.engine, self.take, self.key = platform.engine, platform.take, platform.key
         self.sql("DELETE FROM requests")
         self.request = wait(
             self.engine.requests.open(self.key, Scope(max_calls=BUDGET, max_depth=BUDGET), None)
@@ -151,7 +153,7 @@ class Calls(RuleBasedStateMachine):
                 assert self.admit(submission, parent).id == call.id
 
     def claim(self, call_id):
-        hold = self.wait(self.claims.take(call_id))
+        hold = self.wait(self.take(call_id))
         assert bool(hold) == self.calls[call_id].claim()
         self.holds += [hold] if hold else []
 
@@ -177,14 +179,16 @@ class Calls(RuleBasedStateMachine):
         else:
             verdict = OUTCOMES[ending]
         for _ in range(self.draw([1, 2])):  # a worker sends again what it cannot be sure was written
-            self.wait(self.claims.conclude(hold, verdict, AttemptEnd()))
+            self.wait(self.engine.lifecycle.conclude(hold, verdict, AttemptEnd()))
         call.report(hold.call.claims, ending, self.calls.get(child))
         self.holds.remove(hold)
 
     def suspend(self, hold):
         call = self.calls[hold.call.id]
         children = [each for each, child in self.calls.items() if child.parent is call]
-        suspended = self.wait(self.claims.suspend(hold, children, len(children), ""))
+        suspended = self.wait(
+            self.engine.lifecycle.suspend(hold, [ChildrenEnd(len(children), set(children))], "")
+        )
         assert bool(suspended) == call.is_held_by(hold.call.claims)
         if suspended:
             call.suspend()
@@ -195,12 +199,12 @@ class Calls(RuleBasedStateMachine):
         while self.sql(
             "SELECT 1 FROM calls WHERE lease_until < now()"
         ):  # a slow answer is taken for an outage
-            self.wait(Reconciler(self.engine).expire_leases())
+            self.wait(replace(self.engine.reconciler, _database_seen_at=time.monotonic()).expire_leases())
         self.calls[call_id].lose_worker()
 
     def fall_due(self, call_id):
         self.move_back("run_at", call_id)
-        self.wait(Reconciler(self.engine).publish_due())
+        self.wait(self.engine.reconciler.publish_due())
         self.calls[call_id].is_due = True
 
     def outlast(self, call_id):
@@ -210,13 +214,13 @@ class Calls(RuleBasedStateMachine):
     def pass_deadline(self, call_id):
         if self.calls[call_id].status == "queued":
             self.move_back("deadline", call_id)
-            self.wait(Reconciler(self.engine).end_overtaken())
+            self.wait(self.engine.reconciler.end_overtaken())
             self.calls[call_id].stop("failed")
 
     def expire_approval(self, call_id):
         self.move_back("run_at", call_id)
         assert not self.decide("approve", call_id)
-        self.wait(Reconciler(self.engine).end_overtaken())
+        self.wait(self.engine.reconciler.end_overtaken())
         self.calls[call_id].stop("rejected")
 
     def cancel(self, call_id):

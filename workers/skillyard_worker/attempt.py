@@ -2,101 +2,197 @@
 
 import asyncio
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from functools import cache, partial
 
-from skillyard.calls.claims import Claim
+from skillyard.auth.keys import Key, Keys
+from skillyard.calls import permissions
+from skillyard.calls.admission import Admission, Parent
+from skillyard.calls.lifecycle import Claim, Lifecycle
+from skillyard.calls.requests import Request, Requests
+from skillyard.calls.submissions import Digests
 from skillyard.common import large
 from skillyard.common.scrubbing import Scrubber, Sealed
-from skillyard.errors import Code
+from skillyard.common.settings import Settings
+from skillyard.errors import Code, Forbidden
+from skillyard.messaging.notifications import Notifications
 from skillyard.sdk.statuses import Status
 from skillyard.store import lookups, transitions, values
-from skillyard.store.database import until_available
+from skillyard.store.database import Database, until_available
+from skillyard.store.journal import Journal
 from skillyard.store.records import Call
-from skillyard_worker import results, verdicts
-from skillyard_worker.children import Children
-from skillyard_worker.ctx_handlers import Operations
+from skillyard_worker import ctx_handlers, results
+from skillyard_worker.children import ChildFacts, Children
+from skillyard_worker.health import Health
 from skillyard_worker.isolation.jobs import Job, LoadFailed, Report
+from skillyard_worker.isolation.pool import Runners
 from skillyard_worker.isolation.runner import Runner
-from skillyard_worker.memory import Reservation
+from skillyard_worker.memory import MemoryBudget, Reservation
+from skillyard_worker.replay import Replay
 from skillyard_worker.slot import Slot
-
-if TYPE_CHECKING:
-    from skillyard_worker.supervisor import Supervisor
+from skillyard_worker.suspension import Suspension
+from skillyard_worker.verdicts import Judge, has_started
 
 # Trouble that comes and goes with one call would otherwise repeat it until its deadline.
 FREE_RERUNS = 5
+# A child that cannot start is rejected this long before its parent's timeout, so that the parent hears of it.
+LAST_WORD_SECONDS = 0.25
 
 
+@dataclass(eq=False)
 class Attempt:
-    def __init__(self, supervisor: "Supervisor", claim: Claim, slot: Slot, reservation: Reservation) -> None:
-        self.supervisor = supervisor
-        self.engine = supervisor.engine
-        self.claim = claim
-        self.call, self.skill = claim.call, claim.skill
-        self.slot = slot
-        self._reservation = reservation
-        self.runner: Runner | None = None
-        self.secrets = Scrubber()
-        self.owner = values.owner_of(self.call)
-        self.turn = large.Turn(self.owner, "recording")  # taken by a large result
-        self.children = Children(self)
-        self.operations = Operations(self)
+    claim: Claim
+    slot: Slot
+    reservation: Reservation
+    settings: Settings
+    database: Database
+    digests: Digests
+    keys: Keys
+    requests: Requests
+    admission: Admission
+    lifecycle: Lifecycle
+    notifications: Notifications
+    runners: Runners
+    memory: MemoryBudget
+    health: Health
+
+    def __post_init__(self) -> None:
+        self.call, self.skill = self.claim.call, self.claim.skill
+        self._suspension, self._facts = Suspension(self.call, self.interrupt), ChildFacts()
+        self.reservation.is_waiting_for_children = lambda: bool(self._runner and self._suspension.waits)
+        self._runner: Runner | None = None
+        self._children: Children | None = None
+        self._request: Request | None = None
+        self._secrets = Scrubber()
         self._claimed_at = time.monotonic()
-        self._is_interrupted = False
         self._checking: asyncio.Task[None] | None = None
-        self._must_check = False
-        self.ends_in = 0.0  # seconds from the claim to the timeout
-        self.is_cut_by_deadline = False
+        self._is_interrupted = self._must_check = self._is_cut_by_deadline = False
+        self._ends_in = 0.0  # seconds from the claim to the timeout
 
     async def run(self) -> Call | None:
-        self.engine.announcer.started(self.call)
-        with self.engine.watchers.calling(self.call.id, self.check_standing):
-            try:
-                report: Report | LoadFailed = await self._execute()
-            except LoadFailed as failure:
-                report = failure
-            finally:
-                self.runner = None
-                self.call.arguments = self.call.secrets = (
-                    None  # or they would stay until a garbage collection
-                )
-                await self.children.close()
-                if self._checking:
-                    self._checking.cancel()
-        # A result in hand is kept until it can be written.
-        if isinstance(report, Report) and report.kind == "stopped" and (wait := self.children.suspension):
-            log = verdicts.recordable(self, report.log)
-            if suspended := await until_available(
-                lambda: self.supervisor.claims.suspend(self.claim, *wait, log)
-            ):
+        # A large result takes this turn, and keeps it until it is written.
+        with large.Turn(self.call.owner, "recording") as turn:
+            with self.notifications.calling(self.call.id, self.check_standing):
+                try:
+                    report: Report | LoadFailed = await self._execute(turn)
+                except LoadFailed as failure:
+                    report = failure
+                finally:
+                    self._runner = None
+                    if self._children:
+                        await self._children.close()
+                    if self._checking:
+                        self._checking.cancel()
+            return await self._record(report)
+
+    async def _execute(self, turn: large.Turn) -> Report:
+        call, skill = self.call, self.skill
+        assert call.arguments
+        sealed = Sealed.parse(call.secrets) if call.secrets else Sealed(call.arguments, [])
+        secrets = self.runners.secrets(skill)
+        self._secrets = Scrubber([*sealed.values, *filter(None, secrets.values())])
+        is_slow_to_start = not self.runners.is_warm(skill) or call.claims > 1
+        if is_slow_to_start and not await self._mark_started(False):
+            return Report("stopped", started=False)
+        is_replay = call.claims > 1 and skill.manifest.has_children
+        recorded = await until_available(lambda: lookups.children(self.database, call)) if is_replay else []
+        runner = await self.runners.acquire(skill)
+        self.memory.assign(self.reservation, runner, skill.id)
+        # The claim says by when the code will have stopped, which holds only if it starts promptly.
+        is_late = time.monotonic() - self._claimed_at > self.settings.lease_seconds / 10
+        if ((is_slow_to_start or is_late) and not await self._mark_started(True)) or self._is_interrupted:
+            runner.release()
+            return Report("stopped", started=False)
+        self._runner, job = runner, self._job(sealed.arguments, secrets)
+        handlers = cache(lambda: self._handlers(recorded))  # Most skills ask nothing of `ctx`.
+        report = await runner.run(job, lambda request: ctx_handlers.answer(handlers(), request), turn)
+        return await results.checked(report, skill, self._secrets, call.owner)
+
+    def _handlers(self, recorded: list[Call]) -> dict[str, ctx_handlers.Handler]:
+        call, skill, database = self.call, self.skill, self.database
+        start_by = call.start_by
+        if call.effects == "once":
+            own = call.read_at + timedelta(seconds=self._ends_in - min(LAST_WORD_SECONDS, self._ends_in / 10))
+            start_by = min(own, start_by or own)
+        self._children = Children(
+            parent=Parent(call, skill, self._secrets, start_by),
+            replay=Replay(recorded, skill.manifest.execute.runtime == "workflow"),
+            slot=self.slot,
+            suspension=self._suspension,
+            facts=self._facts,
+            admission=self.admission,
+            database=database,
+            notifications=self.notifications,
+            width=asyncio.Semaphore(self.settings.gather_width),
+            key_and_request=self._key_and_request,
+            stop_runner=self.interrupt,
+        )
+        steps = ctx_handlers.Steps(
+            self.settings, self.digests, Journal(database, call), self._secrets, call.owner
+        )
+        read_result = partial(values.result, database, patient=True)
+        return {
+            "call": partial(ctx_handlers.call_children, self.settings, self._children.call, read_result),
+            "step": steps.recall,
+            "record_step": steps.record,
+            "memory": steps.use_memory,
+            "require": partial(ctx_handlers.require, skill.manifest, self._is_granted),
+            "progress": partial(
+                ctx_handlers.report_progress,
+                self._secrets,
+                partial(transitions.report_progress, database, call),
+            ),
+        }
+
+    async def _record(self, report: Report | LoadFailed) -> Call | None:
+        """A result in hand is kept until Postgres can take it."""
+        judge, waits = self._judge(), self._suspension.suspended_for
+        if isinstance(report, Report) and report.kind == "stopped" and waits and not self._facts.mismatch:
+            log = judge.recordable(report.log)
+            if suspended := await until_available(lambda: self.lifecycle.suspend(self.claim, waits, log)):
                 return suspended
         trouble = await self._workers_trouble(report)
         if trouble and (queued := await self._hand_back(report, trouble)):
             return queued
-        verdict, end = verdicts.judge(self, report, trouble)
-        return await until_available(lambda: self.supervisor.claims.conclude(self.claim, verdict, end))
+        verdict, end = judge.verdict(report, trouble)
+        return await until_available(lambda: self.lifecycle.conclude(self.claim, verdict, end))
 
-    def call_by_now(self) -> Call:
-        """The call with its clock moved on from the claim, to tell how much of its time is left."""
-        elapsed = timedelta(seconds=time.monotonic() - self._claimed_at)
-        return replace(self.call, read_at=self.call.read_at + elapsed)
+    def _judge(self) -> Judge:
+        now = self.call.read_at + timedelta(seconds=time.monotonic() - self._claimed_at)
+        return Judge(
+            replace(self.call, read_at=now),
+            self.skill.manifest.retry,
+            self._secrets,
+            self._facts,
+            self._is_cut_by_deadline,
+        )
+
+    async def _key_and_request(self) -> tuple[Key, Request]:
+        self._request = self._request or await until_available(
+            lambda: self.requests.get(self.call.request_id)
+        )
+        if key := await until_available(lambda: self.keys.get(self.call.key_id)):
+            return key, self._request
+        raise Forbidden("The API key that made this call has been revoked.")
+
+    async def _is_granted(self, action: str) -> bool:
+        return not permissions.missing_actions([action], *await self._key_and_request())
 
     def interrupt(self) -> None:
         self._is_interrupted = True
-        if self.runner:
-            self.runner.stop()
+        if self._runner:
+            self._runner.stop()
 
     def renew(self, until: float) -> None:
         """A lease that has run out stays so: the call may be on its way to another worker."""
         if time.monotonic() < self.claim.lease_until < until:
             self.claim.lease_until = until
-            if self.runner:
-                self.runner.renew(until)
+            if self._runner:
+                self._runner.renew(until)
 
     def check_standing(self) -> None:
-        """Look at whether the call is still ours, because of a notice or a lease that was not renewed."""
+        """Look at whether the call is still ours, because of a notification or a lease that was not renewed."""
         self._must_check = True
         if self._checking is None or self._checking.done():
             self._checking = asyncio.create_task(self._stop_if_lost())
@@ -104,9 +200,7 @@ class Attempt:
     async def _stop_if_lost(self) -> None:
         while self._must_check:
             self._must_check = False
-            [now] = await until_available(
-                lambda: lookups.where(self.engine.database, "id = %(id)s", {"id": self.call.id})
-            )
+            now = await until_available(lambda: lookups.brief(self.database, self.call.id))
             is_mine = now.claims == self.call.claims
             # Nobody will run a `once` call again, so its late result is the best that can be had.
             is_given_up = (
@@ -119,60 +213,35 @@ class Attempt:
         if self._is_interrupted:
             return None
         is_killed = isinstance(report, Report) and report.kind == "crashed" and "SIGKILL" in report.message
-        if is_killed and self.supervisor.memory.is_overdrawn:
+        if is_killed and self.memory.is_overdrawn:
             return "it ran out of memory"  # and the kernel chose this runner
-        return await self.supervisor.health.cause_of(report, self._reservation.runner, self._claimed_at)
+        return await self.health.cause_of(report, self.reservation.runner, self._claimed_at)
 
     async def _hand_back(self, report: Report | LoadFailed, trouble: str) -> Call | None:
         """Queue the call again with no attempt spent, unless that could repeat an effect."""
-        call, started = self.call, verdicts.has_started(report)
+        call, started = self.call, has_started(report)
         reruns = call.claims - call.attempts
-        if (started and call.effects == "once") or (
-            reruns >= FREE_RERUNS and not self.supervisor.health.trouble
-        ):
+        if (started and call.effects == "once") or (reruns >= FREE_RERUNS and not self.health.trouble):
             return None
         note = f"{report.log}{report.traceback or ''}skillyard: to be run again, because {trouble}.\n"
-        log, delay = verdicts.recordable(self, note), 0.05 * 2 ** min(reruns, FREE_RERUNS + 1)
-        return await until_available(
-            lambda: self.supervisor.claims.hand_back(self.claim, started, log, delay)
-        )
-
-    async def _execute(self) -> Report:
-        call, runners = self.call, self.supervisor.runners
-        assert call.arguments
-        sealed = Sealed.parse(call.secrets) if call.secrets else Sealed(call.arguments, [])
-        secrets = runners.secrets(self.skill)
-        self.secrets = Scrubber([*sealed.values, *filter(None, secrets.values())])
-        is_slow_to_start = not runners.is_warm(self.skill) or call.claims > 1
-        if is_slow_to_start and not await self._mark_started(False):
-            return Report("stopped", started=False)
-        await self.children.load_record()
-        runner = await runners.acquire(self.skill)
-        self.supervisor.memory.assign(self._reservation, runner, self.skill.id)
-        # The claim says by when the code will have stopped, which holds only if it starts promptly.
-        is_late = time.monotonic() - self._claimed_at > self.engine.settings.lease_seconds / 10
-        if ((is_slow_to_start or is_late) and not await self._mark_started(True)) or self._is_interrupted:
-            runner.release()
-            return Report("stopped", started=False)
-        self.runner = runner
-        report = await runner.run(self._job(sealed.arguments, secrets), self.operations.answer, self.turn)
-        return await results.checked(report, self.skill, self.secrets, self.owner)
+        log, delay = self._judge().recordable(note), 0.05 * 2 ** min(reruns, FREE_RERUNS + 1)
+        return await until_available(lambda: self.lifecycle.hand_back(self.claim, started, log, delay))
 
     async def _mark_started(self, started: bool) -> bool:
-        lease = self.engine.settings.lease_seconds
+        lease = self.settings.lease_seconds
 
         async def mark() -> bool:
             self.claim.lease_until = time.monotonic() + lease
-            return await transitions.mark_code_started(self.engine.database, self.call, started, lease)
+            return await transitions.mark_code_started(self.database, self.call, started, lease)
 
         return await until_available(mark)
 
     def _job(self, arguments: str, secrets: dict[str, str]) -> Job:
         call, elapsed = self.call, time.monotonic() - self._claimed_at
         own_end = elapsed + self.skill.manifest.execute.timeout_seconds
-        self.ends_in = min(own_end, call.seconds_until(call.deadline))
-        self.is_cut_by_deadline = self.ends_in < own_end
-        timeout = max(self.ends_in - elapsed, 0.001)
+        self._ends_in = min(own_end, call.seconds_until(call.deadline))
+        self._is_cut_by_deadline = self._ends_in < own_end
+        timeout = max(self._ends_in - elapsed, 0.001)
         return Job(
             call_id=str(call.id),
             request_id=str(call.request_id),

@@ -1,22 +1,34 @@
-"""`skillyard worker`: Celery takes the messages, and its pool hands them to the supervisor."""
+"""`skillyard worker`: Celery takes the messages, and its pool hands them to the supervisor.
 
+The pool is the supervisor's event loop, so a call in progress costs no thread.
+"""
+
+import asyncio
 import gc
 import os
 import secrets
 import socket
+import threading
+import time
 import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Self
+from uuid import UUID
 
 import structlog
+import uvloop
 from celery import signals
+from celery.concurrency.base import BasePool
 from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
 
 from skillyard.common.logs import configure_logging
 from skillyard.common.settings import Settings
 from skillyard.messaging.broker import TASK, celery_app, lanes_of
 from skillyard.store.schema import require_current_schema
-from skillyard_worker.pool import SupervisorThread
 from skillyard_worker.preflight import require_sandbox
-from skillyard_worker.supervisor import supervising
+from skillyard_worker.supervisor import Supervisor, supervising
 
 log = structlog.get_logger()
 
@@ -52,3 +64,62 @@ def run_worker(settings: Settings, concurrency: int, queues: list[str]) -> None:
         )
         worker.start()
     raise SystemExit(worker.exitcode)
+
+
+class SupervisorThread:
+    def __init__(self, supervising: AbstractAsyncContextManager[Supervisor]) -> None:
+        self._supervising = supervising
+        self._started: Future[tuple[asyncio.AbstractEventLoop, Supervisor]] = Future()
+        self._stop = asyncio.Event()
+        self._deliveries: set[asyncio.Task[None]] = set()
+        self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        self._loop, self._supervisor = self._started.result()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Waits for the calls in progress."""
+        self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+
+    def pool_class(self) -> type:
+        def on_apply(_: Any, *__: Any, correlation_id: str, **hooks: Any) -> None:
+            hooks["accept_callback"](os.getpid(), time.monotonic())
+            self._loop.call_soon_threadsafe(self._begin, correlation_id, hooks["callback"])
+
+        return type("SupervisorPool", (BasePool,), {"on_apply": on_apply, "signal_safe": False})
+
+    def _begin(self, task_id: str, acknowledge: Callable[[tuple[bool, None, float]], None]) -> None:
+        async def deliver() -> None:
+            try:
+                await self._supervisor.deliver(UUID(task_id))
+            except Exception:
+                log.exception("delivery_failed", call_id=task_id)
+            finally:
+                # This frees the slot, and says nothing of the outcome: whoever ends the call tells Flower.
+                acknowledge((False, None, 0))
+
+        task = self._loop.create_task(deliver())
+        self._deliveries.add(task)
+        task.add_done_callback(self._deliveries.discard)
+
+    def _run(self) -> None:
+        try:
+            uvloop.run(self._supervise())
+        except BaseException as error:
+            if not self._started.done():
+                self._started.set_exception(error)
+                return
+            # A worker without its supervisor would swallow messages. The watchdog kills the runners.
+            log.exception("supervisor_failed")
+            os._exit(1)
+
+    async def _supervise(self) -> None:
+        async with self._supervising as supervisor:
+            self._started.set_result((asyncio.get_running_loop(), supervisor))
+            await self._stop.wait()
+            supervisor.is_closing = True
+            while self._deliveries:
+                await asyncio.wait(self._deliveries)

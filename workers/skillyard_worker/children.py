@@ -1,41 +1,36 @@
-"""A parent's calls to other skills: admitted once, run in its slot where they can be, and found again on replay."""
+"""A parent's calls to other skills: found in its record or else admitted, and run in its slot where they can be."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
-from uuid import UUID
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
 
 from skillyard.auth.keys import Key
-from skillyard.calls.admission import Parent
+from skillyard.calls.admission import Admission, Parent
 from skillyard.calls.requests import Request
 from skillyard.calls.submissions import Submission
+from skillyard.calls.waits import ChildrenEnd
 from skillyard.common import large
-from skillyard.errors import Forbidden, Rejection
+from skillyard.messaging.notifications import Notifications
 from skillyard.sdk.statuses import Status
-from skillyard.store import lookups
-from skillyard.store.database import until_available
-from skillyard.store.records import Call
-from skillyard_worker.waiting import Waiting
+from skillyard.store import lookups, values
+from skillyard.store.database import Database, until_available
+from skillyard.store.records import Call, Undoing
+from skillyard_worker.replay import Replay
+from skillyard_worker.slot import Slot
+from skillyard_worker.suspension import Suspension
 
-if TYPE_CHECKING:
-    from skillyard_worker.attempt import Attempt
-
-# Branches of an async parent may reach their recorded calls in another order than before.
-CATCH_UP_SECONDS = 1.0
-CATCH_UP_TICK_SECONDS = 0.25
-CATCH_UP_SHARE = 0.75  # of the timeout, at most, so that a stray is reported as one
-# A child that cannot start is rejected this long before its parent's timeout, so that the parent hears of it.
-LAST_WORD_SECONDS = 0.25
-
-Identity = tuple[bytes, int]
+# A back-off or a rate limit shorter than this is waited out, because a replay costs more.
+SHORT_WAIT_SECONDS = 1.0
+# How long a child may be in other hands before its parent gives up the slot.
+ELSEWHERE_SECONDS = 0.25
+LOOK_AGAIN_SECONDS = 0.2
+# A batch keeps this much of its results at hand. The rest go from Postgres straight to the runner.
+KEPT_CHARACTERS = 1024 * 1024
 
 
 @dataclass(slots=True)
-class Asked:
+class ChildRequest:
     """A call that the parent asks for. Large arguments stay text except while they are being looked at."""
 
     read: Callable[[], Submission]
@@ -45,72 +40,55 @@ class Asked:
     occurrence: int = 0
 
 
+@dataclass
+class ChildFacts:
+    """What the attempt's verdict needs to know of its children."""
+
+    failed: dict[str, Call] = field(default_factory=dict)
+    any_stale: bool = False
+    were_awaited: bool = False  # when the attempt was cut off
+    mismatch: str | None = None
+
+
+@dataclass(kw_only=True)
 class Children:
-    def __init__(self, attempt: "Attempt") -> None:
-        self._attempt = attempt
-        self._engine = attempt.engine
-        self._request: Request | None = None
-        self._seen: Counter[bytes] = Counter()
-        self._recorded: dict[Identity, Call] = {}
-        self._single_steps: dict[str, Identity] = {}
-        self._effects_ahead: dict[Identity, Call] = {}  # recorded, and not yet reached again
-        self._caught_up = asyncio.Event()
-        self._identifying = asyncio.Lock()  # keeps calls in the order in which they were made
-        self._admitting = asyncio.Lock()
-        self._is_closed = False
-        self._waiting = Waiting(attempt)
-        self.failed: dict[str, Call] = {}
-        self.any_stale = False
-        self.were_awaited = False  # when the attempt was cut off
-        self.mismatch: str | None = None
+    parent: Parent
+    replay: Replay
+    slot: Slot
+    suspension: Suspension
+    facts: ChildFacts
+    admission: Admission
+    database: Database
+    notifications: Notifications
+    width: asyncio.Semaphore  # how many of them may run at once
+    key_and_request: Callable[[], Awaitable[tuple[Key, Request]]]
+    stop_runner: Callable[[], None]
+    _identifying: asyncio.Lock = field(
+        default_factory=asyncio.Lock
+    )  # keeps calls in the order of their making
+    _admitting: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _is_closed: bool = False
 
-    @property
-    def suspension(self) -> tuple[list[UUID], int] | None:
-        return None if self.mismatch else self._waiting.suspension
-
-    @property
-    def are_awaited(self) -> bool:
-        return self._waiting.unfinished > 0
-
-    async def load_record(self) -> None:
-        call = self._attempt.call
-        if call.claims == 1 or not self._attempt.skill.manifest.has_children:
-            return
-        children = await until_available(
-            lambda: lookups.where(self._engine.database, "parent_id = %(id)s", {"id": call.id})
-        )
-        self._recorded = {(child.fingerprint, child.occurrence): child for child in children}
-        if self._attempt.skill.manifest.execute.runtime == "workflow":
-            # A step outside loops runs once, so its record stands even if an upgrade has changed its arguments.
-            # In a loop, other arguments may mean another item.
-            steps = {child.step: identity for identity, child in self._recorded.items()}
-            self._single_steps = {
-                step: identity for step, identity in steps.items() if step and "[" not in step
-            }
-        self._effects_ahead = {
-            identity: child
-            for identity, child in self._recorded.items()
-            if not child.read_only and child.status != Status.REJECTED
-        }
-
-    async def call(self, asked: list[Asked]) -> list[Call]:
+    async def call(self, asked: list[ChildRequest]) -> list[Call]:
         """The children, once all have ended. `asked` is emptied, so that no arguments are held meanwhile."""
         async with self._identifying:
             recorded = [await self._identify(one) for one in asked]
         try:
-            with self._waiting.for_batch(len(asked)):
+            with self.suspension.waiting(wait := ChildrenEnd(len(asked))):
                 await self._refuse_stray(
                     [one for one, child in zip(asked, recorded, strict=True) if not child]
                 )
                 # All are admitted before any runs, so the budget goes to them in order.
-                children = await self._attempt.slot.run_to_the_end(self._admit_missing(asked, recorded))
+                children = await self.slot.run_to_the_end(self._admit_missing(asked, recorded))
                 asked.clear()
-                ended = await self._waiting.until_ended(children)
+                ended = await self._follow_all(children, wait)
         except asyncio.CancelledError:
-            self.were_awaited = True
+            self.facts.were_awaited = True
             raise
-        self.failed.update((str(child.id), replace(child, arguments=None)) for child in ended if child.error)
-        self.any_stale |= any(child.stale for child in ended)
+        self.facts.failed.update(
+            (str(child.id), replace(child, arguments=None)) for child in ended if child.error
+        )
+        self.facts.any_stale |= any(child.stale for child in ended)
         return ended
 
     async def close(self) -> None:
@@ -119,107 +97,109 @@ class Children:
         async with self._admitting:
             pass
 
-    async def standing(self) -> tuple[Key, Request]:
-        """On whose behalf the parent runs."""
-        call = self._attempt.call
-        self._request = self._request or await until_available(
-            lambda: self._engine.requests.get(call.request_id)
-        )
-        if key := await until_available(lambda: self._engine.keys.get(call.key_id)):
-            return key, self._request
-        raise Forbidden("The API key that made this call has been revoked.")
-
-    async def _identify(self, asked: Asked) -> Call | None:
-        """By what is called and how often so far, never by timing."""
-        async with large.turn(self._attempt.owner, asked.size):
-            submission = asked.read().read(self._engine.settings)
-            fingerprint = self._engine.digests.of(submission.identity)
+    async def _identify(self, asked: ChildRequest) -> Call | None:
+        async with large.turn(self.parent.call.owner, asked.size):
+            fingerprint = self.admission.fingerprint(submission := asked.read())
             if asked.size:
                 await asyncio.sleep(0)  # A large gather is read a call at a time, between others' work.
-        self._seen[fingerprint] += 1
-        asked.skill, asked.step, asked.occurrence = submission.skill, submission.step, self._seen[fingerprint]
-        identity = self._single_steps.get(asked.step or "", (fingerprint, asked.occurrence))
-        if self._effects_ahead.pop(identity, None) and not self._effects_ahead:
-            self._caught_up.set()
-        return self._recorded.get(identity)
+        asked.skill, asked.step = submission.skill, submission.step
+        asked.occurrence, child = self.replay.find(fingerprint, submission.step)
+        return child
 
-    async def _refuse_stray(self, new: list[Asked]) -> None:
-        """A new effect, while a recorded one has not been asked for again, is taken to stand in its place."""
+    async def _refuse_stray(self, new: list[ChildRequest]) -> None:
+        """A new effect, while a recorded one has not been asked for again, is taken to be that one gone astray."""
+        parent = self.parent.call
         for asked in new:
-            if self._skipped_for(asked) and await self._has_effects(asked):
-                await self._let_branches_catch_up(asked)
-                if skipped := self._skipped_for(asked):
-                    self.mismatch = (
-                        f"On replay, {self._attempt.call.skill} made a new call of {asked.skill} where it had "
-                        f"called {skipped.skill} before. Its author must put clocks, randomness and reads in ctx.step."
-                    )
-                    self._attempt.interrupt()
-                    await asyncio.Future()  # the skill gets no answer, and this is cancelled with it
+            if not (self.replay.skipped_for(asked.step) and await self._has_effects(asked.skill)):
+                continue
+            if skipped := await self.replay.still_skipped(parent, asked.step, lambda: self._reload(parent)):
+                self.facts.mismatch = (
+                    f"On replay, {parent.skill} made a new call of {asked.skill} where it had "
+                    f"called {skipped.skill} before. Its author must put clocks, randomness and reads in ctx.step."
+                )
+                self.stop_runner()
+                await asyncio.Future()  # the skill gets no answer, and this is cancelled with it
 
-    async def _let_branches_catch_up(self, asked: Asked) -> None:
-        """A branch does its own work again, so it gets twice the time that its recorded call took to reach."""
-        call, waited = self._attempt.call, 0.0
-        assert call.started_at and call.timeout_seconds
-        while skipped := self._skipped_for(asked):
-            took = (skipped.created_at - call.started_at).total_seconds()
-            if waited >= min(CATCH_UP_SECONDS + 2 * took, CATCH_UP_SHARE * call.timeout_seconds):
-                return
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._caught_up.wait(), CATCH_UP_TICK_SECONDS)
-            # Counted in ticks that Postgres answers: a stall of ours or of its holds up the branches too.
-            await until_available(lambda: self._engine.database.fetch("SELECT"))
-            waited += CATCH_UP_TICK_SECONDS
+    async def _has_effects(self, skill: str) -> bool:
+        _, request = await self.key_and_request()
+        return await until_available(lambda: self.admission.has_effects(skill, request, self.parent))
 
-    def _skipped_for(self, asked: Asked) -> Call | None:
-        """A call that names its step can stand only in that step's place, however far other branches lag."""
-        return next((child for child in self._effects_ahead.values() if child.step == asked.step), None)
-
-    async def _has_effects(self, asked: Asked) -> bool:
-        _, request = await self.standing()
-        catalog, parent = self._engine.catalog, self._attempt.skill
-        try:
-            return not (
-                await until_available(lambda: catalog.resolve(asked.skill, request.pin, parent=parent))
-            ).read_only
-        except Rejection:
-            return False
-
-    async def _admit_missing(self, asked: list[Asked], recorded: list[Call | None]) -> list[Call]:
+    async def _admit_missing(self, asked: list[ChildRequest], recorded: list[Call | None]) -> list[Call]:
         async with self._admitting:
             return [child or await self._admit(one) for one, child in zip(asked, recorded, strict=True)]
 
-    async def _admit(self, asked: Asked) -> Call:
-        attempt = self._attempt
-        key, request = await self.standing()
-        parent = Parent(
-            attempt.call,
-            attempt.skill,
-            attempt.secrets,
-            self._start_by(),
-            self._waiting.unfinished,
-            self._waiting.give_head_start,
-        )
+    async def _admit(self, asked: ChildRequest) -> Call:
+        key, request = await self.key_and_request()
+        unfinished = sum(wait.unfinished for wait in self.suspension.waits if isinstance(wait, ChildrenEnd))
+        parent = replace(self.parent, open_children=unfinished, local_queues=self.slot.worker.queues)
 
         async def admit() -> Call:
-            async with large.turn(attempt.owner, asked.size):
+            async with large.turn(parent.call.owner, asked.size):
                 if self._is_closed:
                     raise asyncio.CancelledError
                 submission = asked.read()
                 submission.occurrence = asked.occurrence
-                return await self._engine.admission.admit(key, request, submission, parent)
+                return await self.admission.admit(key, request, submission, parent)
 
-        child = await until_available(admit)
-        if (
-            child.status == Status.QUEUED
-            and child.published_at
-            and child.queue not in attempt.supervisor.queues
-        ):
-            self._engine.broker.publish(child)
-        return replace(child, arguments=None, secrets=None, result=None)  # a gather may hold 10,000 of them
+        return values.without_large(await until_available(admit))
 
-    def _start_by(self) -> datetime | None:
-        call, ends_in = self._attempt.call, self._attempt.ends_in
-        if call.effects != "once":
-            return call.start_by
-        own = call.read_at + timedelta(seconds=ends_in - min(LAST_WORD_SECONDS, ends_in / 10))
-        return min(own, call.start_by or own)
+    async def _follow_all(self, children: list[Call], wait: ChildrenEnd) -> list[Call]:
+        if len(children) == 1:
+            return [await self._follow(children[0], wait, KEPT_CHARACTERS)]
+        async with asyncio.TaskGroup() as group:
+            tasks = [
+                group.create_task(self._follow(one, wait, KEPT_CHARACTERS // len(children)))
+                for one in children
+            ]
+        return [task.result() for task in tasks]
+
+    async def _follow(self, child: Call, wait: ChildrenEnd, room: int) -> Call:
+        """Runs the child here whenever it is due, and otherwise watches it, until it has ended."""
+        slot = self.slot
+        with self.notifications.watch(child.id) as watch:
+            since = time.monotonic()
+            while not child.has_ended:
+                if self._can_take(child):
+                    wait.out_of_reach.discard(child.id)
+                    async with self.width:
+                        ran = await slot.run_to_the_end(slot.worker.run(child, slot))
+                    if ran:
+                        child, since = ran, time.monotonic()
+                        continue
+                    child = await self._reload(child)
+                if child.undoing == Undoing.UNDER_WAY and not child.has_ended:
+                    # A parent that cannot suspend may hold the only slot in which these undos could run.
+                    child = await slot.run_to_the_end(slot.worker.unwind(child, slot))
+                if child.has_ended:
+                    break
+                if self._is_long_wait(child, time.monotonic() - since):
+                    wait.out_of_reach.add(child.id)
+                    self.suspension.consider()
+                await watch.changed(_pause(child))
+                child = await self._reload(child)
+        wait.out_of_reach.discard(child.id)
+        wait.unfinished -= 1
+        self.suspension.consider()
+        return replace(child, result=None) if len(child.result or "") > room else child
+
+    def _can_take(self, child: Call) -> bool:
+        """A child that is out of time is taken on any queue, since the claim only rejects it."""
+        is_out_of_time = child.status == Status.QUEUED and child.seconds_until(child.last_start) <= 0
+        return is_out_of_time or (child.is_due and child.queue in self.slot.worker.queues)
+
+    async def _reload(self, child: Call) -> Call:
+        return await until_available(lambda: lookups.brief(self.database, child.id))
+
+    def _is_long_wait(self, child: Call, waited: float) -> bool:
+        if child.status in (Status.AWAITING_APPROVAL, Status.WAITING):
+            return True
+        if child.status == Status.QUEUED and child.run_at and child.queue in self.slot.worker.queues:
+            return waited + child.seconds_until(child.run_at) > SHORT_WAIT_SECONDS
+        return waited >= ELSEWHERE_SECONDS
+
+
+def _pause(child: Call) -> float:
+    """Until the child is worth another look, unless news of it comes first."""
+    if child.status == Status.QUEUED and child.run_at:
+        return max(0.005, min(child.seconds_until(child.run_at), child.seconds_until(child.last_start)))
+    return LOOK_AGAIN_SECONDS

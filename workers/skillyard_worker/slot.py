@@ -2,15 +2,29 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
+
+from skillyard.store.records import Call
 
 T = TypeVar("T")
+
+
+class LocalWorker(Protocol):
+    """What a parent asks of the supervisor."""
+
+    @property
+    def queues(self) -> list[str]: ...
+
+    async def run(self, child: Call, slot: "Slot") -> Call | None: ...
+
+    async def unwind(self, call: Call, slot: "Slot") -> Call: ...
 
 
 class Slot:
     """It stays taken until all that was started in it is done: a child outlives its parent's attempt."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker: LocalWorker) -> None:
+        self.worker = worker
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def __aenter__(self) -> Self:

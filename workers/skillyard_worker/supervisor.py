@@ -3,21 +3,26 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from uuid import UUID
 
 import structlog
 
-from skillyard.calls.claims import Claim, Claims
-from skillyard.calls.undo import unwinding
+from skillyard.calls.claims import Claims
+from skillyard.calls.lifecycle import Claim
+from skillyard.calls.undo.unwinding import Unwinder
 from skillyard.common.settings import MIB, Settings
 from skillyard.errors import SkillyardError, Unavailable
 from skillyard.manifest.version import SkillVersion
-from skillyard.messaging.notifications import CHANGES
+from skillyard.messaging.broker import Broker
+from skillyard.messaging.events import Events
+from skillyard.sdk.statuses import Status
 from skillyard.server.engine import Engine, in_background, open_engine
 from skillyard.store import leases, lookups, transitions, values
 from skillyard.store.database import Database, until_available
 from skillyard.store.records import Call, Undoing
+from skillyard.store.transitions import CHANGES
 from skillyard_worker.attempt import Attempt
 from skillyard_worker.health import Health
 from skillyard_worker.isolation.jobs import LoadFailed
@@ -32,29 +37,37 @@ LOOK_AGAIN_SECONDS = 0.25
 log = structlog.get_logger()
 
 
+@dataclass
 class Supervisor:
-    def __init__(self, engine: Engine, runners: Runners, name: str, slots: int, queues: list[str]) -> None:
-        self.engine = engine
-        self.runners = runners
-        self.name = name
-        self._queues = queues
-        self.health = Health(runners)
-        self.memory = MemoryBudget(engine.settings, runners)
+    name: str
+    slots: int
+    served: list[str]
+    settings: Settings
+    database: Database
+    broker: Broker
+    events: Events
+    claims: Claims
+    unwinder: Unwinder
+    runners: Runners
+    memory: MemoryBudget
+    health: Health
+    new_attempt: Callable[[Claim, Slot, Reservation], Attempt]
+
+    def __post_init__(self) -> None:
         self.is_closing = False
-        self.unenforced = unenforced(engine.settings)
-        self.claims = Claims(engine, name, self._warm_up)
+        self.unenforced = unenforced(self.settings)
         self._claiming: set[UUID] = set()
         self._waiting_for_memory: set[UUID] = set()
         self._last_delivered_version: int | None = None
         self._attempts: set[Attempt] = set()
-        self._slots, self._busy_slots = slots, 0
+        self._busy_slots = 0
         # Celery sends no more than there are slots, except after it has reconnected.
-        self._free_slots = asyncio.Semaphore(slots)
+        self._free_slots = asyncio.Semaphore(self.slots)
 
     @property
     def queues(self) -> list[str]:
         """Those whose calls can run here just now. A parent leaves its other children to other workers."""
-        return [] if self.health.trouble else self._queues
+        return [] if self.health.trouble else self.served
 
     @property
     def paused_for(self) -> str | None:
@@ -69,7 +82,7 @@ class Supervisor:
                 return
             self._busy_slots += 1
             try:
-                async with Slot() as slot:
+                async with Slot(self) as slot:
                     await self._run(call_id, slot, reservation)
             finally:
                 self._busy_slots -= 1
@@ -85,15 +98,11 @@ class Supervisor:
                 return None
             if not claim.call.ancestors:
                 self._last_delivered_version = claim.skill.id
-            attempt = Attempt(self, claim, slot, reservation)
             self.memory.resize(reservation, claim.skill.id)
-            reservation.is_waiting_for_children = lambda: bool(
-                attempt.runner and attempt.children.are_awaited
-            )
-            self._attempts.add(attempt)
+            self.events.started(claim.call)
+            self._attempts.add(attempt := self.new_attempt(claim, slot, reservation))
             try:
-                with attempt.turn:
-                    call = await attempt.run()
+                call = await attempt.run()
             finally:
                 self._attempts.remove(attempt)
         finally:
@@ -111,13 +120,12 @@ class Supervisor:
         # A message does not name its skill. Going by the last one saves a query while there is room.
         if reservation := self.memory.reserve_now(self._last_delivered_version):
             return reservation
-        queued = "id = %(id)s AND status = 'queued'"
-        found = await until_available(lambda: lookups.where(self.engine.database, queued, {"id": call_id}))
+        call = await until_available(lambda: lookups.without_values(self.database, call_id))
         if call_id in self._waiting_for_memory:  # the offer came back to this worker
             await asyncio.sleep(LOOK_AGAIN_SECONDS)
             await self._pass_on(call_id)
             return None
-        return await self._wait_for_memory(found[0]) if found else None
+        return await self._wait_for_memory(call) if call and call.status == Status.QUEUED else None
 
     async def _wait_for_memory(self, call: Call) -> Reservation | None:
         self._waiting_for_memory.add(call.id)
@@ -134,21 +142,14 @@ class Supervisor:
             self._waiting_for_memory.remove(call.id)
 
     async def _pass_on(self, call_id: UUID) -> None:
-        chosen = "id = %(id)s AND published_at IS NOT NULL"
         with suppress(Unavailable):  # the reconciler will replace the message
-            for call in await transitions.mark_published(self.engine.database, chosen, {"id": call_id}):
-                self.engine.broker.publish(call)
-
-    def gather_width(self) -> Callable[[], AbstractAsyncContextManager[object]]:
-        """For one parent: what each of its children enters in order to run in its slot."""
-        places = asyncio.Semaphore(self.engine.settings.gather_width)
-        return lambda: places
+            self.broker.enqueue(*await transitions.republish(self.database, call_id))
 
     async def unwind(self, call: Call, slot: Slot) -> Call:
         """Run the call's undos in this slot for as long as none must wait. The reconciler does the rest."""
         with suppress(Unavailable):
             while call.undoing == Undoing.UNDER_WAY:
-                call, children = await unwinding.advance(self.engine, call)
+                call, children = await self.unwinder.advance(call)
                 due = next((child for child in children if child.is_due and child.queue in self.queues), None)
                 if due is None or await self.run(due, slot) is None:
                     break
@@ -161,18 +162,16 @@ class Supervisor:
         try:
             while True:
                 try:
-                    return await self.claims.take(call_id)
+                    return await self.claims.take(call_id, self.name, self._warm_up)
                 except Unavailable:
                     if all(attempt.call.id != call_id for attempt in self._attempts):
-                        await until_available(
-                            lambda: transitions.disown(self.engine.database, call_id, self.name)
-                        )
+                        await until_available(lambda: transitions.disown(self.database, call_id, self.name))
                     await asyncio.sleep(0.1)
         finally:
             self._claiming.remove(call_id)
 
     async def keep_leases(self, database: Database) -> None:
-        lease = self.engine.settings.lease_seconds
+        lease = self.settings.lease_seconds
         while True:
             await until_available(lambda: self._renew(database, lease))
             await asyncio.sleep(lease / RENEWALS_A_LEASE)
@@ -181,8 +180,8 @@ class Supervisor:
         attempts, until = list(self._attempts), time.monotonic() + lease
         heartbeat = leases.Heartbeat(
             name=self.name,
-            queues=self._queues,
-            slots=self._slots,
+            queues=self.served,
+            slots=self.slots,
             busy=self._busy_slots,
             unenforced=self.unenforced,
             leases=[*self._claiming, *(attempt.call.id for attempt in attempts)],
@@ -218,7 +217,7 @@ async def supervising(
             return await until_available(lambda: engine.catalog.bundle(digest))
 
         async with Runners(settings, fetch_bundle) as runners:
-            supervisor = Supervisor(engine, runners, name, slots, queues)
+            supervisor = _assemble(engine, runners, name, slots, queues)
             for gap in supervisor.unenforced:
                 log.warning("sandbox_incomplete", not_enforced=gap)
             await runners.measure()
@@ -227,13 +226,32 @@ async def supervising(
                 supervisor.health.watch(),
                 supervisor.memory.watch(),
                 engine.catalog.follow(),
-                engine.watchers.listen(CHANGES),
+                engine.notifications.listen(CHANGES),
                 supervisor.keep_leases(for_leases),
                 _fail_when_broken(runners),
             ):
                 yield supervisor
         with suppress(Unavailable):
             await leases.sign_off(for_leases, name)
+
+
+def _assemble(engine: Engine, runners: Runners, name: str, slots: int, queues: list[str]) -> Supervisor:
+    settings, database = engine.settings, engine.database
+    local = runners, MemoryBudget(settings, runners), Health(runners)
+    shared = (
+        engine.digests,
+        engine.keys,
+        engine.requests,
+        engine.admission,
+        engine.lifecycle,
+        engine.notifications,
+    )
+
+    def new_attempt(claim: Claim, slot: Slot, reservation: Reservation) -> Attempt:
+        return Attempt(claim, slot, reservation, settings, database, *shared, *local)
+
+    parts = engine.broker, engine.events, engine.claims, engine.unwinder
+    return Supervisor(name, slots, queues, settings, database, *parts, *local, new_attempt)
 
 
 async def _fail_when_broken(runners: Runners) -> None:

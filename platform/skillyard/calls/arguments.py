@@ -1,37 +1,39 @@
 """Turns the arguments that were sent into those that run, and those that go on record."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from skillyard.calls.submissions import Digests, Submission
 from skillyard.common import large, offload
 from skillyard.common.scrubbing import MASK, Scrubber, Sealed
+from skillyard.common.settings import Settings
 from skillyard.errors import Code, Invalid, Rejection
 from skillyard.manifest.schemas import InputSchema
 from skillyard.manifest.version import SkillVersion
 from skillyard.sdk.jsonvalues import dumps, encode
 from skillyard.store.records import Call
-from skillyard.store.values import owner_of
-
-if TYPE_CHECKING:
-    from skillyard.server.engine import Engine
 
 MAX_REJECTED_BYTES = 16 * 1024
 
 
 async def attach(
-    engine: "Engine", call: Call, submission: Submission, skill: SkillVersion, inherited: Scrubber
+    settings: Settings,
+    digests: Digests,
+    call: Call,
+    submission: Submission,
+    skill: SkillVersion,
+    inherited: Scrubber,
 ) -> dict[str, Any]:
     """Check the arguments, put them on the call and return them. `inherited` holds the parent's secrets."""
-    given, settings = submission.fields(), engine.settings
-    rules = skill.input, inherited, engine.digests, (settings.max_arguments_bytes, settings.max_nesting)
+    given = submission.fields()
+    rules = skill.input, inherited, digests, (settings.max_arguments_bytes, settings.max_nesting)
     if (size := len(submission.text or "")) <= large.INLINE_BYTES:
         return _attach(call, submission, *rules)
     as_text = Submission(
         skill=submission.skill, arguments=None, text=submission.text, repairs=submission.repairs
     )
     try:
-        attached = await large.run(_attached, call, as_text, *rules, owner=owner_of(call), size=size)
+        attached = await large.run(_attached, call, as_text, *rules, owner=call.owner, size=size)
     except offload.Stopped as stop:
         raise Rejection(
             Code.INVALID_ARGUMENTS, f"The arguments could not be checked: {stop}. Send less."

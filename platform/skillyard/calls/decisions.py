@@ -2,126 +2,129 @@
 
 import json
 import math
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 from uuid import UUID
 
 from skillyard.auth.keys import Key
 from skillyard.calls import arguments
-from skillyard.calls.edits import Edit, editing
-from skillyard.calls.policies import approval
-from skillyard.calls.submissions import Submission, encode_arguments
-from skillyard.calls.undo import undos, unwinding
+from skillyard.calls.lifecycle import Lifecycle, LockedCall
+from skillyard.calls.submissions import Digests, Submission, encode_arguments
+from skillyard.calls.undo.unwinding import Unwinder
 from skillyard.common import large, offload
 from skillyard.common.scrubbing import Scrubber, Sealed
+from skillyard.common.settings import Settings
 from skillyard.errors import Code, Conflict, Forbidden, Invalid, Rejection, TooLarge
 from skillyard.manifest.schemas import OutputSchema
 from skillyard.manifest.schemas.masking import unmask
 from skillyard.manifest.version import SkillVersion
+from skillyard.messaging.broker import Broker
+from skillyard.registry.catalog import Catalog
 from skillyard.sdk.jsonvalues import Unparsed, encode, storable
 from skillyard.sdk.statuses import Status
-from skillyard.store import lookups, transitions
+from skillyard.store import approvals, lookups, transitions, undos
 from skillyard.store.audit import audit
+from skillyard.store.database import Database
 from skillyard.store.records import Call, Error, Outcome, Undoing
-from skillyard.store.values import owner_of
-
-if TYPE_CHECKING:
-    from skillyard.server.engine import Engine
 
 
+@dataclass
 class Decisions:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    settings: Settings
+    database: Database
+    digests: Digests
+    catalog: Catalog
+    broker: Broker
+    lifecycle: Lifecycle
+    unwinder: Unwinder
 
     async def cancel(self, key: Key, call_id: UUID) -> None:
         """Stops the call and all below it. One that has ended stays as it is."""
         key.require("call")
-        call = await lookups.get(self._engine.database, call_id, key)
+        call = await lookups.get(self.database, call_id, key)
         if call.caller != key.caller and not key.is_admin:
             raise Forbidden("Only its caller or an admin may cancel a call.")
-        async with editing(self._engine, call) as edit:
-            if not edit.call.has_ended:
-                await edit.stop(Error(Code.CANCELLED, f"{call.skill} was cancelled by {key.caller}."))
+        async with self.lifecycle.lock(call) as locked:
+            if not locked.call.has_ended:
+                await locked.stop(Error(Code.CANCELLED, f"{call.skill} was cancelled by {key.caller}."))
 
     async def approve(self, key: Key, call_id: UUID, edited: dict[str, Any] | None = None) -> None:
         call = await self._for_approver(key, call_id)
         if call.caller == key.caller and not key.is_admin:
             raise Forbidden("A key cannot approve its own calls. Ask another approver, or an admin.")
         skill, original = await self._skill_of(call), call.arguments
-        async with editing(self._engine, call) as edit:
-            _require_pending(edit.call)
-            [row] = await edit.transaction.fetch(
-                "SELECT secrets FROM calls WHERE id = %(id)s", {"id": call.id}
-            )
-            call.secrets = row["secrets"]
+        async with self.lifecycle.lock(call) as locked:
+            _require_pending(locked.call)
+            call.secrets = (await lookups.sealed_arguments(locked.transaction, call))["secrets"]
             if edited is not None:
                 await self._edit_arguments(call, skill, edited)
-            await transitions.restart_clocks(edit.transaction, edit.call)
-            if (approved := await transitions.approve(edit.transaction, call)) is None:
-                raise _expired()
+            await transitions.restart_clocks(locked.transaction, locked.call)
+            if (approved := await transitions.approve(locked.transaction, call)) is None:
+                raise Conflict("The time to approve this call has run out.")
             before = None if edited is None else original
-            await approval.record(
-                edit.transaction, call, "approved", by=key.caller, original_arguments=before
+            await approvals.record(
+                locked.transaction, call, "approved", decided_by=key.caller, original_arguments=before
             )
-        self._engine.broker.publish(approved)
+        self.broker.enqueue(approved)
 
     async def deny(self, key: Key, call_id: UUID, reason: str | None = None) -> None:
         call = await self._for_approver(key, call_id)
         reason = storable(reason) if reason else None
         because = f" Their reason: {reason}" if reason else ""
         message = f"A person refused {call.skill}, so it did not run. Do not send it again as it is.{because}"
-        async with editing(self._engine, call) as edit:
-            _require_pending(edit.call)
-            await approval.record(edit.transaction, call, "denied", by=key.caller, reason=reason)
-            await edit.stop(Error(Code.APPROVAL_DENIED, message, details={"reason": reason}))
+        async with self.lifecycle.lock(call) as locked:
+            _require_pending(locked.call)
+            await approvals.record(locked.transaction, call, "denied", decided_by=key.caller, reason=reason)
+            await locked.stop(Error(Code.APPROVAL_DENIED, message, details={"reason": reason}))
 
     async def resolve(self, key: Key, call_id: UUID, happened: bool, result: Any = None) -> None:
         call = await self._for_approver(key, call_id)
         if not happened and result is not None:
             raise Invalid("What did not happen has no result. Leave `result` out.")
         text = await self._checked_result(call, result) if happened else None
-        async with editing(self._engine, call) as edit:
-            if edit.call.status != Status.OUTCOME_UNKNOWN:
+        async with self.lifecycle.lock(call) as locked:
+            if locked.call.status != Status.OUTCOME_UNKNOWN:
                 raise Conflict(
-                    f"Only an unknown outcome can be resolved, and this call is {edit.call.status}."
+                    f"Only an unknown outcome can be resolved, and this call is {locked.call.status}."
                 )
-            if edit.call.undoing == Undoing.UNDER_WAY:
+            if locked.call.undoing == Undoing.UNDER_WAY:
                 raise Conflict("Its steps are being undone. It will settle by itself, or come back to you.")
-            await _require_children_resolved(edit)
-            outcome = Outcome(Status.SUCCEEDED, text) if happened else _did_not_happen(edit.call)
-            if edit.call.undoing != Undoing.PAUSED:
-                await edit.settle(outcome)
+            await _require_children_resolved(locked)
+            outcome = Outcome(Status.SUCCEEDED, text) if happened else _did_not_happen(locked.call)
+            if locked.call.undoing != Undoing.PAUSED:
+                await locked.settle(outcome)
             elif happened:
-                await edit.finish_undoing(outcome)
+                await locked.finish_undoing(outcome)
             else:
-                await _undone_by_hand(edit, key)
+                await _undone_by_hand(locked, key)
             details = {"skill": call.skill, "happened": happened}
-            await audit(edit.transaction, key.caller, "resolve", {str(call.id): details})
+            await audit(locked.transaction, key.caller, "resolve", {str(call.id): details})
         if call.held_outcome:
-            await unwinding.advance(self._engine, call)
+            await self.unwinder.advance(call)
 
     async def _for_approver(self, key: Key, call_id: UUID) -> Call:
         key.require("approve")
-        return await lookups.get(self._engine.database, call_id, key)
+        return await lookups.get(self.database, call_id, key)
 
     async def _edit_arguments(self, call: Call, skill: SkillVersion, edited: dict[str, Any]) -> None:
         assert call.arguments
         sealed = Sealed.parse(call.secrets) if call.secrets else Sealed(call.arguments, [])
-        encode_arguments(edited, self._engine.settings)  # within the limits, before anything walks them
+        encode_arguments(edited, self.settings)  # within the limits, before anything walks them
         real = unmask(edited, json.loads(call.arguments), json.loads(sealed.arguments))
-        submission = Submission(skill=call.skill, arguments=real).read(self._engine.settings)
+        submission = Submission(skill=call.skill, arguments=real).read(self.settings)
         secrets = Scrubber(sealed.values)
         try:
-            await arguments.attach(self._engine, call, submission, skill, secrets)
+            await arguments.attach(self.settings, self.digests, call, submission, skill, secrets)
         except Rejection as rejection:
             raise Invalid(f"The call still awaits approval. {secrets.text(str(rejection))}") from None
 
     async def _checked_result(self, call: Call, result: Any) -> str:
-        settings, schema = self._engine.settings, (await self._skill_of(call)).output
+        settings, schema = self.settings, (await self._skill_of(call)).output
         limits = settings.max_result_bytes, settings.max_nesting
         data = result.text if isinstance(result, Unparsed) else json.dumps(result)
         try:
             return await large.run(
-                _fitted, data, call.skill, schema, *limits, owner=owner_of(call), size=len(data)
+                _fitted, data, call.skill, schema, *limits, owner=call.owner, size=len(data)
             )
         except offload.Stopped as stop:
             raise TooLarge(f"The result could not be checked: {stop}.") from None
@@ -131,7 +134,7 @@ class Decisions:
             raise Conflict(
                 f"This call was rejected, so there is nothing to decide: {call.error and call.error.code}."
             )
-        return await self._engine.catalog.version(call.version_id)
+        return await self.catalog.version(call.version_id)
 
 
 def _fitted(data: str, skill: str, schema: OutputSchema | None, max_bytes: int, max_nesting: int) -> str:
@@ -141,13 +144,9 @@ def _fitted(data: str, skill: str, schema: OutputSchema | None, max_bytes: int, 
     return text
 
 
-async def _require_children_resolved(edit: Edit) -> None:
+async def _require_children_resolved(locked: LockedCall) -> None:
     """Otherwise a parent could be on record as succeeded above a child that never happened."""
-    below = "request_id = %(request_id)s AND %(id)s = ANY(ancestors) AND status = 'outcome_unknown'"
-    call = edit.call
-    if unknown := await lookups.where(
-        edit.transaction, below, {"request_id": call.request_id, "id": call.id}
-    ):
+    if unknown := await lookups.unknown_below(locked.transaction, locked.call):
         deepest = max(unknown, key=lambda child: child.depth)
         raise Conflict(f"Resolve its child first: {deepest.skill}, call {deepest.id}.")
 
@@ -162,18 +161,14 @@ def _did_not_happen(call: Call) -> Outcome:
     return Outcome(Status.FAILED, error=Error(call.error.code, message, retryable=True))
 
 
-async def _undone_by_hand(edit: Edit, key: Key) -> None:
+async def _undone_by_hand(locked: LockedCall, key: Key) -> None:
     """Nothing below the call is unknown, so what paused it is the undo that failed."""
-    for step in await undos.finished_steps(edit.transaction, edit.call):
+    for step in await undos.finished_steps(locked.transaction, locked.call):
         if step.undo_id and not step.undone:
-            await undos.mark_undone_by(edit.transaction, step, key.caller)
-    await transitions.set_undoing(edit.transaction, edit.call, Undoing.UNDER_WAY)
+            await undos.mark_undone_by(locked.transaction, step, key.caller)
+    await transitions.set_undoing(locked.transaction, locked.call, Undoing.UNDER_WAY)
 
 
 def _require_pending(call: Call) -> None:
     if call.status != Status.AWAITING_APPROVAL:
         raise Conflict(f"This call is not awaiting approval; it is {call.status}.")
-
-
-def _expired() -> Conflict:
-    return Conflict("The time to approve this call has run out.")

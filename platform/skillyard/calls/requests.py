@@ -8,6 +8,7 @@ from skillyard.auth.keys import Key
 from skillyard.calls.sessions import Session, Sessions
 from skillyard.errors import Conflict, Invalid, NotFound
 from skillyard.registry.catalog import Catalog, Pin
+from skillyard.store import requests as stored
 from skillyard.store.database import Queries, Row
 from skillyard.store.records import new_id
 
@@ -43,7 +44,7 @@ class Request:
     calls_reserved: int = 0  # for undos
     created_at: datetime | None = None
     window: bytes | None = None  # whose sliding budget its root call counts in, if its host named no request
-    is_full: bool = False  # it was seen to hold all the rejections that it may
+    is_full: bool = False  # it has recorded as many rejected calls as a request may
 
     @property
     def is_stored(self) -> bool:
@@ -61,6 +62,11 @@ class Request:
     @property
     def actions(self) -> list[str] | None:
         return self.session.actions if self.session else None
+
+    @property
+    def columns(self) -> Row:
+        own = {name: getattr(self, name) for name in Request.__slots__}
+        return own | {"session_id": self.session_id, "revision": self.pin.revision}
 
 
 class Requests:
@@ -84,16 +90,8 @@ class Requests:
         """Opening a `scope.request_id` again gives the same request, so a client may resend."""
         await self._catalog.refresh()
         draft = await self._draft(key, scope, scope.request_id or new_id())
-        sql = """
-            INSERT INTO requests (id, caller, session_id, user_id, revision, max_calls, max_depth,
-                                  deadline_seconds, traceparent)
-            VALUES (%(id)s, %(caller)s, %(session_id)s, %(user_id)s, %(revision)s, %(max_calls)s,
-                    %(max_depth)s, %(deadline_seconds)s, %(traceparent)s)
-            ON CONFLICT (id) DO UPDATE SET id = excluded.id RETURNING *"""
-        parameters = {name: getattr(draft, name) for name in Request.__slots__}
-        parameters.update(session_id=draft.session_id, revision=draft.pin.revision, traceparent=traceparent)
-        [row] = await self._database.fetch(sql, parameters)
-        request = await self._from_row(row)
+        draft.traceparent = traceparent
+        request = await self._from_row(await stored.open_request(self._database, draft.columns))
         if request.caller != key.caller or _first_difference(scope, request):
             raise Conflict(
                 f"The id {request.id} belongs to another request. Leave it out, or make a new one."
@@ -102,7 +100,7 @@ class Requests:
 
     async def get(self, request_id: UUID, caller: str | None = None) -> Request:
         """With a caller, only a request that is theirs."""
-        row = await self._database.fetch_one("SELECT * FROM requests WHERE id = %(id)s", {"id": request_id})
+        row = await stored.get_request(self._database, request_id)
         if row is None or caller not in (None, row["caller"]):
             raise NotFound(f"There is no request {request_id}. Open one with POST /v1/requests.")
         return await self._from_row(row)
@@ -110,11 +108,7 @@ class Requests:
     async def adopt_trace(self, request: Request, traceparent: str) -> str:
         """A request's trace is that of its first call, unless it was opened with one."""
         if request.traceparent is None and request.is_stored:
-            sql = """
-                UPDATE requests SET traceparent = coalesce(traceparent, %(traceparent)s)
-                WHERE id = %(id)s RETURNING traceparent"""
-            [row] = await self._database.fetch(sql, {"id": request.id, "traceparent": traceparent})
-            traceparent = row["traceparent"]
+            traceparent = await stored.adopt_trace(self._database, request.id, traceparent)
         request.traceparent = request.traceparent or traceparent
         return request.traceparent
 
@@ -139,8 +133,8 @@ class Requests:
     async def _from_row(self, row: Row) -> Request:
         session = await self._sessions.get(row["session_id"]) if row["session_id"] else None
         pin = session.pin if session else Pin(row["revision"], {}, str(row["id"]))
-        stored = {name: row[name] for name in Request.__slots__ if name in row}
-        return Request(**stored, session=session, pin=pin)
+        columns = {name: row[name] for name in Request.__slots__ if name in row}
+        return Request(**columns, session=session, pin=pin)
 
 
 def _first_difference(scope: Scope, request: Request) -> str | None:

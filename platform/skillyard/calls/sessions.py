@@ -11,6 +11,7 @@ from skillyard.auth.keys import Key
 from skillyard.errors import NotFound
 from skillyard.registry.catalog import Catalog, Pin
 from skillyard.sdk.jsonvalues import dumps
+from skillyard.store import requests
 from skillyard.store.database import Database, Row
 from skillyard.store.records import new_id
 
@@ -40,21 +41,22 @@ class Sessions:
         pin = Pin(self._catalog.revision, pins, str(session_id))
         if pins:
             await self._catalog.check_pins(pin)
-        sql = """
-            INSERT INTO sessions (id, caller, user_id, revision, pins, actions)
-            VALUES (%(id)s, %(caller)s, %(user_id)s, %(revision)s, %(pins)s, %(actions)s) RETURNING *"""
-        parameters = {"id": session_id, "caller": key.caller, "user_id": user_id, "actions": actions}
-        [row] = await self._database.fetch(sql, {**parameters, "revision": pin.revision, "pins": dumps(pins)})
+        row = await requests.open_session(
+            self._database,
+            id=session_id,
+            caller=key.caller,
+            user_id=user_id,
+            actions=actions,
+            revision=pin.revision,
+            pins=dumps(pins),
+        )
         return self._remember(row)
 
     async def get(self, session_id: UUID, key: Key | None = None) -> Session:
         """With a key, only a session that is its caller's, unless it is an admin's."""
         session = self._recent.get(session_id)
-        if session is None:
-            row = await self._database.fetch_one(
-                "SELECT * FROM sessions WHERE id = %(id)s", {"id": session_id}
-            )
-            session = self._remember(row) if row else None
+        if session is None and (row := await requests.get_session(self._database, session_id)):
+            session = self._remember(row)
         if session is None or (key and key.caller != session.caller and not key.is_admin):
             raise NotFound(f"There is no session {session_id}. Open one with POST /v1/sessions.")
         return session

@@ -13,7 +13,6 @@ from skillyard.manifest.schemas import repair
 from skillyard.manifest.version import SkillVersion
 from skillyard.sdk.jsonvalues import encode
 from skillyard.sdk.undo import Plan
-from skillyard.store.database import Database
 
 
 class Digests:
@@ -21,11 +20,6 @@ class Digests:
 
     def __init__(self, key: bytes) -> None:
         self._key = key
-
-    @classmethod
-    async def of_installation(cls, database: Database) -> Self:
-        [row] = await database.fetch("SELECT digest_key FROM installation")
-        return cls(row["digest_key"])
 
     def of(self, value: Any) -> bytes:
         canonical = json.dumps(value, sort_keys=True, default=str)

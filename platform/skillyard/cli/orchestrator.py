@@ -17,14 +17,13 @@ from skillyard.common.logs import configure_logging
 from skillyard.common.settings import Settings
 from skillyard.console.entry import add_console
 from skillyard.errors import SkillyardError
-from skillyard.messaging.notifications import CHANGES, ROOTS_ENDED
 from skillyard.protocols.app import create_app, with_shortcut
 from skillyard.protocols.http.connections import ConnectionTracker, LimitedProtocol
 from skillyard.server.engine import in_background, open_engine
 from skillyard.server.periodic import PeriodicTasks
-from skillyard.server.reconciler import Reconciler
 from skillyard.server.watch import publish_and_watch
 from skillyard.store.schema import require_current_schema
+from skillyard.store.transitions import CHANGES, ROOTS_ENDED
 from skillyard_worker.preflight import require_sandbox
 
 log = structlog.get_logger()
@@ -60,8 +59,8 @@ async def _serve(settings: Settings, listener: socket.socket, skills: Path | Non
         jobs = [
             connections.enforce_timeouts(),
             engine.catalog.follow(),
-            engine.watchers.listen(ROOTS_ENDED, CHANGES),
-            Reconciler(engine).run(),
+            engine.notifications.listen(ROOTS_ENDED, CHANGES),
+            engine.reconciler.run(),
             engine.search.run(),
             periodic.run(),
         ]
@@ -87,7 +86,7 @@ async def _serve(settings: Settings, listener: socket.socket, skills: Path | Non
 
         def stop() -> None:
             server.should_exit = True
-            engine.stop_waiting()
+            engine.notifications.stop_waiting()
 
         for stopping in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(stopping, stop)

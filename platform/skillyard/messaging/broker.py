@@ -1,4 +1,4 @@
-"""Celery and Redis. A message only nudges a worker to claim a call, so losing or repeating one is harmless."""
+"""Celery and Redis. A message only tells a worker to try to claim a call, so losing or repeating one is harmless."""
 
 import asyncio
 import json
@@ -141,11 +141,13 @@ class Broker:
         self._flush_events()
         await asyncio.to_thread(self._thread.shutdown)
 
-    def publish(self, call: Call) -> None:
-        assert call.lane and call.published_at
-        self.nudge(call.id, call.lane, call.published_at)
+    def enqueue(self, *calls: Call) -> None:
+        """Sends a message for each of these queued calls, the oldest first."""
+        for call in sorted(calls, key=lambda call: call.id):
+            assert call.lane and call.published_at
+            self.enqueue_id(call.id, call.lane, call.published_at)
 
-    def nudge(self, call_id: UUID, lane: str, published_at: datetime) -> None:
+    def enqueue_id(self, call_id: UUID, lane: str, published_at: datetime) -> None:
         def send(producer: Any) -> None:
             headers = {
                 "lang": "py",

@@ -12,7 +12,7 @@ from skillyard.store.records import Call
 log = structlog.get_logger()
 
 
-class Announcer:
+class Events:
     def __init__(self, broker: Broker, traces: Traces) -> None:
         self._broker = broker
         self._traces = traces

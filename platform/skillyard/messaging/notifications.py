@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
@@ -13,25 +14,16 @@ from uuid import UUID
 import psycopg
 from cachetools import FIFOCache
 
+from skillyard.errors import Unavailable
 from skillyard.sdk.statuses import Status
+from skillyard.store import lookups
 from skillyard.store.database import Database
-from skillyard.store.records import Call, Outcome
-
-# Most news is of root calls that ended on their worker, which no other worker needs to hear.
-ROOTS_ENDED = "skillyard_roots_ended"
-CHANGES = "skillyard_changes"
+from skillyard.store.records import Call
 
 POLL_SECONDS = 1.0
+_ID_LENGTH = 36  # A notification is a call's id, and then perhaps its result.
 
-# A notice is a call's id. That of a plain success goes on to tell the rest, which saves its caller a query.
-SUCCESS_NOTICE = """CASE WHEN progress IS NULL AND %(brief_result)s::text IS NOT NULL
-    THEN json_build_array(attempts, started_at, finished_at, %(brief_result)s::text)::text ELSE '' END"""
-_ID_LENGTH = 36
-_BRIEF_CHARACTERS = 1000  # a notice holds 8,000 bytes
-
-
-def brief_result(outcome: Outcome) -> str | None:
-    return outcome.result if len(outcome.result or "") <= _BRIEF_CHARACTERS and not outcome.stale else None
+OnProgress = Callable[[Call], Awaitable[None]]
 
 
 class Watch:
@@ -51,11 +43,45 @@ class Watch:
         self._changed.clear()
 
 
-class Watchers:
+class Notifications:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._listeners: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
         self._recent_news: FIFOCache[str, str] = FIFOCache(4096)
+        self.is_closing = False
+
+    async def wait(self, call: Call, seconds: float, on_progress: OnProgress | None = None) -> Call:
+        """The call once it has ended or needs a person, or as it stands after `seconds`.
+
+        Large arguments and results may be missing from it: `values` reads them.
+        """
+        reported = None
+        async for call in self.follow(call, seconds):  # noqa: B020
+            if on_progress and call.progress not in (None, reported):
+                reported = call.progress
+                await on_progress(call)
+        return call
+
+    async def follow(self, call: Call, seconds: float) -> AsyncIterator[Call]:
+        """The call each time that it may have changed, for as long as `wait` would wait."""
+        if call.has_ended or call.needs_approval or seconds <= 0:
+            return
+        until = time.monotonic() + seconds
+        with self.watch(call.id) as watch:
+            while not (call.has_ended or call.needs_approval or self.is_closing):
+                if (left := until - time.monotonic()) <= 0:
+                    return
+                await watch.changed(left)
+                try:
+                    call = self._succeeded(call) or await lookups.brief(self._database, call.id)
+                except Unavailable:
+                    continue  # it was accepted, and a 503 now would suggest otherwise
+                yield call
+
+    def stop_waiting(self) -> None:
+        """Lets waiting callers go with their calls still open, so that a shutdown is prompt."""
+        self.is_closing = True
+        self.wake_all()
 
     @contextmanager
     def watch(self, call_id: UUID) -> Iterator[Watch]:
@@ -77,8 +103,8 @@ class Watchers:
             if not self._listeners[name]:
                 del self._listeners[name]
 
-    def succeeded(self, call: Call) -> Call | None:
-        """The call as it ended, if a notice told all of that."""
+    def _succeeded(self, call: Call) -> Call | None:
+        """The call as it ended, if a notification told all of that."""
         if not (news := self._recent_news.get(str(call.id))):
             return None
         attempts, started, finished, result = json.loads(news)

@@ -1,55 +1,83 @@
 """The parts that every orchestrator and worker has, put together."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from skillyard.auth.keys import Key, Keys
 from skillyard.calls.admission import Admission
+from skillyard.calls.claims import Claims
 from skillyard.calls.decisions import Decisions
+from skillyard.calls.lifecycle import Lifecycle
+from skillyard.calls.policies.approval import Approvals
+from skillyard.calls.policies.backlog import Backlog
+from skillyard.calls.policies.base import Policy
+from skillyard.calls.policies.breaker import CircuitBreaker
+from skillyard.calls.policies.cache import ResultCache
+from skillyard.calls.policies.limits import Limits
+from skillyard.calls.policies.loop_guard import LoopGuard
+from skillyard.calls.policies.twins import UnknownTwins
+from skillyard.calls.policies.window import WindowBudget
 from skillyard.calls.requests import Requests
 from skillyard.calls.sessions import Sessions
 from skillyard.calls.submissions import Digests
+from skillyard.calls.undo.unwinding import Unwinder
 from skillyard.common.settings import Settings
 from skillyard.common.traces import Traces
-from skillyard.errors import Unavailable
 from skillyard.messaging.broker import Broker
-from skillyard.messaging.events import Announcer
-from skillyard.messaging.notifications import Watchers
+from skillyard.messaging.events import Events
+from skillyard.messaging.notifications import Notifications
 from skillyard.registry.catalog import Catalog
-from skillyard.store import lookups
+from skillyard.server.reconciler import Reconciler
 from skillyard.store.database import Database
 from skillyard.store.pipeline import PipelinedConnection
-from skillyard.store.records import Call
+from skillyard.store.requests import digest_key
 
 if TYPE_CHECKING:
     from skillyard.drafts.drafts import Drafts
     from skillyard.drafts.test_runs import TestRuns
     from skillyard.search.service import Search
 
-OnProgress = Callable[[Call], Awaitable[None]]
-
 
 class Engine:
+    """Only the ways in and a process's own wiring hold this. They hand each part what that part uses."""
+
     def __init__(self, settings: Settings, database: Database, broker: Broker, digests: Digests) -> None:
-        self.settings = settings
-        self.database = database
-        self.pipeline = PipelinedConnection(database)
-        self.broker = broker
-        self.digests = digests
-        self.catalog = Catalog(database)
+        self.settings, self.database, self.broker, self.digests = settings, database, broker, digests
+        self.pipeline = pipeline = PipelinedConnection(database)
+        self.catalog = catalog = Catalog(database)
         self.keys = Keys(database)
-        self.sessions = Sessions(database, self.catalog)
-        self.requests = Requests(self.pipeline, self.catalog, self.sessions)
-        self.watchers = Watchers(database)
+        self.sessions = Sessions(database, catalog)
+        self.requests = requests = Requests(pipeline, catalog, self.sessions)
+        self.notifications = Notifications(database)
         self.traces = Traces()
-        self.announcer = Announcer(broker, self.traces)
-        self.admission = Admission(self)
-        self.decisions = Decisions(self)
-        self.is_closing = False
+        self.events = events = Events(broker, self.traces)
+        policies: list[Policy] = [
+            WindowBudget(settings, database),
+            LoopGuard(pipeline),
+            CircuitBreaker(database),  # before the cache, which may turn a fault into a stale result
+            Limits(database, catalog, broker),
+            UnknownTwins(pipeline),  # after the limits, to see how the last holder of a permit ended
+            Approvals(settings, database, catalog),
+            ResultCache(pipeline),
+            Backlog(database, settings.max_backlog),
+        ]
+        self.admission = Admission(
+            settings, database, pipeline, digests, catalog, requests, self.traces, broker, events, policies
+        )
+        self.lifecycle = lifecycle = Lifecycle(
+            database, pipeline, catalog, broker, events, self.notifications, policies
+        )
+        self.claims = Claims(pipeline, catalog, lifecycle, policies, settings.lease_seconds)
+        self.unwinder = unwinder = Unwinder(
+            settings, database, catalog, self.keys, requests, self.admission, lifecycle
+        )
+        self.decisions = Decisions(settings, database, digests, catalog, broker, lifecycle, unwinder)
+        self.reconciler = Reconciler(
+            settings.lease_seconds, database, catalog, broker, lifecycle, unwinder, policies
+        )
 
     @cached_property
     def search(self) -> "Search":
@@ -67,39 +95,6 @@ class Engine:
 
         return TestRuns(self.settings, self.database, self.catalog, self.requests, self.admission, key)
 
-    async def wait(self, call: Call, seconds: float, on_progress: OnProgress | None = None) -> Call:
-        """The call once it has ended or needs a person, or as it stands after `seconds`.
-
-        Large arguments and results may be missing from it: `values` reads them.
-        """
-        reported = None
-        async for call in self.follow(call, seconds):  # noqa: B020
-            if on_progress and call.progress not in (None, reported):
-                reported = call.progress
-                await on_progress(call)
-        return call
-
-    async def follow(self, call: Call, seconds: float) -> AsyncIterator[Call]:
-        """The call each time that it may have changed, for as long as `wait` would wait."""
-        if call.has_ended or call.needs_approval or seconds <= 0:
-            return
-        until = time.monotonic() + seconds
-        with self.watchers.watch(call.id) as watch:
-            while not (call.has_ended or call.needs_approval or self.is_closing):
-                if (left := until - time.monotonic()) <= 0:
-                    return
-                await watch.changed(left)
-                try:
-                    call = self.watchers.succeeded(call) or await lookups.brief(self.database, call.id)
-                except Unavailable:
-                    continue  # it was accepted, and a 503 now would suggest otherwise
-                yield call
-
-    def stop_waiting(self) -> None:
-        """Lets waiting callers go with their calls still open, so that a shutdown is prompt."""
-        self.is_closing = True
-        self.watchers.wake_all()
-
 
 @asynccontextmanager
 async def open_engine(settings: Settings) -> AsyncIterator[Engine]:
@@ -107,7 +102,7 @@ async def open_engine(settings: Settings) -> AsyncIterator[Engine]:
         Database(settings.address("database_url"), connections=settings.database_connections) as database,
         Broker(settings.address("broker_url")) as broker,
     ):
-        engine = Engine(settings, database, broker, await Digests.of_installation(database))
+        engine = Engine(settings, database, broker, Digests(await digest_key(database)))
         await engine.catalog.refresh()
         try:
             async with engine.pipeline:

@@ -1,47 +1,70 @@
-"""What a skill reads and remembers while it runs, kept so that a replay sees the same."""
+"""A call's steps and uses of memory, kept so that a replay sees the same."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from uuid import UUID
-from weakref import WeakValueDictionary
 
+from sqlalchemy import bindparam
+from sqlalchemy.dialects.postgresql import insert
+
+from skillyard.common import large
 from skillyard.errors import Conflict
 from skillyard.sdk.statuses import Status
-from skillyard.store import transitions, values
-from skillyard.store.database import Database, Queries, Transaction
+from skillyard.store import memory, transitions, values
+from skillyard.store.database import Database, Queries, Row, Transaction
 from skillyard.store.records import Call
+from skillyard.store.tables.calls import steps
 
-_ENTRY = "FROM steps WHERE call_id = %(id)s AND name = %(name)s AND occurrence = %(occurrence)s"
+Entry = tuple[str, int]  # a name, and which use of that name in the call this is
 
-_turns: WeakValueDictionary[UUID, asyncio.Lock] = WeakValueDictionary()
-
-
-async def recall(queries: Queries, call: Call, name: str, occurrence: int) -> tuple[bool, str | None]:
-    """Whether it is on record and, unless it is large, its JSON."""
-    sql = f"SELECT {values.if_small('value')} AS value {_ENTRY}"
-    row = await queries.fetch_one(sql, {"id": call.id, "name": name, "occurrence": occurrence})
-    return (True, row["value"]) if row else (False, None)
+_ENTRY = "FROM steps WHERE call_id = %(call_id)s AND name = %(name)s AND occurrence = %(occurrence)s"
+_RECORD = insert(steps).values({one.name: bindparam(one.name) for one in steps.c}).on_conflict_do_nothing()
 
 
-def pieces(queries: Queries, call: Call, name: str, occurrence: int) -> AsyncIterator[bytes]:
-    parameters = {"id": call.id, "name": name, "occurrence": occurrence}
-    return values.pieces(queries, call, f"SELECT value {_ENTRY}", parameters, patient=True)
+class Journal:
+    """For one claim. Values are JSON text, and None stands for one that is large and must be read in `pieces`."""
 
+    def __init__(self, database: Database, call: Call) -> None:
+        self._database = database
+        self._call = call
+        # A call's branches queue here. Queueing for its row, each would hold one of the pool's connections.
+        self._turn = asyncio.Lock()
 
-async def record(transaction: Transaction, call: Call, name: str, occurrence: int, value: str) -> None:
-    sql = """
-        INSERT INTO steps (call_id, name, occurrence, value)
-        VALUES (%(id)s, %(name)s, %(occurrence)s, %(value)s) ON CONFLICT DO NOTHING"""
-    await transaction.fetch(sql, {"id": call.id, "name": name, "occurrence": occurrence, "value": value})
+    async def recall(self, entry: Entry) -> tuple[bool, str | None]:
+        """Whether it is on record, and its value."""
+        return await self._recall(self._database, entry) if self._call.claims > 1 else (False, None)
 
+    def pieces(self, entry: Entry) -> AsyncIterator[bytes]:
+        return values.pieces(
+            self._database, self._call, f"SELECT value {_ENTRY}", self._names(entry), patient=True
+        )
 
-@asynccontextmanager
-async def while_held(database: Database, call: Call) -> AsyncIterator[Transaction]:
-    """A transaction that only the call's present attempt can open."""
-    # A call's branches queue here. Queueing for its row, each would hold one of the pool's connections.
-    async with _turns.setdefault(call.id, asyncio.Lock()), database.transaction() as transaction:
-        [now] = await transitions.lock(transaction, [call.id])
-        if now.claims != call.claims or now.status != Status.RUNNING:
-            raise Conflict("This attempt is over.")
-        yield transaction
+    async def record(self, entry: Entry, value: str) -> None:
+        async with self._while_held() as transaction:
+            await transaction.fetch(_RECORD, self._names(entry) | {"value": value})
+
+    async def use_memory(self, entry: Entry, use: memory.MemoryUse) -> str | None:
+        """A replay reads what was read before, and does not write again over what others have written since."""
+        async with self._while_held() as transaction:
+            found, value = await self._recall(transaction, entry)
+            if not found:
+                value = await memory.perform(transaction, self._call, use)
+                await transaction.fetch(_RECORD, self._names(entry) | {"value": value})
+        return value if len(value or "") <= large.INLINE_BYTES else None
+
+    async def _recall(self, queries: Queries, entry: Entry) -> tuple[bool, str | None]:
+        row = await queries.fetch_one(
+            f"SELECT {values.if_small('value')} AS value {_ENTRY}", self._names(entry)
+        )
+        return (True, row["value"]) if row else (False, None)
+
+    def _names(self, entry: Entry) -> Row:
+        return {"call_id": self._call.id, "name": entry[0], "occurrence": entry[1]}
+
+    @asynccontextmanager
+    async def _while_held(self) -> AsyncIterator[Transaction]:
+        async with self._turn, self._database.transaction() as transaction:
+            [now] = await transitions.lock(transaction, [self._call.id])
+            if now.claims != self._call.claims or now.status != Status.RUNNING:
+                raise Conflict("This attempt is over.")
+            yield transaction

@@ -6,9 +6,13 @@ skill can its call's row.
 """
 
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from uuid import UUID
 
+from sqlalchemy import delete, func
+
 from skillyard.store.database import Queries
+from skillyard.store.tables.calls import workers
 
 EXPIRED = """
     c.status = 'running' AND c.finished_at IS NULL AND c.lease_until < now() AND NOT EXISTS (
@@ -58,4 +62,8 @@ async def has_expired(queries: Queries, call_id: UUID) -> bool:
 
 
 async def sign_off(queries: Queries, worker: str) -> None:
-    await queries.fetch("DELETE FROM workers WHERE name = %(name)s", {"name": worker})
+    await queries.fetch(delete(workers).where(workers.c.name == worker))
+
+
+async def forget_lost_workers(queries: Queries) -> None:
+    await queries.fetch(delete(workers).where(workers.c.alive_until < func.now() - timedelta(hours=1)))

@@ -1,105 +1,152 @@
-"""Reading calls."""
+"""Finds calls. Large arguments and results are left out, and `values` reads them for whoever needs them."""
 
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, Protocol
 from uuid import UUID
 
-from skillyard.auth.keys import Key
+from sqlalchemy import ColumnElement, Select, any_, bindparam, exists, func, literal_column, or_, select
+
 from skillyard.errors import NotFound
 from skillyard.store.database import Queries, Row
-from skillyard.store.records import COLUMNS, Call
+from skillyard.store.records import FIELDS, Call
+from skillyard.store.statements import constant
+from skillyard.store.tables.calls import calls
+from skillyard.store.tables.registry import api_keys, skills
 from skillyard.store.values import if_small
 
-_NEEDS_APPROVAL = """
-    c.status = 'awaiting_approval' OR c.status = 'waiting' AND EXISTS (
-        SELECT FROM calls d
-        WHERE d.request_id = c.request_id AND d.status = 'awaiting_approval' AND c.id = ANY(d.ancestors)
-    ) AS needs_approval"""
-# A large value is left out, and read with `values` by whoever needs it.
-_LISTED = f"SELECT {COLUMNS}, {if_small('c.arguments')} AS arguments, {_NEEDS_APPROVAL}"
-_BRIEF = f"{_LISTED}, {if_small('c.result')} AS result FROM calls c"
-_WITH_ARGUMENTS = (
-    f"SELECT {COLUMNS}, c.arguments, {_NEEDS_APPROVAL}, {if_small('c.result')} AS result FROM calls c"
-)
+FILTERS = ("skill", "status", "user_id", "session_id", "request_id", "caller")
 _PAGE = 50
 
-FILTERS = ("skill", "status", "user_id", "session_id", "request_id", "caller")
+_calls, _below = calls.alias("c"), calls.alias("d")
+c, d = _calls.c, _below.c
+
+CALLS = select(*(c[name] for name in FIELDS), func.clock_timestamp().label("read_at"))
+"""Selects `Call`s, without their values. The store's other modules add their conditions on `c` to it."""
+
+_AWAITING = constant("awaiting_approval")
+_NEEDS_APPROVAL = or_(
+    c.status == _AWAITING,
+    (c.status == constant("waiting"))
+    & exists().where(d.request_id == c.request_id, d.status == _AWAITING, c.id == any_(d.ancestors)),
+).label("needs_approval")
+_SMALL: dict[str, ColumnElement[str]] = {
+    n: literal_column(if_small(f"c.{n}")).label(n) for n in ("arguments", "result")
+}
+_LISTED = CALLS.add_columns(_SMALL["arguments"], _NEEDS_APPROVAL)
+_BRIEF = _LISTED.add_columns(_SMALL["result"])
+
+_IS_IT = c.id == bindparam("id")
+_BY_ID = CALLS.where(_IS_IT)
+_BRIEF_BY_ID = _BRIEF.where(_IS_IT)
+_BRIEF_BY_IDS = _BRIEF.where(c.id == any_(bindparam("ids"))).order_by(c.created_at, c.id)
+_WITH_ARGUMENTS = CALLS.add_columns(c.arguments, _NEEDS_APPROVAL, _SMALL["result"]).where(_IS_IT)
+_BY_KEY = _BRIEF.where(c.caller == bindparam("caller"), c.idempotency_key == bindparam("key"))
+_IS_CHILD = c.parent_id == bindparam("id")
+_CHILDREN = CALLS.where(_IS_CHILD)
+_SAME_CHILD = _BRIEF.where(
+    _IS_CHILD, c.fingerprint == bindparam("fingerprint"), c.occurrence == bindparam("nth")
+)
+_BARRED = select(
+    exists().where(skills.c.name == bindparam("skill"), skills.c.disabled).label("disabled"),
+    (~exists().where(api_keys.c.id == bindparam("key_id"), api_keys.c.revoked_at.is_(None))).label("revoked"),
+)
 
 
-def sees_all(key: Key) -> bool:
+class Viewer(Protocol):
+    """An API key."""
+
+    @property
+    def caller(self) -> str: ...
+
+    def has(self, role: Any, /) -> bool: ...
+
+
+def sees_all(key: Viewer) -> bool:
     """An approver decides on other callers' calls, and needs to see what led to them."""
     return key.has("approve")
 
 
-def may_see(key: Key, caller: str) -> bool:
-    return key.caller == caller or sees_all(key)
+async def find(queries: Queries, statement: Select[Any] | str, **parameters: Any) -> list[Call]:
+    """For the store's own modules."""
+    return [Call.from_row(row) for row in await queries.fetch(statement, parameters)]
 
 
-async def get(queries: Queries, call_id: UUID, key: Key | None = None) -> Call:
-    """With its arguments, and with its result unless that is large."""
-    return await _one(queries, _WITH_ARGUMENTS, call_id, key)
+async def get(queries: Queries, call_id: UUID, key: Viewer | None = None) -> Call:
+    """With its arguments, however large."""
+    return _visible(await find(queries, _WITH_ARGUMENTS, id=call_id), call_id, key)
 
 
-async def brief(queries: Queries, call_id: UUID, key: Key | None = None) -> Call:
-    """With its arguments and its result, unless they are large."""
-    return await _one(queries, _BRIEF, call_id, key)
+async def brief(queries: Queries, call_id: UUID, key: Viewer | None = None) -> Call:
+    return _visible(await find(queries, _BRIEF_BY_ID, id=call_id), call_id, key)
 
 
-async def _one(queries: Queries, select: str, call_id: UUID, key: Key | None) -> Call:
-    row = await queries.fetch_one(f"{select} WHERE c.id = %(id)s", {"id": call_id})
-    if row is None or (key and not may_see(key, row["caller"])):
-        raise NotFound(f"There is no call {call_id}.")
-    return Call.from_row(row)
+async def without_values(queries: Queries, call_id: UUID) -> Call | None:
+    return next(iter(await find(queries, _BY_ID, id=call_id)), None)
 
 
 async def by_idempotency_key(queries: Queries, caller: str, key: str) -> Call | None:
-    sql = f"{_BRIEF} WHERE c.caller = %(caller)s AND c.idempotency_key = %(key)s"
-    row = await queries.fetch_one(sql, {"caller": caller, "key": key})
-    return Call.from_row(row) if row else None
+    return next(iter(await find(queries, _BY_KEY, caller=caller, key=key)), None)
 
 
 async def same_child(queries: Queries, child: Call) -> Call | None:
-    sql = f"""
-        {_BRIEF} WHERE c.parent_id = %(parent)s AND c.fingerprint = %(fingerprint)s AND c.occurrence = %(nth)s"""
-    parameters = {"parent": child.parent_id, "fingerprint": child.fingerprint, "nth": child.occurrence}
-    row = await queries.fetch_one(sql, parameters)
-    return Call.from_row(row) if row else None
+    found = await find(
+        queries, _SAME_CHILD, id=child.parent_id, fingerprint=child.fingerprint, nth=child.occurrence
+    )
+    return next(iter(found), None)
+
+
+async def children(queries: Queries, parent: Call) -> list[Call]:
+    return await find(queries, _CHILDREN, id=parent.id)
+
+
+async def count_open(queries: Queries, ids: list[UUID]) -> int:
+    statement = select(func.count().label("open")).where(
+        c.id == any_(bindparam("ids")), c.finished_at.is_(None)
+    )
+    return int((await queries.fetch(statement, {"ids": ids}))[0]["open"])
+
+
+async def unknown_below(queries: Queries, call: Call) -> list[Call]:
+    is_below = (c.request_id == call.request_id) & (any_(c.ancestors) == call.id)
+    return await find(queries, CALLS.where(is_below, c.status == constant("outcome_unknown")))
+
+
+async def barred(queries: Queries, call: Call) -> Row:
+    """Whether its skill is now `disabled`, and its key `revoked`."""
+    return (await queries.fetch(_BARRED, {"skill": call.skill, "key_id": call.key_id}))[0]
+
+
+async def sealed_arguments(queries: Queries, call: Call) -> Row:
+    """Its `arguments` as they are shown, and the `secrets` that were masked in them."""
+    return (await queries.fetch(select(c.arguments, c.secrets).where(c.id == call.id)))[0]
 
 
 async def of_request(queries: Queries, request_id: UUID) -> AsyncIterator[Call]:
-    """Oldest first, as `brief` gives them. They are read a page at a time."""
+    """Oldest first, read a page at a time."""
     sql = "SELECT string_agg(uuid_send(id), '' ORDER BY created_at, id) AS ids FROM calls WHERE request_id = %(id)s"
-    [found] = await queries.fetch(sql, {"id": request_id})
-    packed, sql = found["ids"] or b"", f"{_BRIEF} WHERE c.id = ANY(%(ids)s) ORDER BY c.created_at, c.id"
+    packed = (await queries.fetch(sql, {"id": request_id}))[0]["ids"] or b""
     for start in range(0, len(packed), 16 * _PAGE):
         page = packed[start : start + 16 * _PAGE]
         ids = [UUID(bytes=page[at : at + 16]) for at in range(0, len(page), 16)]
-        if len(rows := await queries.fetch(sql, {"ids": ids})) < len(ids):
+        if len(found := await find(queries, _BRIEF_BY_IDS, ids=ids)) < len(ids):
             raise NotFound("The request was pruned while it was being read.")
-        for row in rows:
-            yield Call.from_row(row)
+        for call in found:
+            yield call
 
 
 async def recent(
     queries: Queries, filters: dict[str, Any], limit: int, before: UUID | None = None
 ) -> AsyncIterator[Call]:
-    """Newest first, without results or large arguments. They are read a page at a time."""
-    conditions = [f"c.{name} = %({name})s" for name in FILTERS if filters.get(name) is not None]
+    """Newest first and without results, read a page at a time."""
+    chosen = _LISTED.where(*(c[name] == filters[name] for name in FILTERS if filters.get(name) is not None))
     for left in range(limit, 0, -_PAGE):
-        chosen = " AND ".join([*conditions, "c.id < %(before)s" if before else "true"])
-        sql = f"{_LISTED} FROM calls c WHERE {chosen} ORDER BY c.id DESC LIMIT %(limit)s"
-        rows = await queries.fetch(sql, {**filters, "limit": min(left, _PAGE), "before": before})
-        for row in rows:
-            before = row["id"]
-            yield Call.from_row(row)
-        if len(rows) < _PAGE:
+        page = chosen.where(c.id < before) if before else chosen
+        found = await find(queries, page.order_by(c.id.desc()).limit(min(left, _PAGE)))
+        for call in found:
+            before = call.id
+            yield call
+        if len(found) < _PAGE:
             return
-
-
-async def where(queries: Queries, condition: str, parameters: dict[str, Any] | None = None) -> list[Call]:
-    """The calls that the SQL `condition` picks from `calls c`, without arguments and results."""
-    rows = await queries.fetch(f"SELECT {COLUMNS} FROM calls c WHERE {condition}", parameters)
-    return [Call.from_row(row) for row in rows]
 
 
 async def attempts(queries: Queries, call_id: UUID) -> list[Row]:
@@ -107,3 +154,9 @@ async def attempts(queries: Queries, call_id: UUID) -> list[Row]:
         SELECT number, worker, started_at, finished_at, error_code, traceback, log
         FROM history.attempts WHERE call_id = %(id)s ORDER BY number"""
     return await queries.fetch(sql, {"id": call_id})
+
+
+def _visible(found: list[Call], call_id: UUID, key: Viewer | None) -> Call:
+    if not found or (key and key.caller != found[0].caller and not sees_all(key)):
+        raise NotFound(f"There is no call {call_id}.")
+    return found[0]

@@ -1,4 +1,4 @@
-"""A call as the database holds it."""
+"""A call, its outcome and its attempts, as the database holds them."""
 
 import json
 import os
@@ -9,10 +9,10 @@ from enum import StrEnum
 from typing import Any, Self
 from uuid import UUID
 
+from skillyard.common import large
 from skillyard.errors import Code, Rejection
 from skillyard.sdk.jsonvalues import dumps, shorten, storable
 from skillyard.sdk.statuses import Status
-from skillyard.store.database import Row
 
 MAX_MESSAGE_LENGTH = 4000
 
@@ -55,7 +55,7 @@ class Outcome:
     result: str | None = None
     error: Error | None = None
     stale: bool = False
-    is_fault: bool = False  # the skill's own, which counts against its breaker
+    is_fault: bool = False  # the skill itself is to blame, so its breaker counts it
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -87,7 +87,7 @@ class Call:
     user_id: str | None
     skill: str
     traceparent: str
-    fingerprint: bytes
+    fingerprint: bytes  # tells whether a resend or a replay asks for this same call
     arguments_digest: bytes
     created_at: datetime
     read_at: datetime  # the database's clock when this was read
@@ -105,25 +105,25 @@ class Call:
     cache_key: bytes | None = None
 
     status: Status = Status.QUEUED
-    lane: str | None = None
-    limited: bool = False
-    held_for: str | None = None
-    run_at: datetime | None = None
-    published_at: datetime | None = None
-    start_by: datetime | None = None
+    lane: str | None = None  # its Celery queue
+    limited: bool = False  # its skill has a rate or concurrency limit
+    held_for: str | None = None  # the limit that is holding it back
+    run_at: datetime | None = None  # when it is next due, or when its approval expires
+    published_at: datetime | None = None  # when its message was last sent
+    start_by: datetime | None = None  # set if an ancestor cannot suspend, and so cannot wait for long
     deadline: datetime | None = None
     progress: str | None = None
     undoing: str | None = None
     held_outcome: str | None = None
 
-    claims: int = 0
+    claims: int = 0  # the fencing token: a worker's write must name the latest claim
     attempts: int = 0
     worker: str | None = None
-    resuming: bool = False
+    resuming: bool = False  # its next claim continues the same attempt
     code_started: bool = False
     cut_off: bool = False  # an earlier attempt may have taken effect
     lease_until: datetime | None = None
-    stops_by: datetime | None = None
+    stops_by: datetime | None = None  # when its code will have stopped, even if nobody sees it stop
 
     error: Error | None = None
     stale: bool = False
@@ -138,7 +138,7 @@ class Call:
     needs_approval: bool = False
 
     @classmethod
-    def from_row(cls, row: Row) -> Self:
+    def from_row(cls, row: dict[str, Any]) -> Self:
         row["status"] = Status(row["status"])
         row["error"] = row["error"] and Error.parse(row["error"])
         return cls(**row)
@@ -154,6 +154,11 @@ class Call:
     @property
     def depth(self) -> int:
         return len(self.ancestors) + 1
+
+    @property
+    def owner(self) -> str:
+        """Whose turn it is when one of its large values must be read or checked."""
+        return large.owner_of(self.caller, self.user_id)
 
     @property
     def queue(self) -> str | None:
@@ -182,14 +187,10 @@ class Call:
 
 
 _ON_DEMAND = {"arguments", "secrets", "result", "needs_approval", "read_at"}
+FIELDS = [item.name for item in fields(Call) if item.name not in _ON_DEMAND]
 
-COLUMNS = ", ".join(
-    [
-        *(f"c.{item.name}" for item in fields(Call) if item.name not in _ON_DEMAND),
-        "clock_timestamp() AS read_at",
-    ]
-)
-"""What makes a `Call`, from `calls AS c`."""
+COLUMNS = ", ".join(f"c.{name}" for name in FIELDS) + ", clock_timestamp() AS read_at"
+"""The SQL that selects a `Call` from `calls AS c`."""
 
 
 def new_id() -> UUID:

@@ -1,10 +1,11 @@
-"""Every change of a call's status. Each is guarded by the status it leaves and fenced by `claims`.
+"""Every change of a call's status. Each names the status that it leaves and the claim that it belongs to, so a
+late or repeated one changes nothing.
 
                  ┌── await_approval ──┐
                  │                    ▼
     admit ──▶ queued ◀── approve ── awaiting_approval ◀── admit
               │  ▲ ▲
-        claim │  │ └── a child ends ── waiting
+        claim │  │ └── wait is over ── waiting
               ▼  │ requeue               ▲
              running ───── suspend ──────┘
 
@@ -26,12 +27,19 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
-from skillyard.calls.policies import approval, breaker, twins
-from skillyard.calls.requests import Request
-from skillyard.messaging.notifications import CHANGES, ROOTS_ENDED, SUCCESS_NOTICE, brief_result
 from skillyard.sdk.statuses import Status
 from skillyard.store.database import Queries, Row, Transaction
+from skillyard.store.lookups import find
 from skillyard.store.records import COLUMNS, AttemptEnd, Call, Outcome, Undoing
+
+# The channels that a change is announced on. Most are ends of root calls, which no other worker needs to hear.
+ROOTS_ENDED = "skillyard_roots_ended"
+CHANGES = "skillyard_changes"
+
+# A notification is a call's id. For a short result it holds the rest too, which saves the caller a query.
+_SUCCESS_NOTICE = """CASE WHEN progress IS NULL AND %(brief_result)s::text IS NOT NULL
+    THEN json_build_array(attempts, started_at, finished_at, %(brief_result)s::text)::text ELSE '' END"""
+_BRIEF_CHARACTERS = 1000  # a notification holds 8,000 bytes
 
 _OPEN_REQUEST = """
     INSERT INTO requests (id, caller, session_id, user_id, revision, max_calls, max_depth, deadline_seconds,
@@ -80,7 +88,7 @@ _ADMIT = f"WITH request AS ({_CHARGE_REQUEST}) {_INSERT}"
 async def admit(
     queries: Queries,
     call: Call,
-    request: Request,
+    request: Row,
     parent: Call | None,
     *,
     idempotency_key: str | None = None,
@@ -93,15 +101,11 @@ async def admit(
     False means that the budget is spent, that the request holds enough rejections already, or that the
     parent's attempt is over.
     """
-    parameters: dict[str, Any] = {name: getattr(call, name) for name in Call.__slots__}
+    parameters = request | {name: getattr(call, name) for name in Call.__slots__}
     parameters.update(
         _error_columns(Outcome(call.status, call.result, call.error)),
         parent_id=call.parent_id,
         parent_claims=parent and parent.claims,
-        revision=request.pin.revision,
-        max_calls=request.max_calls,
-        max_depth=request.max_depth,
-        deadline_seconds=request.deadline_seconds,
         cost=int(call.status != Status.REJECTED),
         idempotency_key=idempotency_key,
         approval_seconds=approval_seconds,
@@ -109,7 +113,7 @@ async def admit(
         reserve=reserve,
         is_undo=parent is not None and call.undoes != parent.undoes,
     )
-    row = await queries.fetch_one(_ADMIT if request.is_stored else _ADMIT_WITH_NEW_REQUEST, parameters)
+    row = await queries.fetch_one(_ADMIT if request["created_at"] else _ADMIT_WITH_NEW_REQUEST, parameters)
     if row is None:
         return False
     for name, moment in row.items():
@@ -118,29 +122,35 @@ async def admit(
     return True
 
 
-_CLAIM = f"""
+_CLAIM = """
     UPDATE calls c SET
         status = 'running', claims = claims + 1, attempts = attempts + (NOT resuming)::int, resuming = false,
         worker = %(worker)s, code_started = true, held_for = NULL, run_at = NULL, published_at = NULL,
         claimed_at = clock_timestamp(), started_at = coalesce(started_at, clock_timestamp()),
         lease_until = clock_timestamp() + make_interval(secs => %(lease)s),
         stops_by = clock_timestamp() + make_interval(secs => %(lease)s + timeout_seconds)
-    WHERE c.id = %(id)s AND (c.status = 'queued') IS NOT FALSE  -- so put, it is found by id, not by status
+    WHERE c.id = %(id)s AND (c.status = 'queued') IS NOT FALSE  -- keeps the planner on the primary key
       AND coalesce(c.run_at <= clock_timestamp(), true)
       AND least(c.start_by, c.deadline) > clock_timestamp()
       AND NOT EXISTS (SELECT FROM skills WHERE name = c.skill AND disabled)
       AND EXISTS (SELECT FROM api_keys WHERE id = c.key_id AND revoked_at IS NULL)
-      AND (%(policies_agree)s OR NOT (
-          c.limited OR {breaker.APPLIES} OR {twins.APPLIES} OR {approval.GUARDED_BY_LIVE}))
-    RETURNING {COLUMNS}, c.arguments, c.secrets"""
+      AND NOT ({unless})
+    RETURNING {columns}, c.arguments, c.secrets, ({flag}) AS is_flagged"""
+
+
+def claim_statement(unless: list[str], flag: list[str]) -> str:
+    """For `claim`. It leaves a call `c` that meets a condition in `unless`, and reports one in `flag`."""
+    either = [" OR ".join(f"({one})" for one in conditions) or "false" for conditions in (unless, flag)]
+    return _CLAIM.format(unless=either[0], flag=either[1], columns=COLUMNS)
 
 
 async def claim(
-    queries: Queries, call_id: UUID, worker: str, lease: float, *, policies_agree: bool = False
-) -> Call | None:
-    """Take a queued call. Of any number of deliveries, one succeeds."""
-    parameters = {"id": call_id, "worker": worker, "lease": lease, "policies_agree": policies_agree}
-    return _call(await queries.fetch_one(_CLAIM, parameters))
+    queries: Queries, statement: str, call_id: UUID, worker: str, lease: float
+) -> tuple[Call | None, bool]:
+    """Take a queued call, and say whether it is flagged. Of any number of deliveries, one succeeds."""
+    row = await queries.fetch_one(statement, {"id": call_id, "worker": worker, "lease": lease})
+    is_flagged = bool(row and row.pop("is_flagged"))
+    return _call(row), is_flagged
 
 
 async def mark_resend(transaction: Transaction, call: Call, first: UUID) -> None:
@@ -161,7 +171,7 @@ _HELD = "id = %(id)s AND status = 'running' AND claims = %(claims)s"
 
 
 async def mark_code_started(queries: Queries, call: Call, started: bool, lease: float) -> bool:
-    """A claim assumes that the code starts at once. A worker that must load it first says so, and again after."""
+    """A claim records the code as started. A worker that must load it first takes that back, and then restores it."""
     sql = f"""
         UPDATE calls c SET code_started = %(started)s,
             lease_until = now() + make_interval(secs => %(lease)s),
@@ -237,42 +247,36 @@ async def hand_back(queries: Queries, call: Call, started: bool, log: str, delay
 
 
 _SUSPEND = f"""
-    WITH children AS (
-        SELECT %(needed)s - count(finished_at) AS missing FROM calls WHERE id = ANY(%(awaited)s)
-    ), changed AS (
-        UPDATE calls SET {_LEAVE_WORKER}, resuming = true, awaited = missing,
-            status = CASE WHEN missing > 0 THEN 'waiting' ELSE 'queued' END,
-            published_at = CASE WHEN missing <= 0 THEN now() END
-        FROM children WHERE {_HELD} RETURNING calls.*
+    WITH changed AS (
+        UPDATE calls SET {_LEAVE_WORKER}, resuming = true, awaited = %(missing)s::int,
+            status = CASE WHEN %(missing)s::int > 0 THEN 'waiting' ELSE 'queued' END,
+            published_at = CASE WHEN %(missing)s::int <= 0 THEN now() END,
+            run_at = CASE WHEN %(missing)s::int > 0 AND %(until)s::timestamptz IS NOT NULL
+                          THEN least(%(until)s, deadline) END
+        WHERE {_HELD} RETURNING *
     ), attempt AS ({_RECORD_ATTEMPT})
     SELECT {COLUMNS} FROM changed c, pg_notify('{CHANGES}', c.id::text)"""
 
 
 async def suspend(
-    transaction: Transaction, call: Call, awaited: list[UUID], needed: int, log: str
+    transaction: Transaction, call: Call, missing: int, until: datetime | None, log: str
 ) -> Call | None:
-    """Wait, without a worker, until `needed` children have ended. If they have, queue up again at once."""
-    # A child takes this lock to end, so the next statement misses none that has.
-    await lock(transaction, [call.id])
-    parameters = {
-        **_fence(call),
-        **_attempt_columns(AttemptEnd(log=log)),
-        "awaited": awaited,
-        "needed": needed,
-    }
+    """Wait without a worker for `missing` more wake-ups, or until a moment. With none missing, queue up again."""
+    parameters = {**_fence(call), **_attempt_columns(AttemptEnd(log=log)), "missing": missing, "until": until}
     return _call(await transaction.fetch_one(_SUSPEND, parameters))
 
 
-async def await_approval(transaction: Transaction, call: Call, seconds: float) -> Call:
-    """For a queued call that this transaction has locked, and that a later version's approval now binds."""
+async def await_approval(transaction: Transaction, call: Call, seconds: float) -> Call | None:
+    """For a queued call that a later version's approval binds. None if it has started, or has been asked about."""
     sql = f"""
         WITH changed AS (
             UPDATE calls SET status = 'awaiting_approval', run_at = now() + make_interval(secs => %(seconds)s),
                 published_at = NULL, held_for = NULL, cache_key = NULL
-            WHERE id = %(id)s RETURNING *)
+            WHERE id = %(id)s AND status = 'queued' AND claims = 0 AND least(start_by, deadline) > clock_timestamp()
+              AND NOT EXISTS (SELECT FROM approvals WHERE call_id = %(id)s)
+            RETURNING *)
         SELECT {COLUMNS} FROM changed c, pg_notify('{CHANGES}', c.id::text)"""
-    [row] = await transaction.fetch(sql, {"id": call.id, "seconds": seconds})
-    return Call.from_row(row)
+    return _call(await transaction.fetch_one(sql, {"id": call.id, "seconds": seconds}))
 
 
 async def approve(transaction: Transaction, call: Call) -> Call | None:
@@ -352,7 +356,7 @@ _END_CALL = f"""
 _END_ALONE = f"""
     WITH parent AS (SELECT), {_END_CALL}
     SELECT finished_at, undoing, NULL AS parent_lane
-    FROM changed, pg_notify(%(channel)s, id::text || {SUCCESS_NOTICE})"""
+    FROM changed, pg_notify(%(channel)s, id::text || {_SUCCESS_NOTICE})"""
 
 _END_AND_WAKE = f"""
     WITH parent AS MATERIALIZED (
@@ -362,7 +366,7 @@ _END_AND_WAKE = f"""
         -- row made from its running self, and only then starts over. So that row must hold no lease either.
         UPDATE calls p SET awaited = p.awaited - 1, lease_until = NULL,
             status = CASE WHEN p.awaited > 1 THEN 'waiting' ELSE 'queued' END,
-            published_at = CASE WHEN p.awaited <= 1 THEN now() END,
+            published_at = CASE WHEN p.awaited <= 1 THEN now() END, run_at = CASE WHEN p.awaited > 1 THEN p.run_at END,
             deadline = greatest(p.deadline, (
                 -- Its clock stands still while anything in its tree waits for a person.
                 SELECT now() + max(deadline - created_at) FROM calls
@@ -401,7 +405,9 @@ async def end(
         "stale": outcome.stale,
         "parent_id": call.parent_id,
         "notify": notify,
-        "brief_result": brief_result(outcome),
+        "brief_result": None
+        if outcome.stale or len(outcome.result or "") > _BRIEF_CHARACTERS
+        else outcome.result,
         "runner_stopped": by_its_worker,
         "channel": ROOTS_ENDED if by_its_worker and not call.ancestors else CHANGES,
     }
@@ -443,21 +449,26 @@ async def settle(queries: Queries, call: Call, outcome: Outcome) -> Call | None:
 async def lock(transaction: Transaction, ids: list[UUID]) -> list[Call]:
     """Lock calls of one line of descent, from the top, and give them as they now stand."""
     sql = f"SELECT {COLUMNS} FROM calls c WHERE id = ANY(%(ids)s) ORDER BY cardinality(ancestors) FOR NO KEY UPDATE"
-    return [Call.from_row(row) for row in await transaction.fetch(sql, {"ids": ids})]
+    return await find(transaction, sql, ids=ids)
 
 
 async def lock_open_children(transaction: Transaction, parent: Call) -> list[Call]:
     sql = f"SELECT {COLUMNS} FROM calls c WHERE parent_id = %(id)s AND finished_at IS NULL FOR NO KEY UPDATE"
-    return [Call.from_row(row) for row in await transaction.fetch(sql, {"id": parent.id})]
+    return await find(transaction, sql, id=parent.id)
 
 
-async def mark_published(queries: Queries, chosen: str, parameters: dict[str, Any]) -> list[Call]:
-    """Note that messages are about to be sent for the queued calls that the SQL `chosen` picks."""
+async def mark_published(queries: Queries, chosen: str, **parameters: Any) -> list[Call]:
+    """For the store's own modules: note that messages are about to be sent for the calls that `chosen` picks."""
     sql = f"""
-        UPDATE calls c SET published_at = now(), run_at = NULL
-        WHERE id IN (SELECT id FROM calls WHERE status = 'queued' AND {chosen} FOR NO KEY UPDATE SKIP LOCKED)
-        RETURNING {COLUMNS}"""
-    return [Call.from_row(row) for row in await queries.fetch(sql, parameters)]
+        UPDATE calls c SET status = 'queued', published_at = now(), run_at = NULL
+        WHERE id IN (SELECT id FROM calls WHERE {chosen} FOR NO KEY UPDATE SKIP LOCKED) RETURNING {COLUMNS}"""
+    return await find(queries, sql, **parameters)
+
+
+async def republish(queries: Queries, call_id: UUID) -> list[Call]:
+    return await mark_published(
+        queries, "id = %(id)s AND status = 'queued' AND published_at IS NOT NULL", id=call_id
+    )
 
 
 def _call(row: Row | None) -> Call | None:

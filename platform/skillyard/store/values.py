@@ -23,10 +23,6 @@ def if_small(column: str) -> str:
     return f"CASE WHEN octet_length({column}) <= {large.INLINE_BYTES} THEN {column} END"
 
 
-def owner_of(call: Call) -> str:
-    return large.owner_of(call.caller, call.user_id)
-
-
 def without_large(call: Call) -> Call:
     """A call that may be kept for long. A rejected one stays whole, because it may not be on record."""
     names = ("arguments", "secrets", "result")
@@ -43,7 +39,7 @@ async def arguments(queries: Queries, call: Call) -> bytes | None:
     if call.arguments is not None:
         return call.arguments.encode()
     sql = "SELECT (SELECT convert_to(arguments, 'UTF8') FROM calls WHERE id = %(id)s) AS data"
-    async with large.turn(owner_of(call), PIECE_BYTES, "reading"):
+    async with large.turn(call.owner, PIECE_BYTES, "reading"):
         data: bytes | None = (await _row(queries, sql, {"id": call.id}))["data"]
     if data is None and call.status != Status.REJECTED:
         raise _pruned()
@@ -61,7 +57,7 @@ async def result(queries: Queries, call: Call, *, patient: bool = False) -> Asyn
 
 async def from_result(queries: Queries, call: Call, function: Callable[[bytes], T]) -> T:
     """What `function` makes of the whole result, in a helper process if that is large."""
-    owner, size = owner_of(call), len(call.result or "")
+    owner, size = call.owner, len(call.result or "")
     if is_result_unread(call):
         sql = "SELECT (SELECT octet_length(result) FROM calls WHERE id = %(id)s) AS size"
         size = (await _row(queries, sql, {"id": call.id}))["size"] or 0
@@ -81,7 +77,7 @@ async def pieces(
     sql = f"SELECT substring(convert_to(({text}), 'UTF8') FROM %(start)s::int FOR {PIECE_BYTES}) AS data"
     start, data = 1, None
     while data is None or len(data) == PIECE_BYTES:
-        async with large.turn(owner_of(call), PIECE_BYTES, "reading"):
+        async with large.turn(call.owner, PIECE_BYTES, "reading"):
             data = (await _row(queries, sql, {**parameters, "start": start}, patient))["data"]
         if data is None:
             raise _pruned()

@@ -6,9 +6,10 @@ import signal
 import sys
 from pathlib import Path
 
-from skillyard.calls.claims import Claim, Claims
 from skillyard.calls.effects import TryAgain
+from skillyard.calls.lifecycle import Claim, Lifecycle
 from skillyard.common.settings import load_settings
+from skillyard.store import lookups
 from skillyard.store.database import Database
 from skillyard.store.records import AttemptEnd, Call, Outcome
 from skillyard_worker.celery_app import run_worker
@@ -18,14 +19,14 @@ CONCURRENCY = 8
 
 def arm(order: Path) -> None:
     """Every attempt's end passes through `conclude`: before it nothing is on record, and after it all is."""
-    conclude = Claims.conclude
+    conclude = Lifecycle.conclude
 
     def die() -> None:
         order.unlink()
         os.kill(os.getpid(), signal.SIGKILL)
 
     async def conclude_or_die(
-        self: Claims, claim: Claim, verdict: Outcome | TryAgain, attempt: AttemptEnd
+        self: Lifecycle, claim: Claim, verdict: Outcome | TryAgain, attempt: AttemptEnd
     ) -> Call:
         try:
             skill, after_child = json.loads(order.read_bytes())
@@ -34,18 +35,18 @@ def arm(order: Path) -> None:
         if claim.call.skill == skill and after_child is None:
             die()
         call = await conclude(self, claim, verdict, attempt)
-        if after_child and await _ended_children(self._engine.database, call, skill) >= after_child:
+        if after_child and await _ended_children(self.database, call, skill) >= after_child:
             die()
         return call
 
-    Claims.conclude = conclude_or_die  # type: ignore[method-assign]
+    Lifecycle.conclude = conclude_or_die  # type: ignore[method-assign]
 
 
 async def _ended_children(database: Database, child: Call, parent_skill: str) -> int:
-    sql = """
-        SELECT child.id FROM calls child JOIN calls parent ON parent.id = child.parent_id
-        WHERE parent.id = %(parent)s AND parent.skill = %(skill)s AND child.finished_at IS NOT NULL"""
-    return len(await database.fetch(sql, {"parent": child.parent_id, "skill": parent_skill}))
+    parent = await lookups.without_values(database, child.parent_id) if child.parent_id else None
+    if parent is None or parent.skill != parent_skill:
+        return 0
+    return sum(one.has_ended for one in await lookups.children(database, parent))
 
 
 if __name__ == "__main__":

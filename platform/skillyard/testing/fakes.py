@@ -6,14 +6,12 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
-from uuid import uuid4
 
 from skillyard.common.settings import Settings
 from skillyard.errors import CallFailed, Code, SkillError
 from skillyard.sdk.jsonvalues import encode_with_models
 from skillyard.sdk.undo import Plan
 from skillyard.store import memory
-from skillyard_worker.ctx_handlers import UseMemory
 
 
 @dataclass(frozen=True)
@@ -23,12 +21,6 @@ class ChildCall:
     result: Any = None
     error: CallFailed | None = field(default=None, compare=False)
     undo: Plan | None = None
-
-    def as_answer(self) -> dict[str, Any]:
-        if self.error is None:
-            return {"id": str(uuid4()), "status": "succeeded", "result": self.result}
-        error = {name: getattr(self.error, name) for name in ("code", "message", "retryable", "details")}
-        return {"id": self.error.call_id or str(uuid4()), "status": self.error.status, "error": error}
 
 
 def call_fake(fake: Any, skill: str, arguments: dict[str, Any], settings: Settings) -> ChildCall:
@@ -48,7 +40,7 @@ def call_fake(fake: Any, skill: str, arguments: dict[str, Any], settings: Settin
     return ChildCall(skill, arguments, json.loads(text))
 
 
-def use_memory(entries: dict[str, Any], use: UseMemory) -> Any:
+def use_memory(entries: dict[str, Any], use: memory.MemoryUse) -> Any:
     """`entries` is one owner's, oldest first."""
     match use.action:
         case "get":

@@ -1,52 +1,84 @@
-"""Answers the real `ctx` in place of a supervisor, from fakes or, on a replay, from the first run's record."""
+"""Stands in for the worker: its own `ctx` handlers and replay, on fakes and a record in memory."""
 
+import asyncio
 import json
 import threading
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
-
-from pydantic import TypeAdapter, ValidationError
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, cast
+from uuid import UUID, uuid4
 
 from skillyard.auth.keys import ungranted
-from skillyard.errors import CallFailed, Code, Forbidden, SkillyardError
+from skillyard.calls.submissions import Digests, Submission
+from skillyard.common.scrubbing import Scrubber
+from skillyard.common.settings import Settings
+from skillyard.errors import CallFailed, Code, SkillyardError
+from skillyard.manifest.model import Manifest
 from skillyard.sdk.context import Message
-from skillyard.sdk.jsonvalues import dumps, encode
-from skillyard.store import memory
+from skillyard.sdk.jsonvalues import dumps
+from skillyard.sdk.statuses import Status
+from skillyard.store.journal import Entry
+from skillyard.store.memory import MemoryUse, Scope
+from skillyard.store.records import Call, Error
 from skillyard.testing.fakes import ChildCall, call_fake, use_memory
 from skillyard_worker import ctx_handlers
+from skillyard_worker.children import ChildRequest
+from skillyard_worker.replay import Replay
 
-if TYPE_CHECKING:
-    from skillyard.testing.offline import OfflineSkill
-
-_OPERATION: TypeAdapter[ctx_handlers.Operation] = TypeAdapter(ctx_handlers.Operation)
-
-# What was asked, in words, and how many times so far. Timing is no part of it, as on the platform.
-Identity = tuple[str, int]
-Record = dict[Identity, Any]
+_DIGESTS = Digests(b"")
+_ADVICE = "Put clocks, randomness and reads in ctx.step."
 
 
+@dataclass
+class Record:
+    """What a run asked for. `asked` has it all in order, with the words for a message."""
+
+    asked: dict[Entry | UUID, str] = field(default_factory=dict)
+    values: dict[Entry, str] = field(default_factory=dict)
+    children: dict[UUID, tuple[Call, ChildCall]] = field(default_factory=dict)
+
+
+@dataclass
 class OfflineLine:
-    def __init__(self, skill: "OfflineSkill", replayed: Record | None) -> None:
-        self._skill = skill
-        self._replayed = replayed
-        self._seen: Counter[str] = Counter()
-        self._lock = threading.RLock()
-        self.record: Record = {}
+    manifest: Manifest
+    settings: Settings
+    secrets: Scrubber
+    actions: Sequence[str] | None
+    fakes: Mapping[str, Any]
+    memory: Callable[[Scope], dict[str, Any]]
+    first_run: Record | None  # on a replay
+
+    def __post_init__(self) -> None:
+        self.run = Record()
         self.calls: list[ChildCall] = []
         self.steps: list[tuple[str, Any]] = []
         self.progress_reports: list[tuple[float, float | None, str | None]] = []
         # The test's own mistake, or a stray replay. It is kept, since the skill may catch what it is told.
         self.fault: BaseException | None = None
+        self._lock = threading.RLock()
+        self._replay = Replay([call for call, _ in (self.first_run or self.run).children.values()], False)
+        steps = ctx_handlers.Steps(self.settings, _DIGESTS, self, self.secrets, "")
+        self._handlers: dict[str, ctx_handlers.Handler] = {
+            "call": partial(ctx_handlers.call_children, self.settings, self._call_all, self.pieces),
+            "step": steps.recall,
+            "record_step": steps.record,
+            "memory": steps.use_memory,
+            "require": partial(ctx_handlers.require, self.manifest, self._is_granted),
+        }
 
     def ask(self, request: Message, on_reply: Callable[[Message], object]) -> None:
-        with self._lock:
-            try:
-                # Through text, so that the skill shares no object with the record.
-                reply = json.loads(dumps({"value": self._perform(_OPERATION.validate_python(request))}))
-            except (SkillyardError, ValidationError) as refusal:
-                reply = {"refused": str(refusal)}
+        answering = ctx_handlers.answer(self._handlers, json.loads(dumps(request)))
+        with self._lock, ThreadPoolExecutor(1) as thread:
+            if request["op"] != "call":
+                reply = thread.submit(asyncio.run, answering).result()
+            else:  # Fakes belong on the test's own thread, and nothing on the way to them really waits.
+                try:
+                    answering.send(None)
+                except StopIteration as done:
+                    reply = done.value
         on_reply(reply)
 
     def progress(self, request: Message) -> None:
@@ -56,104 +88,105 @@ class OfflineLine:
         if skipped := self._unreached():
             raise AssertionError(f"The replay left out {skipped}. {_ADVICE}")
 
-    def _perform(self, operation: ctx_handlers.Operation) -> Any:
-        match operation:
-            case ctx_handlers.CallOthers():
-                return [self._call(child).as_answer() for child in operation.calls]
-            case ctx_handlers.RecallStep():
-                identity = self._identify(f"the step {operation.name}")
-                if self._replayed and identity in self._replayed:
-                    self._keep_step(operation.name, identity, self._replayed[identity])
-                    return {"recorded": True, "value": self._replayed[identity]}
-                return {"recorded": False, "occurrence": identity[1]}
-            case ctx_handlers.RecordStep():
-                self._refuse_secrets(operation.value)
-                identity = (f"the step {operation.name}", operation.occurrence)
-                self._keep_step(operation.name, identity, self._once(identity, lambda: operation.value))
-            case ctx_handlers.Require():
-                self._require(operation.action)
-            case ctx_handlers.UseMemory():
-                return self._use_memory(operation)
-        return None
+    async def recall(self, entry: Entry) -> tuple[bool, str | None]:
+        if self.first_run is None or entry not in self.first_run.values:
+            return False, None
+        await self.record(entry, value := self.first_run.values[entry])
+        return True, value
 
-    def _call(self, child: ctx_handlers.Child) -> ChildCall:
-        step = f" as {child.step}" if child.step else ""
-        identity = self._identify(
-            f"a call of {child.skill}{step} with {child.problem or _canonical(child.arguments)}"
+    async def record(self, entry: Entry, value: str) -> None:
+        name = entry[0].removeprefix("step:")
+        self._note(entry, f"the step {name}")
+        self.run.values[entry] = value
+        self.steps.append((name, json.loads(value)))
+
+    async def use_memory(self, entry: Entry, use: MemoryUse) -> str:
+        entries = self.memory(use.scope)
+        self._note(
+            entry,
+            f"memory.{use.action} with {dumps(use.model_dump(exclude={'op', 'action'}, exclude_unset=True))}",
         )
-        undo = child.undo.plan() if child.undo else None
-        call: ChildCall = self._once(identity, lambda: replace(self._call_anew(child), undo=undo))
-        self.calls.append(call)
+        self.run.values[entry] = (
+            self.first_run.values[entry] if self.first_run else dumps(use_memory(entries, use))
+        )
+        return self.run.values[entry]
+
+    def pieces(self, entry: object) -> AsyncIterator[bytes]:
+        raise AssertionError("Every value is at hand.")
+
+    async def _is_granted(self, action: str) -> bool:
+        return not ungranted([action], self.actions)
+
+    async def _call_all(self, asked: list[ChildRequest]) -> list[Call]:
+        return [self._call(one.read().read(self.settings)) for one in asked]
+
+    def _call(self, asked: Submission) -> Call:
+        occurrence, earlier = self._replay.find(fingerprint := _DIGESTS.of(asked.identity), asked.step)
+        call_id = earlier.id if earlier else uuid4()
+        step = f" as {asked.step}" if asked.step else ""
+        self._note(call_id, f"a call of {asked.skill}{step} with {asked.problem or asked.text}")
+        if self.first_run:
+            call, shown = self.first_run.children[call_id]
+        else:
+            shown = replace(self._fake(asked), undo=asked.undo)
+            call = replace(_ended(shown, call_id), fingerprint=fingerprint, occurrence=occurrence)
+        self.run.children[call_id] = call, shown
+        self.calls.append(shown)
         return call
 
-    def _call_anew(self, child: ctx_handlers.Child) -> ChildCall:
-        skill, name = self._skill, child.skill
-        for needed in [name, child.undo.skill] if child.undo else [name]:
-            if needed not in skill.manifest.dependencies:
-                message = f"{skill.manifest.name} may not call {needed}. Add it to `uses`."
-                error = CallFailed(Code.UNDECLARED_CALL, message, status="rejected")
-                return ChildCall(name, child.arguments, error=error)
-        if child.problem:
+    def _fake(self, asked: Submission) -> ChildCall:
+        name = asked.skill
+        for needed in [name, asked.undo["skill"]] if asked.undo else [name]:
+            if needed not in self.manifest.dependencies:
+                message = f"{self.manifest.name} may not call {needed}. Add it to `uses`."
+                return ChildCall(
+                    name, asked.arguments, error=CallFailed(Code.UNDECLARED_CALL, message, status="rejected")
+                )
+        if asked.problem:
             return ChildCall(
-                name, None, error=CallFailed(Code.INVALID_ARGUMENTS, child.problem, status="rejected")
+                name, None, error=CallFailed(Code.INVALID_ARGUMENTS, asked.problem, status="rejected")
             )
-        if name not in skill.fakes:
+        if name not in self.fakes:
             raise self._fail(AssertionError(f"{name} was called, and has no fake. Add .fake({name!r}, ...)."))
         try:
-            return call_fake(skill.fakes[name], name, child.arguments, skill.settings)
+            return call_fake(self.fakes[name], name, asked.arguments, self.settings)
         except BaseException as error:  # pytest.fail is no Exception
             raise self._fail(error) from None
 
-    def _use_memory(self, use: ctx_handlers.UseMemory) -> Any:
-        nesting = self._skill.settings.max_nesting
-        encode(use.value, "the value to remember", max_bytes=memory.MAX_VALUE_BYTES, max_nesting=nesting)
-        if use.action == "set":
-            self._refuse_secrets([use.key, use.value])
-        entries = self._skill.memory(use.scope)
-        asked = _canonical(use.model_dump(exclude={"op", "action"}, exclude_unset=True))
-        identity = self._identify(f"memory.{use.action} with {asked}")
-        return self._once(identity, lambda: json.loads(dumps(use_memory(entries, use))))
-
-    def _require(self, action: str) -> None:
-        manifest = self._skill.manifest
-        if action not in manifest.execute.allowed_actions:
-            raise Forbidden(
-                f"{manifest.name} requires {action}, which is not in its manifest's allowed_actions."
-            )
-        if ungranted([action], self._skill.actions):
-            raise Forbidden(f"{manifest.name} requires {action}, which is not granted here.")
-
-    def _refuse_secrets(self, value: Any) -> None:
-        if self._skill.scrubber.text(text := dumps(value)) != text:
-            raise SkillyardError("This value holds a secret, and secrets are never stored. Leave it out.")
-
-    def _keep_step(self, name: str, identity: Identity, value: Any) -> None:
-        self.record[identity] = value
-        self.steps.append((name, value))
-
-    def _identify(self, what: str) -> Identity:
-        self._seen[what] += 1
-        return what, self._seen[what]
-
-    def _once(self, identity: Identity, do: Callable[[], Any]) -> Any:
-        if self._replayed is not None and identity not in self._replayed:
+    def _note(self, identity: Entry | UUID, what: str) -> None:
+        """Stricter than a worker, which lets a replay do something new as long as it skips no effect."""
+        if self.first_run and identity not in self.first_run.asked:
             before = (
                 f" where the first run had {skipped}" if (skipped := self._unreached()) else ", which is new"
             )
-            raise self._fail(AssertionError(f"The replay asked for {identity[0]}{before}. {_ADVICE}"))
-        self.record[identity] = value = do() if self._replayed is None else self._replayed[identity]
-        return value
+            raise self._fail(AssertionError(f"The replay asked for {what}{before}. {_ADVICE}"))
+        self.run.asked[identity] = what
 
     def _unreached(self) -> str | None:
-        return next((what for what, nth in self._replayed or () if (what, nth) not in self.record), None)
+        expected = (self.first_run or self.run).asked
+        return next((what for identity, what in expected.items() if identity not in self.run.asked), None)
 
     def _fail(self, error: BaseException) -> SkillyardError:
         self.fault = self.fault or error
         return SkillyardError("The test has failed.")
 
 
-_ADVICE = "Put clocks, randomness and reads in ctx.step."
-
-
-def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, ensure_ascii=False)
+def _ended(child: ChildCall, call_id: UUID) -> Call:
+    now, failure = datetime.now(UTC), child.error
+    nobody: dict[str, Any] = dict.fromkeys(
+        ("request_id", "session_id", "caller", "key_id", "user_id", "traceparent")
+    )
+    call = Call(
+        id=call_id,
+        skill=child.skill,
+        ancestors=[],
+        fingerprint=b"",
+        arguments_digest=b"",
+        created_at=now,
+        read_at=now,
+        **nobody,
+    )
+    if failure is None:
+        return replace(call, status=Status.SUCCEEDED, result=dumps(child.result))
+    error = Error(cast(Code, failure.code), failure.message, failure.retryable, failure.details)
+    return replace(call, status=Status(failure.status), error=error)

@@ -101,10 +101,17 @@ class OfflineSkill:
         return self._run(arguments, attempt, None)
 
     def _run(self, arguments: dict[str, Any], attempt: AttemptInfo, replayed: Record | None) -> Run:
-        line, result, error = OfflineLine(self, replayed), None, None
+        result, error = None, None
         attempt = replace(attempt, deadline=time.time() + self.manifest.execute.timeout_seconds)
         try:
-            result = self._accept(self._execute(self._admit(arguments), attempt, line))
+            final = self._admit(arguments)
+        except CallFailed as rejection:
+            return Run(None, rejection, [], [], [], lambda: self._run(arguments, attempt, replayed))
+        line = OfflineLine(
+            self.manifest, self.settings, self.scrubber, self.actions, self.fakes, self.memory, replayed
+        )
+        try:
+            result = self._accept(self._execute(final, attempt, line))
         except* CallFailed as failures:
             error = _first(failures)
         finally:
@@ -113,7 +120,7 @@ class OfflineSkill:
         line.check_nothing_was_skipped()
 
         def again() -> Run:
-            return self._run(arguments, replace(attempt, attempt=attempt.attempt + 1), line.record)
+            return self._run(arguments, replace(attempt, attempt=attempt.attempt + 1), line.run)
 
         return Run(result, error, line.calls, line.steps, line.progress_reports, again)
 

@@ -1,1 +1,1 @@
-"""One rule a module, each readable alone."""
+"""One rule a module. `base` has their interface, and `server.engine` lists them in the order of asking."""

@@ -1,87 +1,80 @@
-"""Whether a person must agree before a call runs, and the record of what they said."""
+"""A person must agree before the call runs, if its own version or the live one says so."""
 
+import json
+from dataclasses import dataclass
 from typing import Any
 
+from skillyard.calls.policies.base import AdmissionContext, Policy
+from skillyard.common.scrubbing import Sealed
+from skillyard.common.settings import Settings
 from skillyard.errors import Code, Rejection
 from skillyard.manifest import conditions
 from skillyard.manifest.model import Approval
 from skillyard.manifest.version import SkillVersion
 from skillyard.registry.catalog import Catalog
-from skillyard.store.database import Queries, Transaction
-from skillyard.store.records import Call
-
-GUARDED_BY_LIVE = """
-    c.claims = 0 AND EXISTS (
-        SELECT FROM skill_versions v
-        WHERE v.id = (
-                SELECT live FROM releases WHERE skill = c.skill AND live IS NOT NULL ORDER BY revision DESC LIMIT 1)
-          AND v.id <> c.version_id
-          AND (v.internal AND c.parent_id IS NULL
-               OR v.needs_approval AND NOT EXISTS (SELECT FROM approvals WHERE call_id = c.id)))"""
-"""SQL: whether the call `c`, which has not started, may have come under a guard since it was admitted."""
+from skillyard.sdk.statuses import Status
+from skillyard.store import approvals, limits, lookups, transitions
+from skillyard.store.database import Database, Transaction
+from skillyard.store.records import Call, Outcome
 
 
-async def needed(
-    catalog: Catalog,
-    queries: Queries,
-    call: Call,
-    skill: SkillVersion,
-    arguments: dict[str, Any],
-    seconds: float,
-) -> Approval | None:
-    """The rule, of the call's own version or of the live one, under which a person must be asked.
+@dataclass
+class Approvals(Policy):
+    settings: Settings
+    database: Database
+    catalog: Catalog
 
-    Only a condition that is plainly false within `seconds` lets a call through.
-    """
-    live = await catalog.guarding(skill)
-    for rule in dict.fromkeys(
-        one.manifest.approval for one in (skill, live) if one and one.manifest.approval
-    ):
-        if rule.when and await conditions.is_false(rule.when, arguments, caller=call.caller, seconds=seconds):
-            continue
-        if call.resend_of and await _was_approved(queries, call):
-            return None
-        if call.start_by:
-            raise Rejection(
-                Code.FORBIDDEN,
-                f"{call.skill} now needs a person's approval, and a skill with `effects: once` above it cannot "
-                "wait for one. Do not try again: tell the user.",
-            )
-        return rule
-    return None
+    applies = approvals.GUARDED_BY_LIVE
 
+    async def at_admission(self, context: AdmissionContext) -> None:
+        call = context.call
+        if rule := await self._needed(call, context.resolved.skill, context.arguments):
+            call.status, call.needs_approval = Status.AWAITING_APPROVAL, True
+            context.approval_seconds = rule.expires_seconds
+            context.writes.append(lambda transaction: approvals.ask(transaction, call))
 
-async def _was_approved(queries: Queries, resend: Call) -> bool:
-    """A resend has the one effect that a person already agreed to, if its arguments are those that they saw."""
-    sql = """
-        SELECT 1 FROM calls c JOIN approvals a ON a.call_id = c.id
-        WHERE (c.id = %(first)s OR c.resend_of = %(first)s) AND c.arguments_digest = %(digest)s
-          AND a.decision = 'approved' LIMIT 1"""
-    return bool(await queries.fetch(sql, {"first": resend.resend_of, "digest": resend.arguments_digest}))
+    async def before_claim(self, call: Call, skill: SkillVersion) -> None:
+        """The live version's `approval` and `exposure: internal` also bind a call that was queued before them."""
+        if call.claims or not await approvals.is_guarded_by_live(self.database, call):
+            return
+        await self.catalog.refresh()
+        live = await self.catalog.guarding(skill)
+        if live and live.manifest.exposure == "internal" and not call.ancestors:
+            raise Rejection(Code.UNKNOWN_SKILL, f"There is no longer a skill named {call.skill!r}.")
+        row = await lookups.sealed_arguments(self.database, call)
+        arguments = json.loads(Sealed.parse(row["secrets"]).arguments if row["secrets"] else row["arguments"])
+        if rule := await self._needed(call, skill, arguments):
+            async with self.database.transaction() as transaction:
+                await transitions.lock(transaction, [call.id])  # so that the next statement sees any decision
+                if asking := await transitions.await_approval(transaction, call, rule.expires_seconds):
+                    await limits.give_up_turn(transaction, call)
+                    await approvals.ask(transaction, asking)
 
+    async def at_end(
+        self, transaction: Transaction, call: Call, skill: SkillVersion, outcome: Outcome
+    ) -> Outcome:
+        if call.status == Status.AWAITING_APPROVAL:
+            await approvals.record(transaction, call, "withdrawn")
+            await transitions.restart_clocks(transaction, call)
+        return outcome
 
-async def ask(transaction: Transaction, call: Call) -> None:
-    sql = "INSERT INTO approvals (call_id, expires_at) VALUES (%(id)s, %(expires_at)s)"
-    await transaction.fetch(sql, {"id": call.id, "expires_at": call.run_at})
-
-
-async def was_asked(transaction: Transaction, call: Call) -> bool:
-    return bool(await transaction.fetch("SELECT 1 FROM approvals WHERE call_id = %(id)s", {"id": call.id}))
-
-
-async def record(
-    transaction: Transaction,
-    call: Call,
-    decision: str,
-    *,
-    by: str | None = None,
-    reason: str | None = None,
-    original_arguments: str | None = None,
-) -> None:
-    """Only the first decision stands."""
-    sql = """
-        UPDATE approvals SET decision = %(decision)s, decided_by = %(by)s, decided_at = now(),
-            reason = %(reason)s, original_arguments = %(original)s
-        WHERE call_id = %(id)s AND decision IS NULL"""
-    parameters = {"id": call.id, "decision": decision, "by": by, "reason": reason}
-    await transaction.fetch(sql, {**parameters, "original": original_arguments})
+    async def _needed(self, call: Call, skill: SkillVersion, arguments: dict[str, Any]) -> Approval | None:
+        """Only a condition that is plainly false, and found so in time, lets a call through."""
+        live, seconds = await self.catalog.guarding(skill), self.settings.condition_timeout_seconds
+        for rule in dict.fromkeys(
+            one.manifest.approval for one in (skill, live) if one and one.manifest.approval
+        ):
+            if rule.when and await conditions.is_false(
+                rule.when, arguments, caller=call.caller, seconds=seconds
+            ):
+                continue
+            if call.resend_of and await approvals.covers_resend(self.database, call):
+                return None
+            if call.start_by:
+                raise Rejection(
+                    Code.FORBIDDEN,
+                    f"{call.skill} now needs a person's approval, and a skill with `effects: once` above it cannot "
+                    "wait for one. Do not try again: tell the user.",
+                )
+            return rule
+        return None

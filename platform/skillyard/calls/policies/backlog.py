@@ -5,26 +5,24 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from skillyard.calls.policies.base import AdmissionContext, Policy
 from skillyard.errors import Code, Rejection
 from skillyard.messaging.broker import lanes_of
+from skillyard.sdk.statuses import Status
+from skillyard.store import limits
 from skillyard.store.database import Database
-from skillyard.store.records import Call
 
 # How many of a caller's calls may wait in the front lanes; the rest wait in the bulk ones.
 FRONT_PLACES = 32
 RECOUNT_SECONDS = 0.1
-RETRY_AFTER_SECONDS = 2
 
-
-def lane_of_child(queue: str, parent: Call, siblings: int) -> str:
-    """A flood is no less of one for being sent through a parent."""
-    front, bulk = lanes_of(queue)
-    return bulk if siblings > FRONT_PLACES or parent.lane != parent.queue else front
+_QUEUED = "are already waiting to run", "in a few seconds", 2
+_AWAITING = "already await approval", "once some are decided", 60
 
 
 @dataclass
 class _Count:
-    """The last count plus what was admitted since. It errs high, so it is checked only when it would matter."""
+    """The last count plus what was admitted since, so that most calls need no query."""
 
     front: int = FRONT_PLACES
     total: int = 0
@@ -32,60 +30,44 @@ class _Count:
     counting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-class Backlog:
+class Backlog(Policy):
     def __init__(self, database: Database, limit: int) -> None:
         self._database = database
         self._limit = limit
-        self._counts: defaultdict[str, _Count] = defaultdict(_Count)
-        self._awaiting: defaultdict[str, _Count] = defaultdict(_Count)
+        # Approvals are counted apart, so that slow approvers never stop a caller's other work.
+        self._counts: defaultdict[tuple[str, Status], _Count] = defaultdict(_Count)
 
-    async def place(self, caller: str, queue: str) -> str:
-        """The lane for a new root call, or `overloaded`."""
-        count = self._counts[caller]
+    async def at_admission(self, context: AdmissionContext) -> None:
+        call = context.call
+        is_queued = call.status == Status.QUEUED
+        # A refused undo would leave its step standing, and a queued child is bounded by its request's budget.
+        if call.cached or call.undoes or (is_queued and call.ancestors):
+            return
+        count = await self._count(call.caller, call.status)
+        if count.total >= self._limit:
+            state, advice, seconds = _QUEUED if is_queued else _AWAITING
+            message = f"{self._limit:,} of your calls {state}. Try again {advice}."
+            raise Rejection(Code.OVERLOADED, message, retryable=True, retry_after_seconds=seconds)
+        count.total += 1
+        if is_queued and count.front >= FRONT_PLACES:
+            call.lane = lanes_of(context.resolved.skill.manifest.execute.queue)[1]
+        else:
+            count.front += 1
+
+    async def _count(self, caller: str, status: Status) -> _Count:
+        count = self._counts[caller, status]
         if self._is_doubtful(count):
             async with count.counting:
                 if self._is_doubtful(count):
-                    await self._recount(caller, count)
-        if count.total >= self._limit:
-            raise Rejection(
-                Code.OVERLOADED,
-                f"{self._limit:,} of your calls are already waiting to run. Try again in a few seconds.",
-                retryable=True,
-                retry_after_seconds=RETRY_AFTER_SECONDS,
-            )
-        front, bulk = lanes_of(queue)
-        count.total += 1
-        if count.front >= FRONT_PLACES:
-            return bulk
-        count.front += 1
-        return front
-
-    async def place_for_approval(self, caller: str) -> None:
-        """Counted apart from queued calls, so that slow approvers never stop the caller's other work."""
-        count = self._awaiting[caller]
-        async with count.counting:
-            if time.monotonic() >= count.trusted_until:
-                sql = """
-                    SELECT count(*) AS total FROM calls
-                    WHERE status = 'awaiting_approval' AND finished_at IS NULL AND caller = %(caller)s"""
-                [row] = await self._database.fetch(sql, {"caller": caller})
-                count.total, count.trusted_until = row["total"], time.monotonic() + RECOUNT_SECONDS
-        if count.total >= self._limit:
-            message = (
-                f"{self._limit:,} of your calls already await approval. Try again once some are decided."
-            )
-            raise Rejection(Code.OVERLOADED, message, retryable=True, retry_after_seconds=60)
-        count.total += 1
+                    row = await limits.backlog(self._database, caller, status)
+                    count.front, count.total = row["front"], row["total"]
+                    # A long backlog is slow to count and slow to change. A short one is neither.
+                    count.trusted_until = time.monotonic() + RECOUNT_SECONDS * (
+                        count.total >= FRONT_PLACES // 2
+                    )
+        return count
 
     def _is_doubtful(self, count: _Count) -> bool:
+        """The estimate errs high, so it needs checking only when it would hold a call back."""
         is_full = count.front >= FRONT_PLACES or count.total >= self._limit
         return is_full and time.monotonic() >= count.trusted_until
-
-    async def _recount(self, caller: str, count: _Count) -> None:
-        sql = """
-            SELECT count(*) AS total, count(*) FILTER (WHERE held_for IS NULL AND lane NOT LIKE '%%.bulk') AS front
-            FROM calls WHERE status = 'queued' AND finished_at IS NULL AND caller = %(caller)s"""
-        [row] = await self._database.fetch(sql, {"caller": caller})
-        count.front, count.total = row["front"], row["total"]
-        # A long backlog is slow to count and slow to change. A short one is neither.
-        count.trusted_until = time.monotonic() + RECOUNT_SECONDS * (count.total >= FRONT_PLACES // 2)

@@ -1,99 +1,54 @@
-"""Circuit breakers. A version has one for each user (or caller, where there is no user) and one for everyone.
-
-A breaker has a row only while the latest calls under it have failed. Everyone's has an empty `caller`, and
-is locked first.
-"""
+"""Pauses a version that keeps failing: for one user (or a caller without one) and, if several fail, for everyone."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
 
+from skillyard.calls.policies.base import Policy
 from skillyard.errors import Code, Rejection
-from skillyard.manifest.model import Breaker
-from skillyard.store.database import Queries, Transaction
-from skillyard.store.records import Call
-
-SEVERAL = 3  # fewer users than this never pause a skill for the rest
-
-APPLIES = """
-    EXISTS (SELECT FROM breakers b WHERE b.version_id = c.version_id
-            AND (b.caller, b.user_id) IN (('', ''), (c.caller, coalesce(c.user_id, ''))))"""
-"""SQL: whether the claim of `c` needs `pass_through`, and its success `count_success`."""
-
-_EVERYONES = "version_id = %(version_id)s AND caller = '' AND user_id = ''"
-_OWN = "version_id = %(version_id)s AND caller = %(caller)s AND user_id = %(user_id)s"
-_BOTH = f"(({_EVERYONES}) OR ({_OWN}))"
-_OPEN = (
-    "UPDATE breakers SET open_until = now() + make_interval(secs => %(cooldown_seconds)s), probe_id = NULL"
-)
+from skillyard.manifest.version import SkillVersion
+from skillyard.sdk.statuses import Status
+from skillyard.store import breakers, lookups
+from skillyard.store.database import Database, Transaction
+from skillyard.store.records import Call, Outcome
 
 
-async def pass_through(transaction: Transaction, call: Call) -> None:
-    """Raise `circuit_open`, unless each breaker is closed or `call` can be its one probe."""
-    sql = f"""
-        SELECT caller, extract(epoch FROM open_until - now())::float AS seconds_left, probe_id
-        FROM breakers WHERE {_BOTH} AND open_until IS NOT NULL ORDER BY caller FOR UPDATE"""
-    tripped = [row for row in await transaction.fetch(sql, _names(call)) if row["probe_id"] != call.id]
-    # A probe that ended without a verdict, say by cancellation, leaves its place free.
-    is_probing = "SELECT 1 FROM calls WHERE id = %(probe_id)s AND finished_at IS NULL"
-    for breaker in sorted(tripped, key=lambda row: -row["seconds_left"]):
-        if breaker["seconds_left"] > 0 or await transaction.fetch(is_probing, breaker):
-            whom = "" if not breaker["caller"] else " for this user" if call.user_id else " for this caller"
-            seconds = max(1, math.ceil(breaker["seconds_left"]))
-            raise Rejection(
-                Code.CIRCUIT_OPEN,
-                f"{call.skill} has been failing and is paused{whom}. Do without it, or try again in {seconds} s.",
-                retryable=True,
-                retry_after_seconds=seconds,
-            )
-    if tripped:
-        sql = f"UPDATE breakers SET probe_id = %(id)s WHERE {_BOTH} AND open_until IS NOT NULL"
-        await transaction.fetch(sql, _names(call))
+@dataclass
+class CircuitBreaker(Policy):
+    database: Database
 
+    applies = breakers.APPLIES
 
-async def count_fault(transaction: Transaction, call: Call, policy: Breaker) -> None:
-    parameters = _names(call) | policy.model_dump()
-    sql = """
-        INSERT INTO breakers AS b (version_id, caller, user_id, failures, last_failed_at)
-        VALUES (%(version_id)s, '', '', 1, now()), (%(version_id)s, %(caller)s, %(user_id)s, 1, clock_timestamp())
-        ON CONFLICT (version_id, caller, user_id) DO UPDATE
-        SET failures = b.failures + 1, last_failed_at = excluded.last_failed_at
-        RETURNING caller, open_until"""
-    was_paused = any(row["caller"] and row["open_until"] for row in await transaction.fetch(sql, parameters))
-    sql = f"{_OPEN} WHERE {_OWN} AND failures >= %(failures)s AND (open_until IS NULL OR probe_id = %(id)s)"
-    await transaction.fetch(sql, parameters)
-    if was_paused:  # that this user still fails says nothing about the others
-        return
-    sql = f"""
-        {_OPEN} WHERE {_EVERYONES} AND (probe_id = %(id)s OR open_until IS NULL AND (
-            SELECT count(*) >= greatest(%(failures)s, {SEVERAL}) OR count(own.open_until) >= {SEVERAL}
-            FROM breakers own
-            WHERE own.version_id = %(version_id)s AND own.caller <> ''
-              AND own.last_failed_at >= breakers.first_failed_at))"""
-    await transaction.fetch(sql, parameters)
+    async def at_claim(self, transaction: Transaction, call: Call, skill: SkillVersion) -> bool:
+        """Once an open breaker has cooled down, one call at a time goes through as a probe."""
+        if (
+            not skill.manifest.breaker
+            or call.attempts
+            or not (tripped := await breakers.lock_open(transaction, call))
+        ):
+            return True
+        for breaker in tripped:
+            # A probe that ended without a verdict, say by cancellation, leaves its place free.
+            if breaker["seconds_left"] > 0 or (
+                breaker["probe_id"] and await lookups.count_open(transaction, [breaker["probe_id"]])
+            ):
+                whom = (
+                    "" if not breaker["caller"] else " for this user" if call.user_id else " for this caller"
+                )
+                seconds = max(1, math.ceil(breaker["seconds_left"]))
+                advice = f"Do without it, or try again in {seconds} s."
+                message = f"{call.skill} has been failing and is paused{whom}. {advice}"
+                raise Rejection(Code.CIRCUIT_OPEN, message, retryable=True, retry_after_seconds=seconds)
+        await breakers.make_probe(transaction, call)
+        return True
 
+    async def at_end(
+        self, transaction: Transaction, call: Call, skill: SkillVersion, outcome: Outcome
+    ) -> Outcome:
+        if (rule := skill.manifest.breaker) and outcome.is_fault:
+            await breakers.count_fault(transaction, call, rule.failures, rule.cooldown_seconds)
+        elif rule and outcome.status == Status.SUCCEEDED:
+            await breakers.count_success(transaction, call)
+        return outcome
 
-async def count_success(transaction: Transaction, call: Call) -> None:
-    """Only the probe closes an open breaker: a call from before it opened says nothing about now."""
-    sql = f"""
-        DELETE FROM breakers WHERE (version_id, caller, user_id) IN (
-            SELECT version_id, caller, user_id FROM breakers
-            WHERE {_BOTH} AND (open_until IS NULL OR probe_id = %(id)s) ORDER BY caller FOR UPDATE)"""
-    await transaction.fetch(sql, _names(call))
-
-
-async def drop_abandoned(queries: Queries) -> None:
-    """A user who never comes back would leave a row for good."""
-    await queries.fetch("""
-        DELETE FROM breakers WHERE (version_id, caller, user_id) IN (
-            SELECT version_id, caller, user_id FROM breakers
-            WHERE user_id <> '' AND greatest(last_failed_at, open_until) < now() - interval '1 day'
-            FOR UPDATE SKIP LOCKED)""")
-
-
-def _names(call: Call) -> dict[str, Any]:
-    return {
-        "id": call.id,
-        "version_id": call.version_id,
-        "caller": call.caller,
-        "user_id": call.user_id or "",
-    }
+    async def clean_up(self) -> None:
+        await breakers.drop_abandoned(self.database)

@@ -1,15 +1,17 @@
 """Results of read-only skills: served while fresh, and after that only in place of a failure."""
 
 import hashlib
+from dataclasses import dataclass
 
+from skillyard.calls.policies.base import AdmissionContext, Policy
 from skillyard.errors import Code
-from skillyard.manifest.model import Cache
+from skillyard.manifest.version import SkillVersion
 from skillyard.registry.catalog import Resolved
 from skillyard.sdk.jsonvalues import dumps
 from skillyard.sdk.statuses import Status
-from skillyard.store.database import Queries
+from skillyard.store import cached_results
+from skillyard.store.database import Queries, Transaction
 from skillyard.store.records import Call, Outcome
-from skillyard.store.values import if_small
 
 # Not a skill's own refusal, a denial or a cancellation: an old answer would hide those.
 _COVERED = {
@@ -25,43 +27,44 @@ _COVERED = {
 }
 
 
-def key_for(call: Call, resolved: Resolved) -> bytes:
+@dataclass
+class ResultCache(Policy):
+    queries: Queries
+
+    applies = "c.cache_key IS NOT NULL"
+
+    async def at_admission(self, context: AdmissionContext) -> None:
+        call, rule = context.call, context.resolved.skill.manifest.cache
+        if rule and call.read_only and call.status == Status.QUEUED:
+            call.cache_key = _key_for(call, context.resolved)
+            if kept := await cached_results.fresh(self.queries, call.cache_key, rule.fresh_seconds):
+                call.status, call.result, call.cached, call.secrets = (
+                    Status.SUCCEEDED,
+                    kept["result"],
+                    True,
+                    None,
+                )
+
+    async def at_end(
+        self, transaction: Transaction, call: Call, skill: SkillVersion, outcome: Outcome
+    ) -> Outcome:
+        if not ((rule := skill.manifest.cache) and call.cache_key):
+            return outcome
+        if outcome.status == Status.SUCCEEDED and not outcome.stale:
+            seconds = max(rule.fresh_seconds, rule.stale_seconds)
+            await cached_results.keep(transaction, call.cache_key, outcome.result, seconds)
+        is_covered = outcome.error and outcome.error.code in _COVERED and rule.stale_seconds
+        if is_covered and (kept := await cached_results.unexpired(transaction, call.cache_key)):
+            return Outcome(Status.SUCCEEDED, kept["result"], stale=True)
+        return outcome
+
+    async def clean_up(self) -> None:
+        await cached_results.drop_expired(self.queries)
+
+
+def _key_for(call: Call, resolved: Resolved) -> bytes:
     # Without a user, a session is the best sign of who is asking.
     asker = ["user", call.user_id] if call.user_id is not None else ["session", str(call.session_id)]
     versions = sorted(skill.id for skill in resolved.reach)
     identity = dumps([call.caller, asker, call.version_id, versions])
     return hashlib.sha256(identity.encode() + call.arguments_digest).digest()
-
-
-async def fresh(queries: Queries, call: Call, policy: Cache) -> Outcome | None:
-    """A large result is not read: Postgres copies it from the cache when it records the call."""
-    sql = f"""
-        SELECT {if_small("result")} AS result FROM cached_results
-        WHERE key = %(key)s AND stored_at > now() - make_interval(secs => %(seconds)s)"""
-    row = await queries.fetch_one(sql, {"key": call.cache_key, "seconds": policy.fresh_seconds})
-    return Outcome(Status.SUCCEEDED, row["result"]) if row else None
-
-
-async def apply(queries: Queries, call: Call, outcome: Outcome, policy: Cache) -> Outcome:
-    """Keep a result, or give a kept one for a failure."""
-    if outcome.status == Status.SUCCEEDED and not outcome.stale:
-        sql = """
-            INSERT INTO cached_results (key, result, expires_at)
-            VALUES (%(key)s, %(result)s, now() + make_interval(secs => %(seconds)s))
-            ON CONFLICT (key) DO UPDATE
-            SET result = excluded.result, stored_at = now(), expires_at = excluded.expires_at"""
-        seconds = max(policy.fresh_seconds, policy.stale_seconds)
-        await queries.fetch(sql, {"key": call.cache_key, "result": outcome.result, "seconds": seconds})
-    elif outcome.error and outcome.error.code in _COVERED and policy.stale_seconds:
-        sql = f"SELECT {if_small('result')} AS result FROM cached_results WHERE key = %(key)s AND expires_at > now()"
-        if row := await queries.fetch_one(sql, {"key": call.cache_key}):
-            return Outcome(Status.SUCCEEDED, row["result"], stale=True)
-    return outcome
-
-
-async def drop_expired(queries: Queries) -> None:
-    """Not at once: a call that has just found a result may be about to copy it."""
-    await queries.fetch("""
-        DELETE FROM cached_results WHERE key IN (
-            SELECT key FROM cached_results WHERE expires_at < now() - interval '2 minutes'
-            LIMIT 1000 FOR UPDATE SKIP LOCKED)""")

@@ -50,7 +50,7 @@ async def try_skill(name: str, page: SignedIn, engine: Services) -> Response:
     if call.error and call.error.code == Code.INVALID_ARGUMENTS:
         wrong = {each["field"]: each["problem"] for each in call.error.details.get("fields", ())}
         return await _form(tabs, skill, raw, call.error.message, wrong)
-    return RedirectResponse(call_url(await engine.wait(call, WAIT_SECONDS)), 303)
+    return RedirectResponse(call_url(await engine.notifications.wait(call, WAIT_SECONDS)), 303)
 
 
 def _arguments(skill: SkillVersion, form: dict[str, str]) -> tuple[Any, dict[str, str]]:

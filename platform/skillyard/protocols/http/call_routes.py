@@ -69,7 +69,7 @@ async def submit_call(http: Request, key: Caller, engine: Services) -> CallOrEve
     call, wait = await _admit(http, key, engine)
     if wants_events(http) and not call.has_ended:
         return _stream_progress(engine, call, wait)
-    call = await engine.wait(call, wait)
+    call = await engine.notifications.wait(call, wait)
     return await reply(call_reply(engine.database, call), *_status_and_headers(call))
 
 
@@ -100,7 +100,7 @@ def _status_and_headers(call: Call) -> tuple[int, dict[str, str] | None]:
 def _stream_progress(engine: Engine, call: Call, wait: float) -> EventStream[CallProgress, CallReply]:
     async def work(report: Report[CallProgress]) -> CallReply:
         return call_reply(
-            engine.database, await engine.wait(call, wait, lambda now: report(progress_of(now)))
+            engine.database, await engine.notifications.wait(call, wait, lambda now: report(progress_of(now)))
         )
 
     return EventStream(work)
@@ -138,7 +138,7 @@ async def get_call(
     call = await lookups.brief(engine.database, call_id, key)
     if wants_events(http) and not call.has_ended:
         return _stream_progress(engine, call, wait)
-    return await reply(call_reply(engine.database, await engine.wait(call, wait)))
+    return await reply(call_reply(engine.database, await engine.notifications.wait(call, wait)))
 
 
 class AttemptReply(TypedDict):

@@ -81,14 +81,16 @@ async def start_test_run(http: Request, trials: KeysTrials, engine: Services) ->
     trial = TestRunOptions(
         await body.yaml(), body.arguments, body.results, body.errors, body.real_effects, body.scope(None)
     )
-    return await _test_run(engine, trials, await engine.wait(await trials.start(trial), body.wait))
+    return await _test_run(
+        engine, trials, await engine.notifications.wait(await trials.start(trial), body.wait)
+    )
 
 
 @router.get("/workflows/test-runs/{call_id}")
 async def get_test_run(
     call_id: UUID, trials: KeysTrials, engine: Services, wait: WaitSeconds = 0
 ) -> Response:
-    return await _test_run(engine, trials, await engine.wait(await trials.find(call_id), wait))
+    return await _test_run(engine, trials, await engine.notifications.wait(await trials.find(call_id), wait))
 
 
 @router.get("/drafts")

@@ -5,19 +5,18 @@ one's key, and so joins it instead of running a second time.
 """
 
 import asyncio
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
-from skillyard.calls.edits import Edit
+from skillyard.calls.lifecycle import Lifecycle
 from skillyard.calls.submissions import Digests
 from skillyard.errors import Code, Unavailable
 from skillyard.protocols.tools.records import ToolCall, ToolContext, ToolResult
 from skillyard.sdk.statuses import Status
 from skillyard.store import lookups, resends
 from skillyard.store.database import Database
-from skillyard.store.records import Call, Error
+from skillyard.store.records import Error
 
 # Equal calls that arrive this close together come from one reply of a model, and each runs. A later one is a resend.
 TOGETHER_SECONDS = 1.0
@@ -41,7 +40,7 @@ class PendingResult:
 class ResendTracker:
     database: Database
     digests: Digests
-    editing: Callable[[Call], AbstractAsyncContextManager[Edit]]
+    lifecycle: Lifecycle
 
     async def begin(self, context: ToolContext, asked: ToolCall, holder: bytes) -> PendingResult:
         caller, request = context.key.caller, context.request
@@ -80,12 +79,12 @@ class ResendTracker:
         if (row := await resends.open_call_held_by(self.database, holder)) is None:
             await self.release(holder)
             return
-        async with self.editing(await lookups.brief(self.database, row["id"])) as edit:
-            call = edit.call
+        async with self.lifecycle.lock(await lookups.brief(self.database, row["id"])) as locked:
+            call = locked.call
             harmless = call.read_only or (call.status == Status.QUEUED and call.started_at is None)
             # A resend may have joined the call meanwhile, and then it must go on.
-            if await resends.release_ticket(edit.transaction, holder) and harmless and not call.has_ended:
-                await edit.stop(Error(Code.CANCELLED, f"{call.skill} was cancelled by its client."))
+            if await resends.release_ticket(locked.transaction, holder) and harmless and not call.has_ended:
+                await locked.stop(Error(Code.CANCELLED, f"{call.skill} was cancelled by its client."))
 
     async def forget_old(self) -> None:
         with suppress(Unavailable):

@@ -20,6 +20,7 @@ from skillyard.calls.requests import Requests, Scope
 from skillyard.calls.submissions import Digests
 from skillyard.common.settings import Settings
 from skillyard.errors import Code, Invalid, SkillyardError, Unavailable
+from skillyard.messaging.notifications import OnProgress
 from skillyard.protocols.mcp.requests import HostOptions, McpRequest
 from skillyard.protocols.mcp.resends import ResendTracker
 from skillyard.protocols.providers.mcp import FORMAT
@@ -30,7 +31,6 @@ from skillyard.protocols.tools.records import ToolCall, ToolContext, ToolResult
 from skillyard.protocols.tools.running import ToolRunner
 from skillyard.registry.catalog import Catalog
 from skillyard.sdk.content import text_block
-from skillyard.server.engine import OnProgress
 from skillyard.store.records import Call
 
 SdkContext = ServerRequestContext[Any]

@@ -8,7 +8,6 @@ import json
 import secrets
 import time
 from contextlib import suppress
-from functools import partial
 from typing import Any, Self
 
 from fastapi import Request, Response
@@ -17,7 +16,6 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import Message, Send
 
 from skillyard.auth.keys import Key
-from skillyard.calls.edits import editing
 from skillyard.protocols.http import bodies
 from skillyard.protocols.http.replies import EVENT_HEADERS, wants_events
 from skillyard.protocols.mcp.changes import ToolListNotifier
@@ -40,8 +38,8 @@ class McpTransport:
         settings, catalog, self._digests = engine.settings, engine.catalog, engine.digests
         self._max_body_bytes = bodies.body_limit(settings.max_arguments_bytes)
         self._origins = OriginCheck(settings)
-        self._notifier = ToolListNotifier(catalog, engine.keys, lambda: engine.is_closing)
-        self._resends = ResendTracker(engine.database, self._digests, partial(editing, engine))
+        self._notifier = ToolListNotifier(catalog, engine.keys, lambda: engine.notifications.is_closing)
+        self._resends = ResendTracker(engine.database, self._digests, engine.lifecycle)
         methods = McpMethods(settings, catalog, self._digests, engine.requests, tools, self._resends)
         server = create_server(methods, self._notifier.listen)
         self._sdk = StreamableHTTPSessionManager(

@@ -3,18 +3,18 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from skillyard.calls import allowances
 from skillyard.calls.admission import Admission
-from skillyard.calls.policies import allowances
 from skillyard.calls.submissions import Digests, Submission
 from skillyard.common import large
 from skillyard.common.settings import Settings
 from skillyard.errors import Code, Rejection
+from skillyard.messaging.notifications import OnProgress
 from skillyard.protocols.tools.builtins import BUILTINS, Builtin, BuiltinHandlers
 from skillyard.protocols.tools.listing import link_to_route
 from skillyard.protocols.tools.records import ToolCall, ToolContext, ToolResult
 from skillyard.protocols.tools.results import result_of
 from skillyard.registry.catalog import Catalog
-from skillyard.server.engine import OnProgress
 from skillyard.store import values
 from skillyard.store.database import Database
 from skillyard.store.records import Call

@@ -1,10 +1,9 @@
-"""The steps that can be undone: how, with which share of the budget, and whether they have been."""
+"""An undo's plan: how much of the budget it needs, the call that it becomes, and how it is reported."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
-from uuid import UUID
 
 from skillyard.calls.submissions import Submission
 from skillyard.common import offload
@@ -16,29 +15,11 @@ from skillyard.registry.catalog import Resolved
 from skillyard.sdk.jsonvalues import dumps, require_size
 from skillyard.sdk.undo import Plan
 from skillyard.store import values
-from skillyard.store.database import Queries, Row, Transaction
+from skillyard.store.database import Queries, Row
 from skillyard.store.records import Call, Error, Outcome
+from skillyard.store.undos import UndoableStep
 
 MAX_STEPS_LISTED = 100
-
-
-@dataclass(frozen=True, slots=True)
-class Reservation:
-    plan: Sealed
-    units: int
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """A step that succeeded, and names an undo."""
-
-    id: UUID
-    skill: str
-    undo_skill: str
-    undone: bool
-    undone_by: str | None  # the person who did it in place of its undo
-    undo_id: UUID | None
-    undo_status: str | None
 
 
 def extent(resolved: Resolved) -> tuple[int, int]:
@@ -53,75 +34,6 @@ def extent(resolved: Resolved) -> tuple[int, int]:
         return 1 + sum(calls for calls, _ in children), 1 + max((deep for _, deep in children), default=0)
 
     return below(resolved.skill)
-
-
-async def reserve(transaction: Transaction, step: Call, plan: Plan, reservation: Reservation) -> None:
-    """The request was charged for the units when the step was admitted."""
-    sql = """
-        INSERT INTO undos (call_id, parent_id, skill, plan, reserved)
-        VALUES (%(id)s, %(parent_id)s, %(skill)s, %(plan)s, %(units)s)"""
-    names = {"id": step.id, "parent_id": step.parent_id, "skill": plan["skill"]}
-    await transaction.fetch(sql, {**names, "plan": reservation.plan.text(), "units": reservation.units})
-
-
-async def draw(transaction: Transaction, call: Call) -> None:
-    """Hand a reserved unit, if one is left, to this transaction's admission of a call that undoes."""
-    sql = """
-        WITH drawn AS (
-            UPDATE undos SET reserved = reserved - 1 WHERE call_id = %(step)s AND reserved > 0 RETURNING 1)
-        UPDATE requests SET calls_reserved = calls_reserved - 1 FROM drawn WHERE id = %(request_id)s"""
-    await transaction.fetch(sql, {"step": call.undoes, "request_id": call.request_id})
-
-
-async def release(transaction: Transaction, parent: Call, step: Call | None = None) -> None:
-    """Give back the units of one step, or of all, and forget plans that will not be needed."""
-    sql = """
-        WITH held AS (
-            SELECT call_id, reserved FROM undos
-            WHERE parent_id = %(parent)s AND call_id = coalesce(%(step)s, call_id) FOR UPDATE
-        ), freed AS (
-            UPDATE undos SET reserved = 0, plan = NULL FROM held WHERE undos.call_id = held.call_id
-        )
-        UPDATE requests SET calls_reserved = calls_reserved - (SELECT coalesce(sum(reserved), 0) FROM held)
-        WHERE id = %(request_id)s"""
-    parameters = {"parent": parent.id, "step": step and step.id, "request_id": parent.request_id}
-    await transaction.fetch(sql, parameters)
-
-
-async def any_under(queries: Queries, parent: Call) -> bool:
-    sql = "SELECT 1 FROM undos WHERE parent_id = %(id)s LIMIT 1"
-    return await queries.fetch_one(sql, {"id": parent.id}) is not None
-
-
-async def finished_steps(queries: Queries, parent: Call) -> list[Step]:
-    """The one that finished last comes first. Those whose undo has succeeded are noted as undone."""
-    sql = """
-        WITH steps AS (
-            SELECT s.id, s.skill, u.skill AS undo_skill, u.undone_by, c.id AS undo_id, c.status AS undo_status,
-                u.undone OR coalesce(c.status = 'succeeded', false) AS undone, s.finished_at
-            FROM undos u JOIN calls s ON s.id = u.call_id
-            LEFT JOIN calls c ON c.parent_id = u.parent_id AND c.undoes = s.id
-            WHERE u.parent_id = %(id)s AND s.status = 'succeeded'
-        ), noted AS (
-            UPDATE undos SET undone = true FROM steps WHERE call_id = steps.id AND steps.undone AND NOT undos.undone
-        )
-        SELECT id, skill, undo_skill, undone, undone_by, undo_id, undo_status FROM steps
-        ORDER BY finished_at DESC, id DESC"""
-    return [Step(**row) for row in await queries.fetch(sql, {"id": parent.id})]
-
-
-async def mark_undone_by(transaction: Transaction, step: Step, person: str) -> None:
-    sql = "UPDATE undos SET undone = true, undone_by = %(person)s WHERE call_id = %(id)s"
-    await transaction.fetch(sql, {"id": step.id, "person": person})
-
-
-async def plan_of(queries: Queries, step: Step) -> Row:
-    """What `submission_for` needs. It is read under the parent's lock, while the plan is sure to be there."""
-    sql = """
-        SELECT plan, original_arguments, CASE WHEN original_arguments IS NOT NULL THEN arguments END AS arguments
-        FROM undos JOIN calls ON id = call_id LEFT JOIN approvals USING (call_id) WHERE call_id = %(id)s"""
-    [row] = await queries.fetch(sql, {"id": step.id})
-    return row
 
 
 async def submission_for(
@@ -160,11 +72,7 @@ def _filled(plan: Plan, skill: str, max_bytes: int, stored: bytes) -> str:
     return text
 
 
-def seal(plan: Plan, secrets: Scrubber) -> Sealed:
-    return Sealed(dumps(plan), secrets.values)
-
-
-def reported(outcome: Outcome, steps: list[Step], trouble: str = "") -> Outcome:
+def reported(outcome: Outcome, steps: list[UndoableStep], trouble: str = "") -> Outcome:
     """The outcome, saying what was undone and what was not."""
     if outcome.error is None or not (steps or trouble):
         return outcome

@@ -1,0 +1,316 @@
+"""The one way in. Every call, root or nested, is resolved, permitted, validated, charged and recorded here."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+
+from cachetools import TTLCache
+from psycopg import Rollback
+from psycopg.errors import UniqueViolation
+
+from skillyard.auth.keys import Key
+from skillyard.calls import arguments, permissions
+from skillyard.calls.policies.backlog import FRONT_PLACES
+from skillyard.calls.policies.base import AdmissionContext, Policy
+from skillyard.calls.requests import Request, Requests
+from skillyard.calls.submissions import Digests, Submission
+from skillyard.calls.undo import plans
+from skillyard.common import traces
+from skillyard.common.scrubbing import Scrubber, Sealed
+from skillyard.common.settings import Settings
+from skillyard.errors import Code, Rejection
+from skillyard.manifest.version import SkillVersion
+from skillyard.messaging.broker import Broker, lanes_of
+from skillyard.messaging.events import Events
+from skillyard.registry.catalog import Catalog, Resolved
+from skillyard.sdk.jsonvalues import dumps, shorten, storable
+from skillyard.sdk.statuses import Status
+from skillyard.sdk.undo import Plan
+from skillyard.store import lookups, transitions, undos
+from skillyard.store.database import Database, Queries
+from skillyard.store.records import Call, Error, new_id
+
+_NO_SECRETS = Scrubber()
+
+
+@dataclass(frozen=True, slots=True)
+class Parent:
+    call: Call
+    skill: SkillVersion
+    secrets: Scrubber
+    start_by: datetime | None  # set when it or an ancestor cannot suspend, and so waits in its runner
+    open_children: int = 0
+    local_queues: Collection[str] = ()  # its own worker runs a child on one of these, so no message is sent
+
+
+@dataclass
+class Admission:
+    settings: Settings
+    database: Database
+    pipeline: Queries
+    digests: Digests
+    catalog: Catalog
+    requests: Requests
+    tracer: traces.Traces
+    broker: Broker
+    events: Events
+    policies: Sequence[Policy]
+    _rejected_this_minute: TTLCache[str, list[int]] = field(default_factory=lambda: TTLCache(10_000, ttl=60))
+
+    async def admit(
+        self, key: Key, request: Request, submission: Submission, parent: Parent | None = None
+    ) -> Call:
+        """The call as recorded: queued, awaiting approval, answered from the cache or rejected.
+
+        A submission that was admitted before gives the call that it made then, and costs nothing.
+        """
+        call = await self._new_call(key, request, submission.read(self.settings), parent)
+        try:
+            context = await self._check(call, key, request, submission, parent)
+            reserve = (
+                await self._reserve_undo(context, key, submission.undo, parent) if submission.undo else 0
+            )
+            for policy in self.policies:
+                await policy.at_admission(context)
+            await self._record(context, submission, parent, reserve)
+        except (Rejection, UniqueViolation) as refusal:
+            if earlier := await self._earlier(call, request, submission, parent):
+                return earlier
+            if isinstance(refusal, UniqueViolation):
+                raise
+            return await self._reject(call, request, submission, parent, refusal)
+        if call.has_ended:
+            self.events.ended(call)
+        elif call.status == Status.QUEUED and not (parent and call.queue in parent.local_queues):
+            self.broker.enqueue(call)
+        return call
+
+    def fingerprint(self, submission: Submission) -> bytes:
+        """That of the child that `submission` would make."""
+        return self.digests.of(submission.read(self.settings).identity)
+
+    async def has_effects(self, skill: str, request: Request, parent: Parent) -> bool:
+        try:
+            return not (await self.catalog.resolve(skill, request.pin, parent=parent.skill)).read_only
+        except Rejection:
+            return False
+
+    async def _new_call(
+        self, key: Key, request: Request, submission: Submission, parent: Parent | None
+    ) -> Call:
+        now = datetime.now(UTC)
+        if parent:
+            traceparent = traces.under(parent.call.traceparent, parent.call.id)
+            scope = []
+        else:
+            own = self.tracer.begin(submission.traceparent)
+            shared = await self.requests.adopt_trace(request, own)
+            traceparent = own if traces.trace_id_of(own) == traces.trace_id_of(shared) else shared
+            scope = [request.user_id, request.session_id, request.id if request.is_stored else None]
+        return Call(
+            id=new_id(),
+            request_id=request.id,
+            session_id=request.session_id,
+            ancestors=[*parent.call.ancestors, parent.call.id] if parent else [],
+            caller=key.caller,
+            key_id=key.id,
+            user_id=request.user_id,
+            skill=shorten(storable(submission.skill), 128),
+            traceparent=traceparent,
+            fingerprint=(fingerprint := self.digests.of([*submission.identity, *scope])),
+            arguments_digest=fingerprint,
+            occurrence=submission.occurrence,
+            step=submission.step,
+            undoes=submission.undoes or (parent.call.undoes if parent else None),
+            start_by=parent.start_by if parent else None,
+            deadline=parent.call.deadline if parent else None,
+            created_at=now,
+            read_at=now,
+        )
+
+    async def _check(
+        self, call: Call, key: Key, request: Request, submission: Submission, parent: Parent | None
+    ) -> AdmissionContext:
+        """Which version the call gets, and whether it may have it, this deep and with these arguments."""
+        try:
+            resolved = await self._resolve(call.skill, key, request, submission, parent)
+            skill, execute = resolved.skill, resolved.skill.manifest.execute
+            call.skill, call.version_id, call.version = skill.name, skill.id, skill.version
+            call.effects, call.read_only = skill.manifest.effects, resolved.read_only
+            call.timeout_seconds = execute.timeout_seconds
+            permissions.require_actions(call.skill, resolved.actions, key, request)
+            _require_depth(call.skill, call.depth, request)
+            inherited = parent.secrets if parent else _NO_SECRETS
+            final = await arguments.attach(self.settings, self.digests, call, submission, skill, inherited)
+        except Rejection as rejection:
+            for policy in self.policies:
+                await policy.at_rejection(call, request, rejection)
+            raise
+        if request.is_spent:  # the rest of a long batch is refused without a query
+            raise await self._why_not_charged(request, parent, 0)
+        # The children of a flood go in the bulk lane too, or a caller could dodge that lane by nesting.
+        is_bulk = bool(
+            parent and (parent.open_children > FRONT_PLACES or parent.call.lane != parent.call.queue)
+        )
+        call.lane = lanes_of(execute.queue)[is_bulk]
+        return AdmissionContext(call, request, resolved, final)
+
+    async def _resolve(
+        self, name: str, key: Key, request: Request, submission: Submission, parent: Parent | None
+    ) -> Resolved:
+        if submission.unpublished:
+            return await self.catalog.resolve_unpublished(submission.unpublished, request.pin)
+        try:
+            above = parent.skill if parent else None
+            return await self.catalog.resolve(name, request.pin, version=submission.version, parent=above)
+        except Rejection as rejection:
+            if rejection.code != Code.UNKNOWN_SKILL or parent or submission.version:
+                raise
+            nearest = await permissions.nearest_skills(self.catalog, name, key, request)
+            advice = (
+                f"Did you mean {' or '.join(nearest)}?" if nearest else "Use only the tools you were given."
+            )
+            raise Rejection(rejection.code, f"{rejection} {advice}", suggestions=nearest) from None
+
+    async def _reserve_undo(
+        self, context: AdmissionContext, key: Key, plan: Plan, parent: Parent | None
+    ) -> int:
+        """A step is admitted only if its undo could be too. Gives the part of the budget to keep back for it."""
+        assert parent
+        call, request, name = context.call, context.request, plan["skill"]
+        undo = await self.catalog.resolve(name, request.pin, parent=parent.skill)
+        permissions.require_actions(name, undo.actions, key, request)
+        units, levels = plans.extent(undo)
+        _require_depth(f"The undo of {call.skill}", call.depth + levels - 1, request)
+        if not plan["from_result"]:
+            trial = Submission(skill=name, arguments=plan["arguments"]).read(self.settings)
+            try:
+                await arguments.attach(
+                    self.settings, self.digests, replace(call), trial, undo.skill, _NO_SECRETS
+                )
+            except Rejection as rejection:
+                raise Rejection(rejection.code, f"Its undo, {name}, would fail: {rejection}") from None
+        units = min(
+            units, request.max_calls
+        )  # any more is refused all the same, and might not fit the column
+        sealed = Sealed(dumps(plan), parent.secrets.values).text()
+        context.writes.append(lambda transaction: undos.reserve(transaction, call, name, sealed, units))
+        return units
+
+    async def _record(
+        self, context: AdmissionContext, submission: Submission, parent: Parent | None, reserve: int
+    ) -> None:
+        """Charges the request and records the call with all that belongs to it, or does none of that."""
+        call, request, above = context.call, context.request, parent.call if parent else None
+
+        async def insert(queries: Queries) -> bool:
+            key, seconds = submission.idempotency_key, context.approval_seconds
+            return await transitions.admit(
+                queries,
+                call,
+                request.columns,
+                above,
+                idempotency_key=key,
+                approval_seconds=seconds,
+                reserve=reserve,
+            )
+
+        if not (context.writes or call.undoes):
+            is_charged = await insert(self.pipeline)
+        else:
+            async with self.database.transaction() as transaction:
+                if above and reserve:
+                    await transitions.arm(transaction, above)
+                if above and call.undoes:
+                    await transitions.lock(transaction, [above.id])  # before the request's row
+                    await undos.draw(transaction, call)
+                if not (is_charged := await insert(transaction)):
+                    raise Rollback
+                for write in context.writes:
+                    await write(transaction)
+        if not is_charged:
+            raise await self._why_not_charged(request, parent, reserve)
+
+    async def _why_not_charged(self, request: Request, parent: Parent | None, reserve: int) -> Rejection:
+        reserved = 0
+        if parent and not request.is_spent:
+            now = await self.requests.get(request.id)
+            reserved = now.calls_reserved + reserve
+            if now.calls_used + reserved < request.max_calls:
+                return Rejection(Code.CANCELLED, "The attempt that made this call is over.")
+        counting = f", counting {reserved} kept for undos" if reserved else ""
+        return Rejection(
+            Code.BUDGET_EXCEEDED,
+            f"This request has used all of its {request.max_calls} calls{counting}. "
+            "Make no more: answer with what you have.",
+            max_calls=request.max_calls,
+        )
+
+    async def _earlier(
+        self, call: Call, request: Request, submission: Submission, parent: Parent | None
+    ) -> Call | None:
+        """The call that this same submission made before, if any."""
+        if parent:
+            # A parent knows its earlier attempts' children, and a spent request can have had no new one.
+            return None if request.is_spent else await lookups.same_child(self.database, call)
+        if submission.idempotency_key is None:
+            return None
+        earlier = await lookups.by_idempotency_key(self.database, call.caller, submission.idempotency_key)
+        if earlier is None or earlier.fingerprint == call.fingerprint:
+            return earlier
+        message = (
+            "This idempotency key was already used for a different call. Use a new key for each new call."
+        )
+        conflict = Rejection(Code.IDEMPOTENCY_CONFLICT, message, call_id=str(earlier.id))
+        return await self._reject(call, request, submission, parent, conflict)
+
+    async def _reject(
+        self,
+        call: Call,
+        request: Request,
+        submission: Submission,
+        parent: Parent | None,
+        rejection: Rejection,
+    ) -> Call:
+        """Records the rejection, within bounds. It holds no idempotency key, so a resend is judged anew."""
+        secrets = parent.secrets if parent else _NO_SECRETS
+        if call.arguments is None:
+            call.arguments = arguments.of_rejected(
+                submission, await self._may_hold_secrets(call, request), secrets
+            )
+        error = Error(
+            rejection.code,
+            secrets.text(str(rejection)),
+            rejection.retryable,
+            secrets.value(rejection.details),
+        )
+        call = replace(call, status=Status.REJECTED, error=error, finished_at=call.created_at)
+        call.result, call.secrets, call.cached, call.needs_approval = None, None, False, False
+        if not request.is_full and self._may_record_rejection(call):
+            most, above = self.settings.max_rejections_per_request, parent.call if parent else None
+            if await transitions.admit(self.database, call, request.columns, above, max_rejections=most):
+                self.events.ended(call)
+            else:
+                request.is_full = True
+        if parent and rejection.code == Code.BUDGET_EXCEEDED and request.is_full and not request.is_spent:
+            request.calls_used = (await self.requests.get(request.id)).calls_used
+        return call
+
+    def _may_record_rejection(self, call: Call) -> bool:
+        """A request bounds its own rejections. This bounds a loop that opens a new request each time."""
+        count = self._rejected_this_minute.setdefault(call.caller, [0])
+        count[0] += 1
+        return call.depth > 1 or count[0] <= self.settings.max_rejections_per_minute
+
+    async def _may_hold_secrets(self, call: Call, request: Request) -> bool:
+        if call.version_id:
+            return (await self.catalog.version(call.version_id)).input.has_secrets
+        return any(
+            one.input.has_secrets for one in await permissions.likely_meant(self.catalog, call.skill, request)
+        )
+
+
+def _require_depth(what: str, depth: int, request: Request) -> None:
+    if depth > request.max_depth:
+        message = f"{what} would run at depth {depth}, and this request allows {request.max_depth}."
+        raise Rejection(Code.DEPTH_EXCEEDED, message, max_depth=request.max_depth)

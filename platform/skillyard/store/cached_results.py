@@ -1,0 +1,43 @@
+"""Results of read-only skills. A large one is not read: Postgres copies it when it records the call."""
+
+from datetime import timedelta
+
+from sqlalchemy import Interval, Text, bindparam, delete, func, literal_column, select
+from sqlalchemy.dialects.postgresql import insert
+
+from skillyard.store.database import Queries, Row
+from skillyard.store.tables.calls import cached_results
+from skillyard.store.values import if_small
+
+_kept = cached_results.c
+_RESULT = select(literal_column(if_small("result"), Text).label("result")).where(
+    _kept.key == bindparam("key")
+)
+_FRESH = _RESULT.where(_kept.stored_at > func.now() - bindparam("age", type_=Interval))
+_UNEXPIRED = _RESULT.where(_kept.expires_at > func.now())
+_NEW = insert(cached_results).values(
+    key=bindparam("key"), result=bindparam("result"), expires_at=func.now() + bindparam("age", type_=Interval)
+)
+_KEEP = _NEW.on_conflict_do_update(
+    index_elements=["key"], set_={name: _NEW.excluded[name] for name in ("result", "stored_at", "expires_at")}
+)
+
+
+async def fresh(queries: Queries, key: bytes, seconds: float) -> Row | None:
+    return await queries.fetch_one(_FRESH, {"key": key, "age": timedelta(seconds=seconds)})
+
+
+async def unexpired(queries: Queries, key: bytes) -> Row | None:
+    return await queries.fetch_one(_UNEXPIRED, {"key": key})
+
+
+async def keep(queries: Queries, key: bytes, result: str | None, seconds: float) -> None:
+    await queries.fetch(_KEEP, {"key": key, "result": result, "age": timedelta(seconds=seconds)})
+
+
+async def drop_expired(queries: Queries) -> None:
+    """Not at once: a call that has just found a result may be about to copy it."""
+    old = select(_kept.key).where(_kept.expires_at < func.now() - timedelta(minutes=2))
+    await queries.fetch(
+        delete(cached_results).where(_kept.key.in_(old.limit(1000).with_for_update(skip_locked=True)))
+    )

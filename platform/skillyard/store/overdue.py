@@ -1,0 +1,71 @@
+"""What the reconciler looks for: calls to which something should have happened by now."""
+
+from skillyard.store import leases
+from skillyard.store.database import Queries, Row
+from skillyard.store.lookups import find
+from skillyard.store.records import COLUMNS, Call
+from skillyard.store.transitions import mark_published
+
+BATCH = 500
+
+
+async def has_work(queries: Queries) -> bool:
+    [row] = await queries.fetch("""
+        SELECT EXISTS (SELECT FROM calls WHERE status IN ('queued', 'running') AND finished_at IS NULL)
+            OR EXISTS (SELECT FROM calls WHERE run_at <= now())
+            OR EXISTS (SELECT FROM calls WHERE undoing = 'under_way') AS has_work""")
+    return bool(row["has_work"])
+
+
+async def queue_due(queries: Queries) -> list[Call]:
+    """Retries whose pause is over, calls whose turn has come, and suspended calls whose wait ends by the clock."""
+    return await mark_published(
+        queries, f"run_at <= now() AND status IN ('queued', 'waiting') ORDER BY run_at LIMIT {BATCH}"
+    )
+
+
+async def undoing(queries: Queries) -> list[Call]:
+    """Parents whose steps are being undone, and that wait for no child."""
+    has_open_child = "EXISTS (SELECT FROM calls WHERE parent_id = c.id AND finished_at IS NULL)"
+    return await find(
+        queries,
+        f"SELECT {COLUMNS} FROM calls c WHERE undoing = 'under_way' AND NOT {has_open_child} LIMIT {BATCH}",
+    )
+
+
+async def without_lease(queries: Queries, lease: float) -> list[Call]:
+    """None until Postgres has been up for one lease, since no worker could renew while it was down."""
+    sql = f"""
+        SELECT {COLUMNS} FROM calls c
+        WHERE {leases.EXPIRED}
+          AND pg_postmaster_start_time() < now() - make_interval(secs => %(lease)s) LIMIT {BATCH}"""
+    return await find(queries, sql, lease=lease)
+
+
+async def never_to_run(queries: Queries) -> list[Call]:
+    """Calls whose approval has expired, whose time is up, or whose skill is disabled."""
+    sql = f"""
+        SELECT {COLUMNS} FROM calls c WHERE id IN (
+            SELECT id FROM calls WHERE run_at <= now() AND status = 'awaiting_approval'
+            UNION ALL SELECT id FROM calls
+            WHERE status = 'queued' AND finished_at IS NULL AND least(start_by, deadline) <= now()
+            UNION ALL SELECT id FROM calls
+            WHERE status IN ('queued', 'awaiting_approval', 'waiting') AND finished_at IS NULL
+              AND held_outcome IS NULL AND skill = ANY(ARRAY(SELECT name FROM skills WHERE disabled))
+            LIMIT {BATCH})"""
+    return await find(queries, sql)
+
+
+async def slow_lanes(queries: Queries, seconds: float) -> list[Row]:
+    """Each `lane` with a call that was published over `seconds` ago, and the time `now`."""
+    sql = """
+        SELECT DISTINCT lane, extract(epoch FROM now())::float AS now FROM calls
+        WHERE status = 'queued' AND finished_at IS NULL AND published_at < now() - make_interval(secs => %(seconds)s)"""
+    return await queries.fetch(sql, {"seconds": seconds})
+
+
+async def republish_older(queries: Queries, lane: str, before: float) -> list[Call]:
+    chosen = f"""
+        status = 'queued' AND finished_at IS NULL AND lane = %(lane)s AND published_at < to_timestamp(%(before)s)
+        ORDER BY published_at LIMIT {BATCH}"""
+    return await mark_published(queries, chosen, lane=lane, before=before)

@@ -1,0 +1,64 @@
+"""Sessions and requests."""
+
+from typing import Any
+from uuid import UUID
+
+from sqlalchemy import bindparam, func, select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from skillyard.store.database import Queries, Row
+from skillyard.store.tables.calls import installation, requests, sessions
+
+_GIVEN = (
+    "id",
+    "caller",
+    "session_id",
+    "user_id",
+    "revision",
+    "max_calls",
+    "max_depth",
+    "deadline_seconds",
+    "traceparent",
+)
+_INSERT = insert(requests).values({name: bindparam(name) for name in _GIVEN})
+_OPEN = _INSERT.on_conflict_do_update(index_elements=["id"], set_={"id": _INSERT.excluded.id}).returning(
+    requests
+)
+_IS_IT = requests.c.id == bindparam("request_id")
+_GET = select(requests).where(_IS_IT)
+_ADOPT_TRACE = (
+    update(requests)
+    .where(_IS_IT)
+    .values(traceparent=func.coalesce(requests.c.traceparent, bindparam("first")))
+    .returning(requests.c.traceparent)
+)
+
+
+async def digest_key(queries: Queries) -> bytes:
+    return bytes((await queries.fetch(select(installation)))[0]["digest_key"])
+
+
+async def open_session(queries: Queries, **columns: Any) -> Row:
+    return (await queries.fetch(insert(sessions).values(columns).returning(sessions)))[0]
+
+
+async def get_session(queries: Queries, session_id: UUID) -> Row | None:
+    return await queries.fetch_one(select(sessions).where(sessions.c.id == session_id))
+
+
+async def open_request(queries: Queries, columns: Row) -> Row:
+    """If the id is taken, this gives the request that has it."""
+    return (await queries.fetch(_OPEN, columns))[0]
+
+
+async def get_request(queries: Queries, request_id: UUID) -> Row | None:
+    return await queries.fetch_one(_GET, {"request_id": request_id})
+
+
+async def adopt_trace(queries: Queries, request_id: UUID, traceparent: str) -> str:
+    """Sets the request's trace unless it has one, and gives the one that it then has."""
+    return str(
+        (await queries.fetch(_ADOPT_TRACE, {"request_id": request_id, "first": traceparent}))[0][
+            "traceparent"
+        ]
+    )
