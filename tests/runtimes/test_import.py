@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 from skillyard.cli.main import app
 from skillyard.errors import Conflict, Invalid, SkillyardError
 from skillyard.manifest.schemas import InputSchema
-from skillyard.packs.importing import grants, manifests, servers
-from skillyard.packs.importing.schemas import publishable
+from skillyard.packs.importing import manifests, servers
+from skillyard.packs.importing.manifests import publishable
 from skillyard_worker.preflight import can_confine
 from support import mcp_server
 from support.existing_tools import write_files
@@ -90,7 +90,7 @@ def test_a_launcher_gets_its_installation_and_a_home_and_a_folder_can_be_kept_re
     write_files(tmp_path, {"node/bin/npx": "#!/bin/sh\n", "node/lib/a": "", "docs/a": "", "out/a": ""})
     (npx := tmp_path / "node/bin/npx").chmod(0o755)
     command = [str(npx), "-y", "notes", f"{tmp_path}/docs", f"--out={tmp_path}/out"]
-    found = grants.work_out(command, [tmp_path / "docs"], (), tmp_path)
+    found = servers.grants_for(command, [tmp_path / "docs"], (), tmp_path)
     assert found.read == {tmp_path / path for path in ("node/bin", "node/lib", "docs")}
     assert found.write == {tmp_path / "out", Path(found.env["HOME"])}
 

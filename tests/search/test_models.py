@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 
 from skillyard.common.settings import Settings
-from skillyard.search import languages
+from skillyard.search.model import _PAIRS
 from support.registry import build, until
 from support.search import CHINESE, DESCRIPTIONS, catalogue, desk
 
@@ -102,7 +102,7 @@ async def test_a_claim_left_by_a_dead_orchestrator_lapses(database_url, endpoint
 async def test_a_model_that_understands_chinese_ranks_it(database_url, endpoint):
     """The endpoint stands in for a multilingual model by translating what it is sent."""
     translations = {"要带伞吗": "do I need an umbrella"}
-    for chinese, english in zip(languages._PAIRS["han"], languages._PAIRS["latin"], strict=True):
+    for chinese, english in zip(_PAIRS["han"], _PAIRS["latin"], strict=True):
         translations |= dict(zip(chinese, english, strict=True))
     endpoint.rewrite = lambda text: translations.get(text, text)
     async with desk(database_url, embedding_model=endpoint.url) as one:

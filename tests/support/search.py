@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from skillyard.auth.keys import Key
 from skillyard.common.settings import Settings
-from skillyard.search.models import local
+from skillyard.search import encoders
 from skillyard.search.selection import SearchContext
 from skillyard.search.service import Search
 from skillyard.server.engine import in_background
@@ -38,7 +38,7 @@ def catalogue(descriptions=DESCRIPTIONS):
 
 @cache
 def default_encoder():
-    return asyncio.run(local.load(Settings.model_fields["embedding_model"].default))
+    return asyncio.run(encoders.load_local(Settings.model_fields["embedding_model"].default))
 
 
 class Desk(Registry):

@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skillyard.drafts import sources
-from skillyard.drafts.samples import sample_of
+from skillyard.drafts.test_runs import sample_of
 from skillyard.errors import Invalid
 from skillyard.manifest.schemas import OutputSchema
 from skillyard.manifest.workflow import checker
 from skillyard.manifest.workflow.checker import Callee, Callees, Declared
-from skillyard.manifest.workflow.evaluation import render
+from skillyard.manifest.workflow.expressions import render
 from support.workflows import workflow
 
 

@@ -6,7 +6,9 @@ from skillyard.manifest.model import Manifest
 from skillyard.manifest.version import SkillVersion
 from skillyard.manifest.workflow import checker, requests, steps
 from skillyard.manifest.workflow.execute import WorkflowExecute
+from skillyard.registry import graph
 from skillyard.registry.catalog import Catalog, Pin
+from skillyard.registry.timeline import Outline, outline_fields
 
 
 async def reach_of(catalog: Catalog, manifest: Manifest) -> dict[str, Any]:
@@ -42,15 +44,10 @@ async def reach_of(catalog: Catalog, manifest: Manifest) -> dict[str, Any]:
 
 async def _reachable(catalog: Catalog, manifest: Manifest, pin: Pin) -> list[SkillVersion]:
     """Through both versions of whatever is in a rollout."""
-    found: dict[int, SkillVersion] = {}
-    callers = [manifest]
-    for caller in callers:  # grows as it is read
-        for name, versions in caller.dependencies.items():
-            for outline in catalog.index.possibilities(name, pin, versions):
-                if outline and outline.id not in found:
-                    found[outline.id] = await catalog.version(outline.id)
-                    callers.append(found[outline.id].manifest)
-    return sorted(found.values(), key=lambda skill: (skill.name, skill.id))
+    root = Outline(**outline_fields(manifest))
+    reached, _ = graph.walk([root], lambda name, wanted: catalog.index.possibilities(name, pin, wanted))
+    skills = [await catalog.version(outline.id) for outline in reached if outline is not root]
+    return sorted(skills, key=lambda skill: (skill.name, skill.id))
 
 
 def _skill(skill: SkillVersion, *, is_direct: bool) -> dict[str, Any]:

@@ -9,11 +9,12 @@ import stat
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from skillyard.errors import Invalid, TooLarge
+from skillyard.manifest import semver
 from skillyard.manifest.model import Manifest
 from skillyard.sdk.jsonvalues import dumps, shorten
 
@@ -30,6 +31,23 @@ class Build:
     manifest: Manifest
     bundle: bytes = field(repr=False)
     lock: str | None = field(default=None, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    @property
+    def version(self) -> str:
+        return self.manifest.version
+
+    def with_version(self, version: str) -> "Build":
+        return replace(self, manifest=self.manifest.model_copy(update={"version": version}))
+
+    def for_development(self) -> "Build":
+        """Under a `+dev` version. It keeps this build's digests, by which a watched folder is recognised."""
+        build = self.with_version(semver.development(self.version, self.digest))
+        vars(build).update(digest=self.digest, bundle_digest=self.bundle_digest)
+        return build
 
     @cached_property
     def bundle_digest(self) -> str:

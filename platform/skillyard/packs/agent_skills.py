@@ -8,11 +8,8 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pydantic import ValidationError
-
-from skillyard.manifest import semver
-from skillyard.manifest.bundle import Build
-from skillyard.manifest.runtimes.python import PythonExecute
+from skillyard.errors import Invalid
+from skillyard.manifest.runtimes.execute import check_requirement
 from skillyard.packs import yamlfile
 from skillyard.packs.contents import Files
 from skillyard.packs.problems import Problems, problem
@@ -91,13 +88,6 @@ def contents(file: Path, files: Files) -> dict[str, Path | bytes]:
         path: files[path].read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") for path in texts
     }
     return {path: plain.get(path, file) for path, file in files.items() if path != OPTIONS_FILE}
-
-
-def versioned(build: Build) -> Build:
-    """A SKILL.md states no version, so one is made from its digest."""
-    return replace(
-        build, manifest=build.manifest.model_copy(update={"version": semver.of_content(build.digest)})
-    )
 
 
 def _name(front: Document) -> str:
@@ -181,10 +171,9 @@ def _requirements(files: Files, scripts: list[str]) -> list[str]:
         stated += _listed_requirements(files[path]) if path in files else ()
     for file, line, text in stated:
         try:
-            PythonExecute(requirements=(text,))
-        except ValidationError as error:
-            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
-            raise problem(file, line, f"{text!r} {cause}") from None
+            check_requirement(text)
+        except Invalid as error:
+            raise problem(file, line, f"{text!r} {error}") from None
     return sorted({text for _, _, text in stated})
 
 

@@ -50,7 +50,7 @@ def discover(path: Path, home: Path) -> list[Source | Problem]:
             f"{path} is neither a skill.yaml, a SKILL.md nor a .py file. Give one of those, or a folder."
         )
     # Naming the file must give the same build as naming its folder, or one version would have two contents.
-    if _manifests(path.parent) or _is_main_file(path):
+    if _files(path.parent, _MANIFEST) or _is_main_file(path):
         found = discover(path.parent, home)
         if len(found) == 1 and (isinstance(found[0], Problem) or found[0].owns_folder):
             return found
@@ -59,7 +59,7 @@ def discover(path: Path, home: Path) -> list[Source | Problem]:
 
 
 def _search(folder: Path, ignores: Ignores, outer: Library | None) -> Iterator[Source | Problem]:
-    if manifests := _manifests(folder):
+    if manifests := _files(folder, _MANIFEST):
         yield Source(manifests[0], ignores, True, outer)
         yield from (
             Problem(extra, 1, f"stands beside {manifests[0].name}; keep one") for extra in manifests[1:]
@@ -68,7 +68,7 @@ def _search(folder: Path, ignores: Ignores, outer: Library | None) -> Iterator[S
     found = list(_members(folder, ignores))
     # Beside skills of Skillyard's own, a SKILL.md is only their documentation.
     is_pack = any(isinstance(one, Source) and not one.is_agent_skill for one in found)
-    if not is_pack and (instructions := _instructions(folder)):
+    if not is_pack and (instructions := _files(folder, _INSTRUCTIONS)):
         yield Source(instructions[0], ignores, True, None)
         return
     only = found[0] if len(found) == 1 else None
@@ -87,11 +87,11 @@ def _members(pack: Path, ignores: Ignores) -> Iterator[Source | Problem]:
             if (
                 path.suffix == ".py"
                 or path.name == "lib"
-                or (path.is_dir() and (_manifests(path) or _instructions(path)))
+                or (path.is_dir() and (_files(path, _MANIFEST) or _files(path, _INSTRUCTIONS)))
             ):
                 yield Problem(path, 1, "is a link, which a pack does not follow; put a copy here instead")
         elif path.is_dir():
-            if path.name not in ("lib", "tests") or _manifests(path):
+            if path.name not in ("lib", "tests") or _files(path, _MANIFEST):
                 yield from _search(path, ignores.inside(path), library)
         elif path.suffix == ".py" and path.is_file():
             yield from _python(path, ignores, library)
@@ -107,12 +107,8 @@ def _python(file: Path, ignores: Ignores, library: Library | None) -> Iterator[S
         yield from error.problems
 
 
-def _manifests(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if _MANIFEST.fullmatch(path.name) and path.is_file())
-
-
-def _instructions(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if _INSTRUCTIONS.fullmatch(path.name) and path.is_file())
+def _files(folder: Path, name: re.Pattern[str]) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if name.fullmatch(path.name) and path.is_file())
 
 
 def _is_main_file(file: Path) -> bool:

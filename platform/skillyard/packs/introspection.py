@@ -11,16 +11,16 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
-
-from pydantic import ValidationError
 
 from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
 from skillyard.manifest import bundle
 from skillyard.manifest.model import Manifest
+from skillyard.manifest.runtimes.execute import check_requirement
 from skillyard.manifest.runtimes.python import PythonExecute
 from skillyard.packs import code, locking
 from skillyard.packs.contents import Files
@@ -35,20 +35,13 @@ _OPTIONS = [name for name in Manifest.model_fields if name != "execute"] + _FLAT
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "PYTHONPATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE")
 
 
+@dataclass(eq=False)
 class _ImportFailed(Exception):
-    def __init__(
-        self,
-        message: str,
-        file: str = "",
-        line: int = 1,
-        is_missing_module: bool = False,
-        is_refusal: bool = False,
-    ) -> None:
-        super().__init__(shorten(message, 500))
-        self.file = file
-        self.line = line
-        self.is_missing_module = is_missing_module
-        self.is_refusal = is_refusal
+    message: str
+    file: str = ""
+    line: int = 1
+    is_missing_module: bool = False
+    is_refusal: bool = False
 
 
 def documents(file: Path, files: Files, packed: bytes, settings: Settings) -> list[Document | Problem]:
@@ -60,7 +53,9 @@ def documents(file: Path, files: Files, packed: bytes, settings: Settings) -> li
         if error.is_refusal and settings.sandbox:
             advice = "; the import is sandboxed, so do that inside the skill, or write the path out in `read_paths`"
         raise problem(
-            files.get(error.file, file), error.line, f"cannot be imported: {error}{advice}"
+            files.get(error.file, file),
+            error.line,
+            f"cannot be imported: {shorten(error.message, 500)}{advice}",
         ) from None
     return [_document(file, skill) for skill in skills]
 
@@ -83,13 +78,9 @@ def _skills_with_requirements(file: Path, packed: bytes, settings: Settings) -> 
             raise
         line = error.line if error.file == file.name else 1
     try:
-        return _skills(
-            packed, file.name, PythonExecute(requirements=tuple(stated)).requirements, paths, settings
-        )
-    except ValidationError as error:
-        raise problem(
-            file, line, f"requirements: {error.errors()[0]['msg'].removeprefix('Value error, ')}"
-        ) from None
+        for requirement in stated:
+            check_requirement(requirement)
+        return _skills(packed, file.name, tuple(stated), paths, settings)
     except Invalid as error:
         raise problem(file, line, f"requirements: {error}") from None
 

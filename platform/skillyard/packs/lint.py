@@ -10,7 +10,7 @@ from skillyard.errors import SkillyardError
 from skillyard.manifest import semver
 from skillyard.manifest.model import Manifest
 from skillyard.manifest.runtimes.python import PythonExecute
-from skillyard.manifest.schemas.nodes import Node, spell
+from skillyard.manifest.schemas.nodes import Node, fields_of, spell
 from skillyard.manifest.workflow.checker import Callee, Callees
 from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.packs import code
@@ -28,7 +28,7 @@ _KEYWORDS = _SCHEMA_WORDS.split()
 
 
 def graph_problems(skills: list[Loaded]) -> Iterator[Problem]:
-    by_name = {skill.build.manifest.name: skill for skill in skills}
+    by_name = {skill.build.name: skill for skill in skills}
     for message in graph.check_manifests(skill.build.manifest for skill in skills):
         # Each message shows a path of calls, which starts at the skill to look at.
         start = re.search(r"([\w-]+) ->", message)
@@ -63,7 +63,7 @@ def _schema_warnings(node: Node) -> Iterator[tuple[str, str]]:
 
 def _signature_warnings(signature: ast.arguments, schema: Node) -> Iterator[str]:
     positional = [parameter.arg for parameter in signature.posonlyargs + signature.args]
-    fields = {name: field for part in schema.possible for name, field in part.properties.items()}
+    fields = fields_of(schema.possible)
     if (not positional and not signature.vararg) or fields.keys() & set(positional[:1]) - {"ctx"}:
         yield "is called with the context first; write it as (ctx, ...)"
         return
@@ -84,7 +84,7 @@ def workflow_problems(
 ) -> Iterator[Problem]:
     """Checks a folder's workflows against its other skills, and then against those of a running stack."""
     workflows = [skill for skill in skills if isinstance(skill.build.manifest.execute, WorkflowExecute)]
-    manifests = {skill.build.manifest.name: skill.build.manifest for skill in skills}
+    manifests = {skill.build.name: skill.build.manifest for skill in skills}
     needed = {name for skill in workflows for name in skill.build.manifest.dependencies}
     remedy, published = "add it to this folder, or publish it first", {}
     if needed - manifests.keys():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
+from skillyard.manifest import semver
 from skillyard.manifest.bundle import Build
 from skillyard.packs import agent_skills, contents, introspection, locking, manifests, yamlfile
 from skillyard.packs.discovery import Source, discover
@@ -100,13 +101,15 @@ def _build(
     except Invalid as error:
         return [document.problem(("execute", "requirements"), f"execute.requirements: {error}")]
     build = Build(manifest, packed, lock)
-    return [Loaded(agent_skills.versioned(build) if source.is_agent_skill else build, document, files)]
+    if source.is_agent_skill:  # A SKILL.md states no version.
+        build = build.with_version(semver.of_content(build.digest))
+    return [Loaded(build, document, files)]
 
 
 def _duplicate_names(skills: list[Loaded]) -> Iterator[Problem]:
     first: dict[str, Loaded] = {}
     for skill in skills:
-        name = skill.build.manifest.name
+        name = skill.build.name
         if first.setdefault(name, skill) is not skill:
             other = first[name].document.problem(("name",), "")
             yield skill.document.problem(

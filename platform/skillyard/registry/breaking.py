@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillyard.errors import TooLarge
-from skillyard.manifest.schemas.nodes import ALL_TYPES, Node
+from skillyard.manifest.schemas.nodes import ALL_TYPES, Node, type_names
 
 # The parts of a schema that describe one place in the arguments, in one branch of a union or another.
 Place = frozenset[Node]
 
 _MOST_COMPARISONS = 100_000
+_ANYTHING = Node(True)
 
 
 def breaking_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -78,9 +79,4 @@ def _steps(part: Node) -> Iterator[tuple[str, Node]]:
 
 
 def _words(types: frozenset[str]) -> str:
-    if types == ALL_TYPES:
-        return "any type"
-    return " or ".join(sorted(types - {"integer"} if "number" in types else types)) or "nothing"
-
-
-_ANYTHING = Node(True)
+    return "any type" if types == ALL_TYPES else type_names(types) or "nothing"

@@ -1,23 +1,20 @@
 """Publishing: builds become immutable versions and go live, all of them in one revision or none."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import json
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from skillyard.common.settings import Settings
-from skillyard.errors import Conflict, Invalid
-from skillyard.manifest import semver
+from skillyard.errors import Conflict, Invalid, TooLarge
+from skillyard.manifest import bundle, semver
 from skillyard.manifest.bundle import Build
 from skillyard.manifest.runtimes.agent_skill import AgentSkillExecute
 from skillyard.registry import graph, published
 from skillyard.registry.breaking import breaking_changes
-from skillyard.registry.builds import (
-    NOTHING_PUBLISHED,
-    CheckedBuild,
-    check_builds,
-    manifest_values,
-    store_versions,
-)
 from skillyard.registry.index import RegistryIndex
 from skillyard.registry.releases import (
     append_releases,
@@ -27,10 +24,17 @@ from skillyard.registry.releases import (
     standing,
     summary,
 )
-from skillyard.registry.timeline import Outline, Release, Timeline
+from skillyard.registry.timeline import Outline, Release, Timeline, outline_fields
+from skillyard.sdk.jsonvalues import dumps, shorten, storable
 from skillyard.store import registry
 from skillyard.store.audit import audit
 from skillyard.store.database import Database, Transaction
+
+NOTHING_PUBLISHED = "Nothing was published:"
+
+# A lock may hold no option, path or URL, since the installer has the workers' credentials for indexes.
+_PINNED = re.compile(r"""\w[\w.-]*(\[[\w,.-]+\])?==[\w.!+]+( ?;[\w .'"=<>!~*()]+)?""", re.ASCII)
+_HASH = re.compile(r"--hash=\w+:[0-9a-f]+")
 
 
 @dataclass(frozen=True)
@@ -58,26 +62,30 @@ async def publish(
     """
     if percent is not None:
         check_percent(percent)
-    checked = await asyncio.to_thread(check_builds, builds, settings)
+    await asyncio.to_thread(_check_builds, builds, settings)
     async with registry.locked(database) as transaction:
         if before:
             await before(transaction)
-        index = await RegistryIndex.of(transaction, (one.name for one in checked))
+        index = await RegistryIndex.of(transaction, (one.name for one in builds))
         if development:
-            checked = [_as_development_build(one, index.timeline(one.name)) for one in checked]
-        _refuse_overwrites(checked, index)
-        new = [one for one in checked if one.version not in index.timeline(one.name).versions]
+            builds = [one.for_development() if _overwritten(one, index) else one for one in builds]
+        _refuse_overwrites(builds, index)
+        new = [one for one in builds if one.version not in index.timeline(one.name).versions]
         await _refuse_breaking_changes(transaction, new, index)
         changed = {one.name: one for one in new}
         # Undoing an edit of these makes no new version, so it is found by comparing with the digest last seen.
-        followed = [one for one in checked if development or semver.is_of_content(one.version)]
+        followed = [one for one in builds if development or semver.is_of_content(one.version)]
         if followed:
             changed |= await _edited_since_last_seen(transaction, followed, index)
 
         releases: dict[str, Release] = {}
         if changed:
             revision = await registry.new_revision(transaction)
-            index.add(await store_versions(transaction, revision, new, actor))
+            rows, bundles = (
+                await asyncio.to_thread(_rows, new),
+                {one.bundle_digest: one.bundle for one in new},
+            )
+            index.add(await registry.add_versions(transaction, rows, bundles, revision, actor))
             for name, one in changed.items():
                 timeline = index.timelines[name]
                 releases[name] = _release(
@@ -99,7 +107,7 @@ async def publish(
                 await audit(transaction, actor, "retire", details, revision=revision)
         if followed:
             await registry.set_watched_digests(transaction, {one.name: one.digest for one in followed})
-    return [_outcome(one, index.timelines[one.name], releases.get(one.name)) for one in checked]
+    return [_outcome(one, index.timelines[one.name], releases.get(one.name)) for one in builds]
 
 
 def _release(timeline: Timeline, outline: Outline, percent: int | None) -> Release:
@@ -118,7 +126,7 @@ def _release(timeline: Timeline, outline: Outline, percent: int | None) -> Relea
 
 async def _retire_dropped_scripts(
     transaction: Transaction,
-    changed: dict[str, CheckedBuild],
+    changed: dict[str, Build],
     releases: dict[str, Release],
     index: RegistryIndex,
 ) -> dict[str, Release]:
@@ -131,7 +139,7 @@ async def _retire_dropped_scripts(
     ]
     if not replaced:
         return {}
-    sections = (await manifest_values(transaction, "execute", replaced)).values()
+    sections = (await _manifest_values(transaction, "execute", replaced)).values()
     names = [name for execute in sections if (name := execute.get("runs_with")) and name not in changed]
     # So that the same scripts, put back, count as an edit and go live again.
     await registry.set_watched_digests(transaction, dict.fromkeys(names, ""))
@@ -143,28 +151,33 @@ async def _retire_dropped_scripts(
     }
 
 
-def _outcome(one: CheckedBuild, timeline: Timeline, release: Release | None) -> Published:
+def _outcome(one: Build, timeline: Timeline, release: Release | None) -> Published:
     where = standing(timeline.versions[one.version], release or timeline.latest)
     return Published(one.name, one.version, one.digest, release is not None, where)
 
 
-def _refuse_overwrites(checked: Sequence[CheckedBuild], index: RegistryIndex) -> None:
+def _overwritten(build: Build, index: RegistryIndex) -> Outline | None:
+    known = index.timeline(build.name).versions.get(build.version)
+    return known if known and known.digest != build.digest else None
+
+
+def _refuse_overwrites(builds: Sequence[Build], index: RegistryIndex) -> None:
     found = [
         f"{known} is already published with other content. Versions never change: give this a new `version`."
-        for one in checked
-        if (known := index.timeline(one.name).versions.get(one.version)) and known.digest != one.digest
+        for one in builds
+        if (known := _overwritten(one, index))
     ]
     if found:
         raise Conflict(graph.refusal(NOTHING_PUBLISHED, found))
 
 
 async def _refuse_breaking_changes(
-    transaction: Transaction, new: Sequence[CheckedBuild], index: RegistryIndex
+    transaction: Transaction, new: Sequence[Build], index: RegistryIndex
 ) -> None:
     pairs = [(old, one) for one in new for old in _predecessors(one.version, index.timeline(one.name))]
     if not pairs:
         return
-    schemas = await manifest_values(transaction, "input_schema", [old.id for old, _ in pairs])
+    schemas = await _manifest_values(transaction, "input_schema", [old.id for old, _ in pairs])
 
     def compare() -> list[str]:
         return [
@@ -193,23 +206,76 @@ def _predecessors(version: str, timeline: Timeline) -> list[Outline]:
     return [outline for outline in lower if outline is nearest or outline is now.live]
 
 
-def _as_development_build(one: CheckedBuild, timeline: Timeline) -> CheckedBuild:
-    known = timeline.versions.get(one.version)
-    if known is None or known.digest == one.digest:
-        return one
-    version = semver.development(one.version, one.digest)
-    return replace(one, manifest=one.manifest.model_copy(update={"version": version}))
-
-
 async def _edited_since_last_seen(
-    transaction: Transaction, checked: Sequence[CheckedBuild], index: RegistryIndex
-) -> dict[str, CheckedBuild]:
+    transaction: Transaction, builds: Sequence[Build], index: RegistryIndex
+) -> dict[str, Build]:
     """The builds that the folder has gone back to. An unedited skill keeps the release that an operator gave it."""
-    states = await registry.states(transaction, (one.name for one in checked))
+    states = await registry.states(transaction, (one.name for one in builds))
     seen = {name: state["watched_digest"] for name, state in states.items()}
     return {
         one.name: one
-        for one in checked
+        for one in builds
         if seen.get(one.name) not in (None, one.digest)
         and [live.digest for live in index.timeline(one.name).latest.choices] != [one.digest]
     }
+
+
+def _check_builds(builds: Sequence[Build], settings: Settings) -> None:
+    """Trusts nothing that the sender says about a build, and runs none of its code."""
+    if not builds:
+        raise Invalid("There is no skill to publish.")
+    counts = Counter(build.name for build in builds)
+    found = [
+        f"{name} is given {count} times. Publish one version of it at a time."
+        for name, count in counts.items()
+        if count > 1
+    ]
+    for build in builds:
+        try:
+            found += (f"{build.name}: {problem}" for problem in _problems(build, settings))
+        except TooLarge as error:
+            raise TooLarge(graph.refusal(NOTHING_PUBLISHED, [f"{build.name}: {error}"])) from None
+        except Invalid as error:
+            found.append(f"{build.name}: {error}")
+    if found:
+        raise Invalid(graph.refusal(NOTHING_PUBLISHED, found))
+    for build in builds:
+        _ = build.digest  # Computed and cached here, off the event loop.
+
+
+def _problems(build: Build, settings: Settings) -> Iterator[str]:
+    manifest = build.manifest
+    if semver.is_development(manifest.version):
+        yield f"version {manifest.version} has a `+` part, which marks development builds. Leave it out."
+    bundled = bundle.inspect(build.bundle, settings.max_bundle_bytes)
+    for entry in set(manifest.execute.needed_files).difference(bundled):
+        yield f"its entry {entry!r} is not in its bundle."
+    if manifest.execute.requirements and build.lock is None:
+        yield "it has `requirements` but no lock. `skillyard publish` makes one."
+    for line in (build.lock or "").replace("\\\n", " ").splitlines():
+        pinned = " ".join(word for word in line.split() if not _HASH.fullmatch(word))
+        if pinned and not _PINNED.fullmatch(pinned):
+            yield f"its lock may hold only NAME==VERSION lines, not {shorten(line, 60)!r}."
+
+
+async def _manifest_values(transaction: Transaction, key: str, ids: list[int]) -> dict[int, Any]:
+    """One key of these versions' manifests."""
+    rows = await registry.versions(transaction, ids)
+    return await asyncio.to_thread(lambda: {row["id"]: json.loads(row["manifest"])[key] for row in rows})
+
+
+def _rows(new: Sequence[Build]) -> str:
+    return dumps(
+        [
+            outline_fields(one.manifest)
+            | {
+                "skill": one.name,
+                "digest": one.digest,
+                "bundle_digest": one.bundle_digest,
+                "manifest": dumps(one.manifest.model_dump(mode="json")),
+                "lock": one.lock,
+                "owner": one.manifest.owner and storable(one.manifest.owner),
+            }
+            for one in new
+        ]
+    )

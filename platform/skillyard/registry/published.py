@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 
+from skillyard.manifest.bundle import Build
 from skillyard.manifest.model import Manifest
 from skillyard.manifest.workflow import checker
 from skillyard.manifest.workflow.checker import Callee, Callees, Declared, Finding
 from skillyard.manifest.workflow.execute import WorkflowExecute
-from skillyard.registry.builds import CheckedBuild
 from skillyard.registry.catalog import Catalog, Pin, Resolved
 from skillyard.store.database import Transaction
 
@@ -48,9 +48,9 @@ async def callees_in(
     return Callees(by_use, catalog.names(Pin(catalog.revision)))
 
 
-async def problems(transaction: Transaction, checked: Sequence[CheckedBuild]) -> list[str]:
+async def problems(transaction: Transaction, builds: Sequence[Build]) -> list[str]:
     """The problems of the workflows among these builds, in the revision that the transaction has written."""
-    workflows = [one for one in checked if isinstance(one.manifest.execute, WorkflowExecute)]
+    workflows = [one for one in builds if isinstance(one.manifest.execute, WorkflowExecute)]
     if not workflows:
         return []
     catalog = Catalog(transaction)

@@ -1,6 +1,7 @@
 """One skill's versions and releases, and which version they choose at any revision."""
 
 import hashlib
+import sys
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -107,7 +108,7 @@ class Timeline:
         A newer candidate is exempt, or no rollout could ever lift a guard.
         """
         now = self.latest
-        live = now.live or next((release.live for release in reversed(self.releases) if release.live), None)
+        live = now.live or self.last_live(sys.maxsize)
         if live is None or live is outline or (outline is now.candidate and outline.id > live.id):
             return None
         return live

@@ -24,13 +24,8 @@ class Recommendation(NamedTuple):
 
 def advise(manifests: Sequence[Manifest]) -> list[Recommendation]:
     offered = [manifest for manifest in manifests if manifest.exposure != "internal"]
-    found = [
-        Recommendation(
-            manifest.name, ("owner",), "no_owner", "nobody is named as its owner", "add `owner: your-team`"
-        )
-        for manifest in manifests
-        if not manifest.owner
-    ]
+    no_owner = (("owner",), "no_owner", "nobody is named as its owner", "add `owner: your-team`")
+    found = [Recommendation(manifest.name, *no_owner) for manifest in manifests if not manifest.owner]
     for manifest in offered:
         found += [*_description_advice(manifest), *_field_advice(manifest)]
     return [*found, *_look_alikes(offered), *_too_many_hot(offered)]

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from skillyard.auth.keys import ungranted
 from skillyard.manifest.version import SkillVersion
 from skillyard.registry.catalog import Catalog, Pin, Resolved
-from skillyard.search.index import SearchIndex, resized
-from skillyard.search.lexical import Mask
+from skillyard.search.index import Mask, SearchIndex, resized
 from skillyard.search.selection import SearchContext
 
 _CHUNK = 500
@@ -109,7 +108,9 @@ class Corpus:
         for start in range(0, len(names), _CHUNK):
             chosen = (registry.choose(name, pin) for name in names[start : start + _CHUNK])
             some = await self._catalog.expand([one for one in chosen if one and not one.internal], pin)
-            await self._add([resolved.skill for resolved in some])
+            if any(resolved.skill.id not in self._slots for resolved in some):
+                # Shielded, since a cancelled caller would leave these slots out of step with the index's.
+                await asyncio.shield(self._add([resolved.skill for resolved in some]))
             found += some
         snapshot = Snapshot(pin.revision, base.skills.copy(), resized(base.needs, len(self.versions)))
         for name in names:
@@ -122,11 +123,6 @@ class Corpus:
         return snapshot
 
     async def _add(self, skills: list[SkillVersion]) -> None:
-        if any(skill.id not in self._slots for skill in skills):
-            # Shielded, because a caller that left halfway would put the slots here out of step with the index's.
-            await asyncio.shield(self._add_new(skills))
-
-    async def _add_new(self, skills: list[SkillVersion]) -> None:
         async with self._indexing:
             new = [skill for skill in skills if skill.id not in self._slots]
             slots = await asyncio.to_thread(self.index.add, [skill.manifest for skill in new])

@@ -10,9 +10,9 @@ from skillyard.common.settings import Settings
 from skillyard.errors import Unavailable
 from skillyard.search.corpus import Corpus
 from skillyard.search.documents import SearchDocument
+from skillyard.search.encoders import ModelFailed, TextRefused
 from skillyard.search.index import Query
-from skillyard.search.models.encoder import ModelFailed, TextRefused
-from skillyard.search.models.model import Model, open_model
+from skillyard.search.model import Model, open_model
 from skillyard.search.selection import FAILED, LOADING, NO_MODEL, UNREAD
 from skillyard.store import embeddings
 from skillyard.store.database import Database
@@ -36,13 +36,9 @@ class Embedder:
         self._retry_seconds = _FIRST_RETRY_SECONDS
 
     @property
-    def pending(self) -> int:
-        """How many versions have yet to get their vector."""
-        return len(self._missing) + len(self._corpus.versions) - self._seen
-
-    @property
     def is_catching_up(self) -> bool:
-        return self._problem == LOADING or (self._problem is None and self.pending > 0)
+        lacks_vectors = bool(self._missing) or len(self._corpus.versions) > self._seen
+        return self._problem == LOADING or (self._problem is None and lacks_vectors)
 
     async def query(self, texts: list[str]) -> tuple[Query, str | None]:
         """The query and, if it has no vectors, the reason."""

@@ -2,20 +2,26 @@
 
 import re
 import threading
+from array import array
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from skillyard.manifest.model import Manifest
 from skillyard.search.documents import SearchDocument
-from skillyard.search.lexical import Bm25Index, Mask, Scores
+from skillyard.search.terms import terms
 
+Scores = NDArray[np.float32]
+Mask = NDArray[np.bool_]
 T = TypeVar("T", bound=np.generic)
 Vector = Scores
 
+_SATURATION = 1.2
+_LENGTH_PENALTY = 0.5
 # BM25 adds at most this much to a cosine, and half of it when the best match scores _HALF_TRUST.
 # A query that matches only one common word is thereby left to the vectors.
 _LEXICAL_WEIGHT = 0.6
@@ -142,3 +148,41 @@ def _promote(whole: Scores, parts: list[Scores]) -> None:
             winner = part.argmax()
             if part[winner] >= _CLAUSE_SHARE * top:
                 whole[winner] = max(whole[winner], third * 1.001)
+
+
+class Bm25Index:
+    """BM25 over weighted fields. Term statistics are taken at each query, from only the skills in view.
+
+    So neither old versions nor skills that a key may not call affect a score, and a publish rebuilds nothing.
+    """
+
+    def __init__(self) -> None:
+        self._postings = defaultdict[str, Any](lambda: (array("i"), array("f")))  # slots and their counts
+        self._lengths = array("f")
+
+    def add(self, weights: Mapping[str, float]) -> None:
+        for term, weight in weights.items():
+            slots, counts = self._postings[term]
+            slots.append(len(self._lengths))
+            counts.append(weight)
+        self._lengths.append(sum(weights.values()))
+
+    def scores(self, texts: list[str], in_view: Mask) -> Scores:
+        """A row for each text, and a column for each skill."""
+        lengths = np.array(self._lengths)
+        relative = lengths / max(lengths[in_view].mean(), 1)
+        damping = _SATURATION * (1 - _LENGTH_PENALTY + _LENGTH_PENALTY * relative)
+        rows: dict[str, list[int]] = {}
+        for row, text in enumerate(texts):
+            for term in dict.fromkeys(terms(text)):
+                rows.setdefault(term, []).append(row)
+        scores = np.zeros((len(texts), len(lengths)), np.float32)
+        total = np.count_nonzero(in_view)
+        for term in filter(self._postings.__contains__, rows):
+            slots, counts = np.array(self._postings[term][0], np.intp), np.array(self._postings[term][1])
+            holders = np.count_nonzero(in_view[slots])
+            rarity = np.log1p((total - holders + 0.5) / (holders + 0.5))
+            gains = rarity * counts / (counts + damping[slots])
+            for row in rows[term]:
+                scores[row][slots] += gains
+        return scores * in_view

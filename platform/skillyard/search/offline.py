@@ -12,9 +12,9 @@ from skillyard.manifest.model import Manifest
 from skillyard.sdk.jsonvalues import abridge, storable
 from skillyard.search import prose
 from skillyard.search.documents import SearchDocument
+from skillyard.search.encoders import ModelFailed
 from skillyard.search.index import Query, SearchIndex
-from skillyard.search.models.encoder import ModelFailed
-from skillyard.search.models.model import Model, open_model
+from skillyard.search.model import Model, open_model
 from skillyard.search.selection import NO_MODEL, UNREAD, lexical_note, summary
 
 Reply = dict[str, Any]

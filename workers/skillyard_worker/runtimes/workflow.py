@@ -10,8 +10,8 @@ from typing import Any
 
 from skillyard.errors import CallFailed, Code, Invalid, SkillError
 from skillyard.manifest.placeholders import CONTEXT
-from skillyard.manifest.workflow import evaluation, expressions, requests, steps
-from skillyard.manifest.workflow.evaluation import render
+from skillyard.manifest.workflow import expressions, requests, steps
+from skillyard.manifest.workflow.expressions import render
 from skillyard.manifest.workflow.steps import Step
 from skillyard.sdk.context import AsyncContext, Child
 from skillyard.sdk.undo import ResultPart, Undo
@@ -159,7 +159,9 @@ def _undo(undo: Step, scope: Scope) -> Undo:
 
     def fill(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: fill(item) for key, item in value.items() if not evaluation.is_left_out(item, scope)}
+            return {
+                key: fill(item) for key, item in value.items() if not expressions.is_left_out(item, scope)
+            }
         if isinstance(value, list):
             return [fill(item) for item in value]
         path = expressions.whole_path(value)

@@ -6,7 +6,14 @@ from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 from packaging.requirements import InvalidRequirement, Requirement
-from pydantic import Field, SerializerFunctionWrapHandler, StrictBool, StrictStr, model_serializer
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    StrictBool,
+    StrictStr,
+    ValidationError,
+    model_serializer,
+)
 
 from skillyard.errors import Invalid
 from skillyard.manifest.fields import Label, Section, Text, form, rule
@@ -89,6 +96,14 @@ class Execute(Section):
         """The runtime's own keys come first. This order is part of a version's digest."""
         keys = serialize(self)
         return {key: keys[key] for key in sorted(keys, key=lambda key: key in _SHARED)}
+
+
+def check_requirement(text: str) -> None:
+    """Raises `Invalid` unless `execute.requirements` may hold it."""
+    try:
+        Execute(runtime="python", requirements=(text,))
+    except ValidationError as error:
+        raise Invalid(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
 
 
 _SHARED = Execute.model_fields.keys() - {"runtime"}

@@ -7,14 +7,12 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, StrictStr
 
-from skillyard.errors import Invalid
 from skillyard.manifest.fields import Text, form
 from skillyard.manifest.placeholders import is_argument
 from skillyard.manifest.runtimes.execute import DEFAULT_OUTPUT_BYTES, Execute, OutputBytes
 from skillyard.manifest.runtimes.scope import PlaceholderScope
 from skillyard.manifest.schemas.nodes import Path
-from skillyard.manifest.schemas.soundness import MAX_BYTES, MAX_NESTING, FieldError
-from skillyard.sdk import jsonvalues
+from skillyard.manifest.schemas.soundness import FieldError, check_size
 
 HeaderName = Annotated[StrictStr, form(r"[A-Za-z0-9_.-]{1,128}", "use letters, digits, _ and -")]
 Host = Annotated[
@@ -52,10 +50,7 @@ class HttpExecute(Execute):
     def _check_body(self, scope: PlaceholderScope) -> None:
         if self.method in ("GET", "HEAD"):
             raise FieldError(("body",), f"cannot go with {self.method}; set `method`, or use `query`")
-        try:
-            jsonvalues.encode(self.body, "it", max_bytes=MAX_BYTES, max_nesting=MAX_NESTING)
-        except Invalid as error:
-            raise FieldError(("body",), str(error)) from None
+        check_size(self.body, ("body",))
         for place, text in _texts(self.body, ("body",)):
             scope.setting(text, place)
         if self.body_format == "form":

@@ -8,7 +8,7 @@ from skillyard.errors import Invalid
 from skillyard.manifest.placeholders import CONTEXT, TextTemplate
 from skillyard.manifest.runtimes.execute import Execute
 from skillyard.manifest.schemas.masking import Masks
-from skillyard.manifest.schemas.nodes import Node, Path
+from skillyard.manifest.schemas.nodes import Node, Path, fields_of
 from skillyard.manifest.schemas.soundness import FieldError
 from skillyard.sdk.jsonvalues import shorten, storable
 
@@ -50,13 +50,10 @@ class PlaceholderScope:
 
     def require_present(self, template: TextTemplate, place: Path, otherwise: str) -> None:
         for name in template.names:
-            if self.is_optional(name):
+            if name not in self._always:
                 raise FieldError(
                     place, f"${{{name}}} may be missing; make it required, give it a default, or {otherwise}"
                 )
-
-    def is_optional(self, name: str) -> bool:
-        return name not in self._always
 
     def is_list(self, name: str) -> bool:
         return name in self._fields and self._fields[name].types - {"null"} == {"array"}
@@ -78,7 +75,7 @@ class PlaceholderScope:
 
 def _always_given(root: Node) -> Iterator[str]:
     """Null counts as missing, but a field that merely states no type is not taken to be nullable."""
-    fields = {name: node for part in root.certain for name, node in part.properties.items()}
+    fields = fields_of(root.certain)
     for name in {*root.required, *fields}:
         field = fields.get(name, Node({}))
         default = field.keywords.get("default")

@@ -24,11 +24,7 @@ class InputSchema:
         parts = self._root.possible
         self._declared = dict.fromkeys(name for part in parts for name in (*part.properties, *part.required))
         self._patterns = [matcher(pattern) for part in parts for pattern in part.patterns]
-        self._allows_extras = any(
-            extras.schema is not False
-            for part in parts
-            for extras in part.one("additionalProperties", "unevaluatedProperties")
-        )
+        self._allows_extras = self._root.allows_extras
         self._masks = Masks()
         self.has_secrets = self._masks.holds_secret(self._root)
 

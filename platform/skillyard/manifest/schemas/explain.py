@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from skillyard.common.suggestions import nearest
-from skillyard.manifest.schemas.nodes import ALL_TYPES, Node, Path, meant_branches, type_of
+from skillyard.manifest.schemas.nodes import ALL_TYPES, Node, Path, fields_of, meant_branches, type_of
 from skillyard.sdk.jsonvalues import dumps, shorten
 
 Problem = tuple[Path, str]
@@ -101,7 +101,7 @@ def expectation(node: Node) -> str:
 
 def _kind(node: Node, keywords: dict[str, Any]) -> str:
     if node.required and "object" in node.types:
-        fields = {name: field for part in node.certain for name, field in part.properties.items()}
+        fields = fields_of(node.certain)
         tags = {name: field.choices[0] for name, field in fields.items() if len(field.choices or ()) == 1}  # type: ignore[index]
         names = (f"{name}={dumps(tags[name])}" if name in tags else name for name in node.required)
         return f"an object with {shorten(', '.join(names), 100)}"
@@ -150,7 +150,7 @@ def _inner_problems(parts: list[Node], value: Any, path: Path, quote: bool) -> I
 
 
 def _missing(parts: list[Node], value: dict[str, Any], path: Path) -> Iterator[Problem]:
-    fields = {name: field for part in reversed(parts) for name, field in part.properties.items()}
+    fields = fields_of(reversed(parts))
     for part in parts:
         names = list(part.keywords.get("required", ()))
         for word in ("dependentRequired", "dependencies"):

@@ -4,7 +4,7 @@ The library decides what is valid. This only finds which parts apply to which va
 conversions and masks.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NoReturn
 from urllib.parse import unquote
@@ -39,6 +39,15 @@ def _fetch_nothing(uri: str) -> NoReturn:
 
 def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "array")
+
+
+def type_names(types: frozenset[str]) -> str:
+    return " or ".join(sorted(types - {"integer"} if "number" in types else types))
+
+
+def fields_of(parts: Iterable["Node"]) -> dict[str, "Node"]:
+    """The properties of all these parts. Of two with one name, the later is kept."""
+    return {name: field for part in parts for name, field in part.properties.items()}
 
 
 class Node:
@@ -164,6 +173,12 @@ class Node:
     @cached_property
     def _extras(self) -> list["Node"]:
         return self.one("additionalProperties")
+
+    @property
+    def allows_extras(self) -> bool:
+        """Whether it says that an object may have undeclared fields."""
+        words = ("additionalProperties", "unevaluatedProperties")
+        return any(extras.schema is not False for part in self.possible for extras in part.one(*words))
 
     @cached_property
     def required(self) -> list[str]:

@@ -25,6 +25,13 @@ class FieldError(ValueError):
         self.cause = cause
 
 
+def check_size(value: Any, place: Path, name: str = "it") -> None:
+    try:
+        jsonvalues.encode(value, name, max_bytes=MAX_BYTES, max_nesting=MAX_NESTING)
+    except Invalid as error:
+        raise FieldError(place, str(error)) from None
+
+
 def check_input_schema(schema: dict[str, Any]) -> dict[str, Any]:
     check_schema(schema)
     if Node(schema).types != {"object"}:
@@ -33,10 +40,7 @@ def check_input_schema(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    try:
-        jsonvalues.encode(schema, "schema", max_bytes=MAX_BYTES, max_nesting=MAX_NESTING)
-    except Invalid as error:
-        raise FieldError((), str(error)) from None
+    check_size(schema, (), "schema")
     nodes = []
     for node in Node(schema).reach(Node.inner):
         _check_reference(node)

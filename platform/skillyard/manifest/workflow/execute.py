@@ -5,13 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictStr
 
-from skillyard.errors import Invalid
 from skillyard.manifest.runtimes.execute import Execute
 from skillyard.manifest.runtimes.http import Host
-from skillyard.manifest.schemas.soundness import MAX_BYTES, MAX_NESTING, FieldError
+from skillyard.manifest.schemas.soundness import FieldError, check_size
 from skillyard.manifest.workflow import form, requests
 from skillyard.manifest.workflow import steps as written
-from skillyard.sdk import jsonvalues
 
 # A workflow runs no code of its own, so it needs no packages and no wider sandbox.
 _FOR_CODE = ("requirements", "read_paths", "write_paths", "allow_addresses", "optional_secrets")
@@ -41,10 +39,7 @@ class WorkflowExecute(Execute):
         for key in _FOR_CODE:
             if getattr(self, key):
                 raise FieldError((key,), "is not for a workflow; remove it")
-        try:
-            jsonvalues.encode(self.steps, "it", max_bytes=MAX_BYTES, max_nesting=MAX_NESTING)
-        except Invalid as error:
-            raise FieldError(("steps",), str(error)) from None
+        check_size(self.steps, ("steps",))
         for place, cause in form.faults(self.steps):
             raise FieldError(("steps", *place), cause)
         if self.parts and not self.network:

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from skillyard.manifest.schemas.nodes import ALL_TYPES, Node, type_of
+from skillyard.manifest.schemas.nodes import ALL_TYPES, Node, type_names, type_of
 
 _MOST_COMPARED = 200  # schemas may refer to themselves
 
@@ -35,9 +35,7 @@ class Shape:
 
     @property
     def name(self) -> str:
-        if self.types == ALL_TYPES:
-            return "any"
-        return " or ".join(sorted(self.types - {"integer"} if "number" in self.types else self.types))
+        return "any" if self.types == ALL_TYPES else type_names(self.types)
 
     def accepts(self, constant: Any) -> bool:
         return True
@@ -96,14 +94,7 @@ class SchemaShape(Shape):
 
     @property
     def _allows_extras(self) -> bool:
-        return any(
-            part.patterns
-            or any(
-                extras.schema is not False
-                for extras in part.one("additionalProperties", "unevaluatedProperties")
-            )
-            for part in self._node.possible
-        )
+        return self._node.allows_extras or any(part.patterns for part in self._node.possible)
 
 
 def of_result(schema: dict[str, Any] | None) -> Shape:

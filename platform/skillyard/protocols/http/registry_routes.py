@@ -15,9 +15,8 @@ from skillyard.manifest.model import Manifest
 from skillyard.protocols.http.bodies import Body, read_body
 from skillyard.protocols.http.routing import Caller, Services, takes
 from skillyard.registry import graph, releases
-from skillyard.registry.builds import NOTHING_PUBLISHED
 from skillyard.registry.catalog import Pin
-from skillyard.registry.publish import publish
+from skillyard.registry.publish import NOTHING_PUBLISHED, publish
 from skillyard.registry.views import Document, RegistryView
 from skillyard.sdk.jsonvalues import dumps, shorten
 

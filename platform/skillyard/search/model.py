@@ -1,0 +1,177 @@
+"""Gives vectors for skills and queries, leaving out text in scripts that the model cannot read."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from skillyard.common.settings import Settings
+from skillyard.search import prose
+from skillyard.search.documents import RECIPE, SearchDocument
+from skillyard.search.encoders import Encoder, EndpointEncoder, ModelFailed, TextRefused, load_local
+from skillyard.search.index import Query, Scores, Vector
+from skillyard.search.terms import ALPHABETS, HAN, KANA_AND_HANGUL, LATIN
+
+# One match is about a word.
+_WORDS = {
+    "latin": re.compile(f"[{LATIN}]+"),
+    "han": re.compile(f"[{HAN}]{{1,2}}"),
+    "other": re.compile(f"[{KANA_AND_HANGUL}]{{1,2}}|[{ALPHABETS}]{{1,8}}"),
+}
+# The two halves of a pair mean much the same and share no word or character, so only understanding pairs them.
+_PAIRS = {
+    "latin": [
+        ("Will it rain tomorrow?", "weather forecast"),
+        ("I am hungry", "order food from a restaurant"),
+        ("My head hurts", "see a doctor"),
+        ("Play me a song", "listen to music"),
+        ("I must fly to Rome", "book airline tickets"),
+        ("How are my shares doing?", "stock market prices"),
+        ("Who won the match?", "football scores"),
+        ("My laptop crashed", "computer repair"),
+    ],
+    "han": [
+        ("会下雨吗", "天气预报"),
+        ("肚子饿了想吃饭", "餐厅美食"),
+        ("头疼发烧", "去医院看病"),
+        ("唱一首歌", "播放音乐"),
+        ("坐飞机", "预订航班"),
+        ("股票涨跌", "证券市场行情"),
+        ("足球比赛", "体育运动"),
+        ("老师上课", "学校教育"),
+    ],
+    "other": [
+        ("Завтра будет дождь?", "weather forecast"),
+        ("أنا جائع وأريد الطعام", "order food from a restaurant"),
+        ("머리가 아파서 병원에 가요", "see a doctor"),
+        ("おんがくをききたい", "listen to music"),
+        ("मुझे हवाई जहाज़ का टिकट चाहिए", "book airline tickets"),
+        ("Цены на акции растут", "stock market prices"),
+        ("ผลการแข่งขันฟุตบอล", "football scores"),
+        ("Ο υπολογιστής μου χάλασε", "computer repair"),
+    ],
+}
+_PASS_MARK = 6
+# How much closer the default model puts the halves of a Latin pair than those of different pairs.
+_USUAL_SPREAD = 0.34
+_READABLE_SHARE = 0.6
+_QUERY_CHARACTERS = 1_000
+
+
+@dataclass(frozen=True)
+class ScriptSupport:
+    scripts: frozenset[str]
+    scale: float
+
+    def readable(self, text: str) -> str:
+        """The sentences that are mostly in scripts that the model reads, without their words in other scripts."""
+        foreign = [pattern for script, pattern in _WORDS.items() if script not in self.scripts]
+        if not any(pattern.search(text) for pattern in foreign):
+            return text
+        kept = " ".join(one for one in prose.sentences(text) if self.share(one) >= _READABLE_SHARE)
+        for pattern in foreign:
+            kept = pattern.sub("", kept)
+        return kept
+
+    def reads(self, text: str) -> bool:
+        return self.share(text) >= _READABLE_SHARE
+
+    def share(self, text: str) -> float:
+        counts = {script: len(pattern.findall(text)) for script, pattern in _WORDS.items()}
+        return sum(counts[script] for script in self.scripts) / max(sum(counts.values()), 1)
+
+
+async def _probe(embed: Callable[[list[str]], Awaitable[Scores]]) -> ScriptSupport:
+    """Tests the model itself, since an endpoint has no model card and a vocabulary overstates what it knows."""
+    spreads = {}
+    for script, pairs in _PAIRS.items():
+        vectors = await embed([text for pair in pairs for text in pair])
+        cosines = np.vecdot(vectors[0::2, None], vectors[None, 1::2])
+        if np.count_nonzero(cosines.argmax(axis=1) == np.arange(len(pairs))) >= _PASS_MARK:
+            spreads[script] = float(
+                cosines.diagonal().mean() - cosines[~np.eye(len(pairs), dtype=bool)].mean()
+            )
+    spread = next(iter(spreads.values()), _USUAL_SPREAD)
+    return ScriptSupport(frozenset(spreads), _USUAL_SPREAD / max(spread, 0.02))
+
+
+class Model:
+    def __init__(self, encoder: Encoder, query_seconds: float | None = None) -> None:
+        self.query_seconds = query_seconds  # How long a search should wait for it.
+        self._encoder = encoder
+        self._dimensions = 0
+        self._support = ScriptSupport(frozenset(), 1.0)
+
+    @property
+    def key(self) -> str:
+        """Vectors that are stored under one key can be compared."""
+        return f"{self._encoder.identity}/{self._dimensions}/{RECIPE}"
+
+    async def probe(self) -> None:
+        self._support = await _probe(self.embed)
+        if not self._support.scripts:
+            raise ModelFailed("the model's vectors do not bring related sentences together in any language")
+
+    async def close(self) -> None:
+        await self._encoder.close()
+
+    async def embed(self, texts: list[str]) -> Scores:
+        vectors = await self._encoder.encode(texts)
+        self._dimensions = self._dimensions or vectors.shape[1]
+        if vectors.shape[1] != self._dimensions:
+            raise ModelFailed("the model's vectors have changed in length; restart the orchestrator")
+        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+        if not (np.isfinite(lengths).all() and lengths.all()):
+            raise TextRefused("the model gave a vector that is zero or not finite")
+        unit: Scores = vectors / lengths
+        return unit
+
+    async def query(self, texts: list[str]) -> Query:
+        support = self._support
+        readable = [
+            support.readable(text)[:_QUERY_CHARACTERS] if support.reads(text) else "" for text in texts
+        ]
+        vectors = await self._embed_each(readable if readable[0] else [])
+        return Query(texts, [vectors.get(text) for text in readable], support.scale)
+
+    async def skills(self, documents: list[SearchDocument]) -> list[Vector | None]:
+        passages = [self._passages(document) for document in documents]
+        try:
+            vectors = await self._embed_each([text for some in passages for text, _ in some])
+        except TextRefused:
+            if len(documents) > 1:
+                return [vector for document in documents for vector in await self.skills([document])]
+            await self.embed(
+                ["hello"]
+            )  # Raises if the model refuses all text, which is not this skill's fault.
+            return [None]
+        sums = [sum(vectors[text] * weight for text, weight in some) for some in passages]
+        return [None if isinstance(total, int) else total / np.linalg.norm(total) for total in sums]
+
+    def _passages(self, document: SearchDocument) -> list[tuple[str, float]]:
+        readable = self._support.readable
+        # An English name on a Chinese description is too little to stand for the skill.
+        if not any(map(readable, (document.description or document.name, *document.examples))):
+            return []
+        return [(kept, weight) for text, weight in document.passages() if (kept := readable(text))]
+
+    async def _embed_each(self, texts: list[str]) -> dict[str, Vector]:
+        distinct = list(dict.fromkeys(filter(None, texts)))
+        return dict(zip(distinct, await self.embed(distinct), strict=True)) if distinct else {}
+
+
+async def open_model(settings: Settings) -> Model:
+    """Downloads the model if need be. Raises `ModelFailed`."""
+    name = settings.embedding_model
+    if name.startswith(("http://", "https://")):
+        encoder = EndpointEncoder(name, settings.embedding_name, settings.embedding_api_key)
+        model = Model(encoder, settings.embedding_timeout_seconds)
+    else:
+        model = Model(await load_local(name))
+    try:
+        await model.probe()
+    except BaseException:
+        await model.close()
+        raise
+    return model

@@ -1,1 +1,0 @@
-"""Embedding models: a hub name, a folder, or an OpenAI-compatible endpoint."""
