@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from skillyard.registry.views import Document
+from skillyard.registry.views import GraphNode
 
 MAX_BELOW = 60
 MAX_ABOVE = 20
@@ -31,7 +31,7 @@ class Drawing:
     left_out: int
 
 
-def draw(name: str, graph: list[Document], used_by: list[str]) -> Drawing:
+def draw(name: str, graph: list[GraphNode], used_by: list[str]) -> Drawing:
     """`graph` is as the API gives it, nearest first."""
     uses = {
         (one["name"], one["version"]): [(child["name"], child["version"]) for child in one["uses"]]

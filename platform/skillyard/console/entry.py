@@ -5,6 +5,7 @@ from functools import cached_property
 from fastapi import APIRouter, FastAPI
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
+from typing_extensions import TypedDict
 
 from skillyard.protocols.http.routing import Caller, Services
 from skillyard.server.engine import Engine
@@ -13,8 +14,13 @@ from skillyard.store import sign_ins
 router = APIRouter(tags=["console"])
 
 
+class ConsoleLink(TypedDict):
+    path: str
+    expires_in_seconds: int
+
+
 @router.post("/v1/console-links")
-async def make_console_link(key: Caller, engine: Services) -> dict[str, str | int]:
+async def make_console_link(key: Caller, engine: Services) -> ConsoleLink:
     """A path that signs a browser in as this key, once."""
     token = await sign_ins.make_link(engine.database, key.id)
     # A browser never sends a URL's fragment, so the token reaches no log, proxy or referrer.

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from skillyard.auth.keys import Key, ungranted
 from skillyard.common import offload
 from skillyard.drafts import sources
@@ -26,12 +28,19 @@ CHECK_SECONDS = 5  # of processor time
 CHECK_MEMORY_MB = 384
 
 
+class DraftProblem(TypedDict):
+    line: int
+    step: str | None
+    path: list[str | int]
+    message: str
+
+
 @dataclass
 class DraftCheck:
     source: str
     document: Any = None
     manifest: Manifest | None = None
-    problems: list[dict[str, Any]] = field(default_factory=list)
+    problems: list[DraftProblem] = field(default_factory=list)
     # What each step may name, as JSON text, because those of a long workflow come to megabytes.
     scopes: dict[str, str] = field(default_factory=dict)
     is_forbidden: bool = False  # it asks for more than the key has
@@ -43,11 +52,6 @@ class DraftCheck:
                 graph.refusal("The workflow has problems:", lines)
             )
         return self.manifest
-
-    def as_json(self) -> str:
-        head = {"ok": not self.problems, "source": self.source, "document": self.document}
-        scopes = ",".join(f"{dumps(name)}:{listing}" for name, listing in self.scopes.items())
-        return f'{dumps(head | {"problems": self.problems})[:-1]},"scopes":{{{scopes}}}}}'
 
     def add(self, document: Document, findings: list[Finding]) -> None:
         for place, step, message in findings:
@@ -179,7 +183,7 @@ def _texts(written: Any) -> list[str]:
     return [one for one in written if isinstance(one, str)] if isinstance(written, list) else []
 
 
-def _unplaced(error: Problems) -> list[dict[str, Any]]:
+def _unplaced(error: Problems) -> list[DraftProblem]:
     return [
         {"line": one.line, "step": None, "path": [], "message": one.shown_message} for one in error.problems
     ]

@@ -1,6 +1,6 @@
 """What a workflow can reach, for the person who decides whether it goes live."""
 
-from typing import Any
+from typing_extensions import TypedDict
 
 from skillyard.manifest.model import Manifest
 from skillyard.manifest.version import SkillVersion
@@ -11,7 +11,41 @@ from skillyard.registry.catalog import Catalog, Pin
 from skillyard.registry.timeline import Outline, outline_fields
 
 
-async def reach_of(catalog: Catalog, manifest: Manifest) -> dict[str, Any]:
+class ReachedSkill(TypedDict):
+    name: str
+    version: str
+    direct: bool
+    effects: str
+    needs_approval: bool
+    actions: list[str]
+    secrets: list[str]
+
+
+class ReachedRequest(TypedDict):
+    step: str
+    method: str
+    host: str
+    url: str
+    effects: str
+    secrets: list[str]
+
+
+class Reach(TypedDict):
+    name: str
+    version: str
+    replaces: str | None
+    exposure: str
+    queue: str
+    needs_approval: bool
+    effects: str
+    actions: list[str]
+    hosts: list[str]
+    secrets: list[str]
+    skills: list[ReachedSkill]
+    requests: list[ReachedRequest]
+
+
+async def reach_of(catalog: Catalog, manifest: Manifest) -> Reach:
     execute, pin = manifest.execute, Pin(catalog.revision)
     assert isinstance(execute, WorkflowExecute)
     skills = await _reachable(catalog, manifest, pin)
@@ -23,13 +57,13 @@ async def reach_of(catalog: Catalog, manifest: Manifest) -> dict[str, Any]:
         _request(name, action["http"]) for name, action in steps.actions(execute.steps) if "http" in action
     ]
     described = [_skill(skill, is_direct=skill.name in manifest.dependencies) for skill in skills]
-    effects = {one["effects"] for one in (*described, *sent)}
+    effects = {one["effects"] for one in described} | {one["effects"] for one in sent}
     effects |= {part["effects"] for skill in skills for part in skill.manifest.execute.parts.values()}
     live = catalog.index.timeline(manifest.name).latest.live
     return {
         "name": manifest.name,
         "version": manifest.version,
-        "replaces": live and live.version,
+        "replaces": live.version if live else None,
         "exposure": manifest.exposure,
         "queue": execute.queue,
         "needs_approval": manifest.approval is not None,
@@ -50,7 +84,7 @@ async def _reachable(catalog: Catalog, manifest: Manifest, pin: Pin) -> list[Ski
     return sorted(skills, key=lambda skill: (skill.name, skill.id))
 
 
-def _skill(skill: SkillVersion, *, is_direct: bool) -> dict[str, Any]:
+def _skill(skill: SkillVersion, *, is_direct: bool) -> ReachedSkill:
     manifest = skill.manifest
     return {
         "name": skill.name,
@@ -63,7 +97,7 @@ def _skill(skill: SkillVersion, *, is_direct: bool) -> dict[str, Any]:
     }
 
 
-def _request(step: str, request: requests.Request) -> dict[str, Any]:
+def _request(step: str, request: requests.Request) -> ReachedRequest:
     return {
         "step": step,
         "method": request.get("method", "GET"),

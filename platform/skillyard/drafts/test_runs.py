@@ -2,8 +2,10 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NotRequired
 from uuid import UUID
+
+from typing_extensions import TypedDict
 
 from skillyard.auth.keys import Key
 from skillyard.calls.admission import Admission
@@ -52,6 +54,23 @@ class TestRunOptions:
     scope: Scope = field(default_factory=Scope)
 
 
+class StepError(TypedDict):
+    code: str
+    message: str
+
+
+class StepRun(TypedDict):
+    """One time that a step ran, as the workflow runtime recorded it."""
+
+    rounds: str
+    arguments: NotRequired[Any]
+    faked: NotRequired[bool]
+    result: NotRequired[Any]
+    error: NotRequired[StepError]
+    warning: NotRequired[str | None]
+    withheld: NotRequired[bool]
+
+
 class TestRuns:
     def __init__(
         self,
@@ -80,11 +99,11 @@ class TestRuns:
             raise NotFound(f"There is no test run {call_id}.")
         return call
 
-    async def steps_of(self, call: Call) -> dict[str, list[dict[str, Any]]]:
+    async def steps_of(self, call: Call) -> dict[str, list[StepRun]]:
         """A record of each time that each step ran, by step id."""
         notes = [json.loads(row["value"]) for row in await drafts.test_run_steps(self._database, call.id)]
         callees = await self._callees(call) if notes else {}
-        by_step: dict[str, list[dict[str, Any]]] = {}
+        by_step: dict[str, list[StepRun]] = {}
         for note in sorted(notes, key=lambda note: note.pop("number")):
             name = note.pop("step")
             if note.get("faked") and name in callees and "arguments" in note:

@@ -2,16 +2,16 @@
 
 import math
 from datetime import timedelta
-from typing import Any
+
+from typing_extensions import TypedDict
 
 from skillyard.errors import NotFound
+from skillyard.manifest.model import Sla
 from skillyard.monitoring import slas
 from skillyard.sdk.jsonvalues import shorten, storable
 from skillyard.store import load
 from skillyard.store.database import Queries
 from skillyard.store.summaries import Summary, summarize
-
-Document = dict[str, Any]
 
 ENOUGH_TO_COMPARE = 20
 _Z = 1.96
@@ -19,7 +19,48 @@ _SLOWER_BY = 1.25
 _SLOWER_BY_MS = 10
 
 
-async def report(queries: Queries, window: timedelta, skill: str | None = None) -> Document:
+class Figures(TypedDict):
+    calls: int
+    succeeded: int
+    faults: int
+    p50_ms: float | None
+    p95_ms: float | None
+    success_rate: float | None
+    sla_success_rate: float | None
+
+
+class VersionFigures(Figures):
+    version: str | None
+
+
+class SkillFigures(VersionFigures):
+    skill: str | None
+
+
+class SlaFigures(Figures):
+    skill: str
+    owner: str | None
+    state: str
+    misses: list[str]
+    sla: Sla
+
+
+class RolloutComparison(TypedDict):
+    skill: str
+    percent: int
+    live: VersionFigures
+    candidate: VersionFigures
+    verdict: str
+
+
+class Statistics(TypedDict):
+    window_seconds: float
+    versions: list[SkillFigures]
+    slas: list[SlaFigures]
+    rollouts: list[RolloutComparison]
+
+
+async def report(queries: Queries, window: timedelta, skill: str | None = None) -> Statistics:
     names = None if skill is None else [storable(skill)]
     if names and not await load.skill_exists(queries, names[0]):
         raise NotFound(f"There is no skill {shorten(names[0], 70)!r}. See `skillyard skills list`.")
@@ -34,7 +75,7 @@ async def report(queries: Queries, window: timedelta, skill: str | None = None) 
     }
 
 
-async def compare_rollout(queries: Queries, skill: load.LiveSkill, window: timedelta) -> Document:
+async def compare_rollout(queries: Queries, skill: load.LiveSkill, window: timedelta) -> RolloutComparison:
     """Compares the live version with the candidate over `window`, or since the rollout began if that is shorter."""
     stretch = min(window, await load.rollout_age(queries, skill) or window)
     found = {one.version: one for one in await summarize(queries, stretch, ["version"], skills=[skill.name])}
@@ -74,17 +115,24 @@ def _is_slower(one: Summary, other: Summary) -> bool:
     return one.p95_ms > max(other.p95_ms * _SLOWER_BY, other.p95_ms + _SLOWER_BY_MS)
 
 
-def _standing(standing: slas.SlaStanding) -> Document:
+def _standing(standing: slas.SlaStanding) -> SlaFigures:
     return {
         "skill": standing.skill,
         "owner": standing.owner,
         "state": standing.state,
         "misses": standing.misses,
-        "sla": {**standing.sla.model_dump(), "window_seconds": standing.sla.window.total_seconds()},
+        "sla": standing.sla.model_copy(update={"window_seconds": standing.sla.window.total_seconds()}),
         **_figures(standing.recent),
     }
 
 
-def _figures(summary: Summary) -> Document:
-    counted = {name: getattr(summary, name) for name in ("calls", "succeeded", "faults", "p50_ms", "p95_ms")}
-    return {**counted, "success_rate": summary.success_rate, "sla_success_rate": summary.sla_success_rate}
+def _figures(summary: Summary) -> Figures:
+    return {
+        "calls": summary.calls,
+        "succeeded": summary.succeeded,
+        "faults": summary.faults,
+        "p50_ms": summary.p50_ms,
+        "p95_ms": summary.p95_ms,
+        "success_rate": summary.success_rate,
+        "sla_success_rate": summary.sla_success_rate,
+    }

@@ -6,7 +6,8 @@ Each returns whether it changed anything.
 import asyncio
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
+
+from typing_extensions import TypedDict
 
 from skillyard.errors import Conflict, Invalid, NotFound
 from skillyard.registry import graph
@@ -120,10 +121,16 @@ def share(timeline: Timeline, outline: Outline, percent: int) -> Release:
     raise Conflict(f"No version was live before {outline}, so none can take the other {100 - percent}%.")
 
 
-def summary(release: Release) -> dict[str, Any]:
+class ReleaseSummary(TypedDict):
+    live: str | None
+    candidate: str | None
+    percent: int | None
+
+
+def summary(release: Release) -> ReleaseSummary:
     return {
-        "live": release.live and release.live.version,
-        "candidate": release.candidate and release.candidate.version,
+        "live": release.live.version if release.live else None,
+        "candidate": release.candidate.version if release.candidate else None,
         "percent": release.percent if release.candidate else None,
     }
 

@@ -2,19 +2,68 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NotRequired, cast
+
+from typing_extensions import TypedDict
 
 from skillyard.auth.keys import Key, ungranted
+from skillyard.manifest.model import Effects
 from skillyard.registry import graph
 from skillyard.registry.catalog import Catalog, Pin, Resolved
-from skillyard.registry.releases import no_such_skill, standing, summary
+from skillyard.registry.releases import ReleaseSummary, no_such_skill, standing, summary
 from skillyard.registry.timeline import Outline
 from skillyard.store import registry
 from skillyard.store.database import Database
 
-Document = dict[str, Any]
 
-_FOR_CALLERS = {"name", "version", "description", "examples", "owner", "category", "exposure", "effects"}
+class SkillSummary(TypedDict):
+    """Only a publisher is shown the optional fields."""
+
+    name: str
+    version: str
+    description: str
+    examples: Sequence[str]
+    owner: str | None
+    category: str | None
+    exposure: Literal["hot", "cold", "internal"]
+    effects: Effects
+    status: Literal["enabled", "disabled", "retired"]
+    read_only: bool
+    actions: list[str]
+    input_schema: dict[str, Any]
+    output_schema: dict[str, Any] | None
+    uses: NotRequired[Sequence[str]]
+    release: NotRequired[ReleaseSummary]
+
+
+class VersionSummary(TypedDict):
+    version: str
+    digest: str
+    published_by: str
+    published_at: str
+    standing: str
+
+
+class SkillDetail(SkillSummary):
+    manifest: NotRequired[dict[str, Any]]
+    used_by: NotRequired[list[str]]
+    versions: NotRequired[list[VersionSummary]]
+
+
+class GraphEdge(TypedDict):
+    name: str
+    version: str
+    range: str | None
+
+
+class GraphNode(TypedDict):
+    name: str
+    version: str
+    uses: list[GraphEdge]
+
+
+class SkillGraph(TypedDict):
+    skills: list[GraphNode]
 
 
 @dataclass(frozen=True)
@@ -35,27 +84,30 @@ class RegistryView:
         """A session has one version of each skill, whatever is in rollout."""
         return self._is_publisher and not self.pin.seed
 
-    async def skills(self, *, retired: bool = False, among: Sequence[str] | None = None) -> list[Document]:
+    async def skills(
+        self, *, retired: bool = False, among: Sequence[str] | None = None
+    ) -> list[SkillSummary]:
         names = sorted(self.catalog.index.timelines) if among is None else among
         visible = await self._visible(names, retired=retired)
         return [self._describe(resolved) for resolved in visible.values()]
 
-    async def skill(self, name: str, database: Database) -> Document:
+    async def skill(self, name: str, database: Database) -> SkillDetail:
         visible = await self._visible([name], retired=True)
         if not visible:
             raise no_such_skill(name)
         (resolved,) = visible.values()
         if not self._is_publisher:
-            return self._describe(resolved)
+            return cast(SkillDetail, self._describe(resolved))  # with none of its optional fields
         index = self.catalog.index
         users = (one for user in index.users(name) for one in index.release(user, self.pin).choices)
-        return self._describe(resolved) | {
+        return {
+            **self._describe(resolved),
             "manifest": resolved.skill.manifest.model_dump(mode="json"),
             "used_by": [str(user) for user in users if name in user.uses],
             "versions": await self._versions(name, database),
         }
 
-    async def graph(self, name: str | None) -> Document:
+    async def graph(self, name: str | None) -> SkillGraph:
         """Every skill, or one and all that it can reach. Without a session, rollouts show both versions."""
         index, pin = self.catalog.index, self.pin
         shown = await self._visible(sorted(index.timelines if name is None else self._reachable(name)))
@@ -110,11 +162,19 @@ class RegistryView:
             if not (ungranted(resolved.actions, granted) or ungranted(resolved.actions, self.session_actions))
         }
 
-    def _describe(self, resolved: Resolved) -> Document:
+    def _describe(self, resolved: Resolved) -> SkillSummary:
         manifest = resolved.skill.manifest
         release = self.catalog.index.timeline(manifest.name).release_at(self.pin.revision)
         disabled = manifest.name in self.catalog.disabled
-        document = manifest.model_dump(mode="json", include=_FOR_CALLERS) | {
+        document: SkillSummary = {
+            "name": manifest.name,
+            "version": manifest.version,
+            "description": manifest.description,
+            "examples": manifest.examples,
+            "owner": manifest.owner,
+            "category": manifest.category,
+            "exposure": manifest.exposure,
+            "effects": manifest.effects,
             "status": "retired" if release.live is None else "disabled" if disabled else "enabled",
             "read_only": resolved.read_only,
             "actions": sorted(resolved.actions),
@@ -127,8 +187,17 @@ class RegistryView:
             document["release"] = summary(release)
         return document
 
-    async def _versions(self, name: str, database: Database) -> list[Document]:
+    async def _versions(self, name: str, database: Database) -> list[VersionSummary]:
         timeline = self.catalog.index.timeline(name)
         release = timeline.release_at(self.pin.revision)
         rows = await registry.publications(database, name, self.pin.revision)
-        return [row | {"standing": standing(timeline.versions[row["version"]], release)} for row in rows]
+        return [
+            {
+                "version": row["version"],
+                "digest": row["digest"],
+                "published_by": row["published_by"],
+                "published_at": row["published_at"],
+                "standing": standing(timeline.versions[row["version"]], release),
+            }
+            for row in rows
+        ]

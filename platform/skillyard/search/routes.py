@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from typing import Any
+from datetime import datetime
 from uuid import UUID, uuid4
+
+from typing_extensions import TypedDict
 
 from skillyard.auth.keys import Key
 from skillyard.errors import Invalid, NotFound
@@ -65,9 +67,41 @@ async def give_feedback(
     return await get(database, key, route_id)
 
 
+class UnchosenSkill(TypedDict):
+    skill: str
+    offered: int
+    ranked_first: int
+
+
+class QueryWithoutCall(TypedDict):
+    query: str
+    count: int
+    offered: list[str]
+    route_id: UUID
+
+
+class ConfusedPair(TypedDict):
+    wanted: str
+    instead: str
+    count: int
+    query: str
+
+
+class RoutingReport(TypedDict):
+    routes: int
+    since: datetime | None
+    led_to_a_call: int
+    lexical: int
+    correct: int
+    incorrect: int
+    never_chosen: list[UnchosenSkill]
+    no_call: list[QueryWithoutCall]
+    confused: list[ConfusedPair]
+
+
 async def routing_report(
     database: Queries, *, caller: str | None = None, days: float = 7, limit: int = 20, most: int = MOST_ROUTES
-) -> dict[str, Any]:
+) -> RoutingReport:
     """Over the latest `most` routes of those days, one caller's or all. Each list has the worst first."""
     routes = await routing_log.of_last_days(database, caller, days, most)
     return {
@@ -83,7 +117,7 @@ async def routing_report(
     }
 
 
-def _never_chosen(routes: list[Row]) -> list[Row]:
+def _never_chosen(routes: list[Row]) -> list[UnchosenSkill]:
     chosen = {name for route in routes for name in route["called"]}
     offered = Counter(name for route in routes for name in route["offered"] if name not in chosen)
     first = Counter(name for route in routes for name in route["offered"][:1])
@@ -93,7 +127,7 @@ def _never_chosen(routes: list[Row]) -> list[Row]:
     ]
 
 
-def _no_call(routes: list[Row]) -> list[Row]:
+def _no_call(routes: list[Row]) -> list[QueryWithoutCall]:
     alike: defaultdict[str, list[Row]] = defaultdict(list)
     for route in routes:
         if not route["called"] and not route["correct"]:
@@ -109,7 +143,7 @@ def _no_call(routes: list[Row]) -> list[Row]:
     ]
 
 
-def _confused(routes: list[Row]) -> list[Row]:
+def _confused(routes: list[Row]) -> list[ConfusedPair]:
     pairs: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
     for route in routes:
         for pair in _confusions(route):

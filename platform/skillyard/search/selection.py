@@ -1,8 +1,10 @@
 """Who a search is made for, and what it found."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 from uuid import UUID
+
+from typing_extensions import TypedDict
 
 from skillyard.auth.keys import Key
 from skillyard.manifest.model import Manifest
@@ -18,7 +20,20 @@ def lexical_note(reason: str) -> str:
     return f"{reason}, so skills were ranked by their words alone."
 
 
-def summary(manifest: Manifest, score: float) -> dict[str, Any]:
+class ScoredSkill(TypedDict):
+    skill: str
+    version: str
+    score: float
+    hot: bool
+
+
+class SearchQuality(TypedDict):
+    mode: Literal["hybrid", "lexical"]
+    note: str | None
+    settled: bool
+
+
+def summary(manifest: Manifest, score: float) -> ScoredSkill:
     hot = manifest.exposure == "hot"
     return {"skill": manifest.name, "version": manifest.version, "score": round(score, 4), "hot": hot}
 
@@ -39,7 +54,7 @@ class Match:
     score: float
 
     @property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> ScoredSkill:
         return summary(self.resolved.skill.manifest, self.score)
 
 
@@ -52,5 +67,5 @@ class Selection:
     is_settled: bool  # False while the model is loading or vectors are missing.
 
     @property
-    def quality(self) -> dict[str, Any]:
+    def quality(self) -> SearchQuality:
         return {"mode": self.mode, "note": self.note, "settled": self.is_settled}

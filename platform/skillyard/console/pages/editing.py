@@ -5,6 +5,7 @@ A user's JSON travels as text inside the reply, since JavaScript would round its
 
 import asyncio
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 from uuid import UUID
@@ -150,8 +151,8 @@ async def _test_run(page: PageContext, test_runs: TestRuns, call: Call) -> Respo
     )
 
 
-def _as_text(note: dict[str, Any]) -> dict[str, Any]:
-    return note | {key: dumps(note[key]) for key in ("arguments", "result") if key in note}
+def _as_text(note: Mapping[str, Any]) -> dict[str, Any]:
+    return {**note, **{key: dumps(note[key]) for key in ("arguments", "result") if key in note}}
 
 
 def _prefixed(form: dict[str, str], prefix: str) -> dict[str, str]:

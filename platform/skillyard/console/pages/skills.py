@@ -12,7 +12,7 @@ from skillyard.console.charts import WINDOWS, Period
 from skillyard.console.context import PageContext, SignedIn
 from skillyard.console.rendering import reads_calls, reads_statistics
 from skillyard.monitoring import slas
-from skillyard.registry.views import Document, RegistryView
+from skillyard.registry.views import RegistryView, SkillDetail, SkillSummary
 from skillyard.store import call_search, load
 from skillyard.store.summaries import summarize
 
@@ -28,7 +28,7 @@ class SkillTabs:
 
     page: PageContext
     view: RegistryView
-    skill: Document
+    skill: SkillDetail
 
     @classmethod
     async def of(cls, page: PageContext, name: str) -> "SkillTabs":
@@ -95,9 +95,9 @@ async def show_graph(name: str, page: SignedIn) -> Response:
     )
 
 
-async def _visible(view: RegistryView, names: list[str], start: int) -> tuple[list[Document], int]:
+async def _visible(view: RegistryView, names: list[str], start: int) -> tuple[list[SkillSummary], int]:
     """A page from `start` on, and where it ends. For a key that sees few of many, it may end early."""
-    skills: list[Document] = []
+    skills: list[SkillSummary] = []
     until = time.monotonic() + SEARCH_SECONDS
     while start < len(names) and len(skills) < PAGE and time.monotonic() < until:
         skills += await view.skills(retired=True, among=names[start : start + PAGE])

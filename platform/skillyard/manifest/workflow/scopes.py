@@ -6,6 +6,8 @@ from functools import reduce
 from itertools import chain, islice
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from skillyard.manifest import cel
 from skillyard.manifest.workflow import expressions, form, shapes
 from skillyard.manifest.workflow.expressions import Path
@@ -28,6 +30,13 @@ _ELSEWHERE = {
 _DEEPEST_LISTED = 3
 _MOST_OF_A_VALUE = 100
 _MOST_LISTED = 400
+
+
+class ScopeEntry(TypedDict):
+    expression: str
+    type: str
+    optional: bool
+    description: str | None
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,7 @@ class StepScope:
             self.conditional | other.conditional | (self.values.keys() ^ other.values.keys()),
         )
 
-    def listing(self) -> list[dict[str, Any]]:
+    def listing(self) -> list[ScopeEntry]:
         """An editor's completions: each value before its fields, and the latest steps before earlier ones."""
         named = [*(((name,), shape) for name, shape in self.roots.items()), *reversed(self.values.items())]
         each = (
@@ -146,7 +155,7 @@ class ExpressionChecker:
 
 def _entries(
     path: Path, shape: Shape, is_optional: bool, depth: int = _DEEPEST_LISTED
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[ScopeEntry]:
     yield {
         "expression": expressions.written(path),
         "type": shape.name,

@@ -1,17 +1,18 @@
 """Routes by which an admin makes, lists and revokes API keys."""
 
 from typing import Any
+from uuid import UUID
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from skillyard.auth.keys import prefix_of
 from skillyard.protocols.http.bodies import Body, read_body
+from skillyard.protocols.http.replies import TimeText
 from skillyard.protocols.http.routing import Caller, Services, takes
 
 router = APIRouter(prefix="/v1/keys", tags=["keys"])
-
-MAX_BODY_BYTES = 256 * 1024
 
 
 class NewKey(Body):
@@ -25,26 +26,50 @@ class Revocation(Body):
     key: str = Field(description="A key's id or prefix, or a caller's name for all its keys.")
 
 
+class CreatedKey(TypedDict):
+    api_key: str
+    prefix: str
+
+
+class KeyReply(TypedDict):
+    id: UUID
+    caller: str
+    prefix: str
+    roles: list[str]
+    actions: list[str] | None
+    secrets: list[str]
+    created_at: TimeText
+    revoked_at: TimeText | None
+
+
+class KeyList(TypedDict):
+    keys: list[KeyReply]
+
+
+class RevokedKeys(TypedDict):
+    revoked: list[KeyReply]
+
+
 @router.post("", openapi_extra=takes(NewKey))
-async def create_key(request: Request, response: Response, key: Caller, services: Services) -> dict[str, Any]:
+async def create_key(http: Request, response: Response, key: Caller, engine: Services) -> CreatedKey:
     """The reply is the only place where the key ever appears."""
     key.require("admin")
-    body = await read_body(request, NewKey, max_bytes=MAX_BODY_BYTES)
-    secret = await services.keys.create(
+    body = await read_body(http, NewKey)
+    secret = await engine.keys.create(
         body.name, body.roles, body.actions, actor=key.caller, granted_secrets=body.secrets
     )
     response.headers["cache-control"] = "no-store"
     return {"api_key": secret, "prefix": prefix_of(secret)}
 
 
-@router.get("")
-async def list_keys(key: Caller, services: Services) -> dict[str, Any]:
+@router.get("", response_model=KeyList)
+async def list_keys(key: Caller, engine: Services) -> Any:
     key.require("admin")
-    return {"keys": await services.keys.list()}
+    return {"keys": await engine.keys.list()}
 
 
-@router.post("/revoke", openapi_extra=takes(Revocation))
-async def revoke_keys(request: Request, key: Caller, services: Services) -> dict[str, Any]:
+@router.post("/revoke", response_model=RevokedKeys, openapi_extra=takes(Revocation))
+async def revoke_keys(http: Request, key: Caller, engine: Services) -> Any:
     key.require("admin")
-    body = await read_body(request, Revocation, max_bytes=MAX_BODY_BYTES)
-    return {"revoked": await services.keys.revoke(body.key, actor=key.caller)}
+    body = await read_body(http, Revocation)
+    return {"revoked": await engine.keys.revoke(body.key, actor=key.caller)}

@@ -2,25 +2,26 @@
 
 import asyncio
 import base64
-from dataclasses import asdict
 from typing import Annotated, Any
 from uuid import UUID
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Request
 from pydantic import Field, ValidationError
+from typing_extensions import TypedDict
 
 from skillyard.errors import Invalid
 from skillyard.manifest.bundle import Build
 from skillyard.manifest.model import Manifest
 from skillyard.protocols.http.bodies import Body, read_body
-from skillyard.protocols.http.routing import Caller, Services, takes
+from skillyard.protocols.http.replies import JsonReply, reply
+from skillyard.protocols.http.routing import Caller, Services, TypedRoute, takes
 from skillyard.registry import graph, releases
 from skillyard.registry.catalog import Pin
-from skillyard.registry.publish import NOTHING_PUBLISHED, publish
-from skillyard.registry.views import Document, RegistryView
-from skillyard.sdk.jsonvalues import dumps, shorten
+from skillyard.registry.publish import NOTHING_PUBLISHED, Published, publish
+from skillyard.registry.views import RegistryView, SkillDetail, SkillGraph, SkillSummary
+from skillyard.sdk.jsonvalues import shorten
 
-router = APIRouter(prefix="/v1", tags=["registry"])
+router = APIRouter(prefix="/v1", tags=["registry"], route_class=TypedRoute)
 
 Percent = Annotated[int, Field(strict=True, ge=0, le=100, description="The share of new sessions.")]
 
@@ -41,12 +42,27 @@ class Rollout(Body):
     percent: Percent
 
 
-async def _view(key: Caller, services: Services, session_id: UUID | None = None) -> RegistryView:
-    await services.catalog.refresh()
+class PublishedSkills(TypedDict):
+    skills: list[Published]
+
+
+class SkillList(TypedDict):
+    skills: list[SkillSummary]
+
+
+class SkillState(TypedDict):
+    name: str
+    changed: bool
+    disabled: bool
+    release: releases.ReleaseSummary
+
+
+async def _view(key: Caller, engine: Services, session_id: UUID | None = None) -> RegistryView:
+    await engine.catalog.refresh()
     if session_id is None:
-        return RegistryView(services.catalog, key, Pin(services.catalog.revision))
-    session = await services.sessions.get(session_id, key)
-    return RegistryView(services.catalog, key, session.pin, session.actions)
+        return RegistryView(engine.catalog, key, Pin(engine.catalog.revision))
+    session = await engine.sessions.get(session_id, key)
+    return RegistryView(engine.catalog, key, session.pin, session.actions)
 
 
 async def _publisher(key: Caller) -> str:
@@ -54,81 +70,76 @@ async def _publisher(key: Caller) -> str:
     return key.caller
 
 
-Seen = Annotated[RegistryView, Depends(_view)]
+KeysView = Annotated[RegistryView, Depends(_view)]
 Publisher = Annotated[str, Depends(_publisher)]
 
 
 @router.post("/skills", openapi_extra=takes(Publication))
-async def publish_skills(request: Request, actor: Publisher, services: Services) -> Document:
+async def publish_skills(http: Request, actor: Publisher, engine: Services) -> PublishedSkills:
     """Publishes all of these skills, or none."""
-    settings = services.settings
-    body = await read_body(request, Publication, max_bytes=settings.max_publish_bytes)
+    settings = engine.settings
+    body = await read_body(http, Publication, max_bytes=settings.max_publish_bytes)
     builds = await asyncio.to_thread(_builds, body.skills)
-    published = await publish(services.database, settings, builds, actor=actor, percent=body.percent)
-    await services.catalog.refresh()
-    return {"skills": [asdict(one) for one in published]}
+    published = await publish(engine.database, settings, builds, actor=actor, percent=body.percent)
+    await engine.catalog.refresh()
+    return {"skills": published}
 
 
 @router.get("/skills")
-async def list_skills(view: Seen, retired: bool = False) -> Response:
+async def list_skills(view: KeysView, retired: bool = False) -> JsonReply[SkillList]:
     """What the key may call, in the session's versions or the live ones. A publisher sees every skill."""
-    return await _exactly({"skills": await view.skills(retired=retired)})
+    return await reply({"skills": await view.skills(retired=retired)})
 
 
 @router.get("/skills/{name}")
-async def show_skill(name: str, view: Seen, services: Services) -> Response:
-    return await _exactly(await view.skill(name, services.database))
+async def show_skill(name: str, view: KeysView, engine: Services) -> JsonReply[SkillDetail]:
+    return await reply(await view.skill(name, engine.database))
 
 
 @router.get("/graph")
-async def show_graph(view: Seen, skill: str | None = None) -> Response:
+async def show_graph(view: KeysView, skill: str | None = None) -> JsonReply[SkillGraph]:
     """Which versions use which."""
-    return await _exactly(await view.graph(skill))
+    return await reply(await view.graph(skill))
 
 
 @router.post("/skills/{name}/enable")
-async def enable(name: str, actor: Publisher, services: Services) -> Document:
-    changed = await releases.set_disabled(services.database, name, False, actor=actor)
-    return await _state(name, changed, services)
+async def enable(name: str, actor: Publisher, engine: Services) -> SkillState:
+    changed = await releases.set_disabled(engine.database, name, False, actor=actor)
+    return await _state(name, changed, engine)
 
 
 @router.post("/skills/{name}/disable")
-async def disable(name: str, actor: Publisher, services: Services) -> Document:
+async def disable(name: str, actor: Publisher, engine: Services) -> SkillState:
     """Stops every version, in every session."""
-    changed = await releases.set_disabled(services.database, name, True, actor=actor)
-    return await _state(name, changed, services)
+    changed = await releases.set_disabled(engine.database, name, True, actor=actor)
+    return await _state(name, changed, engine)
 
 
 @router.post("/skills/{name}/retire")
-async def retire(name: str, actor: Publisher, services: Services) -> Document:
+async def retire(name: str, actor: Publisher, engine: Services) -> SkillState:
     """Removes the skill for new sessions."""
-    return await _state(name, await releases.retire(services.database, name, actor=actor), services)
+    return await _state(name, await releases.retire(engine.database, name, actor=actor), engine)
 
 
 @router.post("/skills/{name}/rollout", openapi_extra=takes(Rollout))
-async def rollout(name: str, request: Request, actor: Publisher, services: Services) -> Document:
+async def rollout(name: str, http: Request, actor: Publisher, engine: Services) -> SkillState:
     """Gives a version a share of new sessions."""
-    body = await read_body(request, Rollout, max_bytes=4096)
-    changed = await releases.rollout(services.database, name, body.version, body.percent, actor=actor)
-    return await _state(name, changed, services)
+    body = await read_body(http, Rollout, max_bytes=4096)
+    changed = await releases.rollout(engine.database, name, body.version, body.percent, actor=actor)
+    return await _state(name, changed, engine)
 
 
 @router.post("/skills/{name}/rollback")
-async def rollback(name: str, actor: Publisher, services: Services) -> Document:
+async def rollback(name: str, actor: Publisher, engine: Services) -> SkillState:
     """Ends a rollout, or returns new sessions to the version that was live before."""
-    return await _state(name, await releases.rollback(services.database, name, actor=actor), services)
+    return await _state(name, await releases.rollback(engine.database, name, actor=actor), engine)
 
 
-async def _state(name: str, changed: bool, services: Services) -> Document:
-    catalog = services.catalog
+async def _state(name: str, changed: bool, engine: Services) -> SkillState:
+    catalog = engine.catalog
     await catalog.refresh()
     release = releases.summary(catalog.index.timeline(name).latest)
     return {"name": name, "changed": changed, "disabled": name in catalog.disabled, "release": release}
-
-
-async def _exactly(document: Document) -> Response:
-    """Schemas go out as they came in, and thousands of them skip FastAPI's slow encoder."""
-    return Response(await asyncio.to_thread(dumps, document), media_type="application/json")
 
 
 def _builds(uploads: list[Upload]) -> list[Build]:

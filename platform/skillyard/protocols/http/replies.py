@@ -8,16 +8,20 @@ import json
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Generic, TypeVar
+from json.encoder import encode_basestring
+from typing import Annotated, Any, Generic, TypeVar
 from uuid import UUID
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.sse import KEEPALIVE_COMMENT, EventSourceResponse, format_sse_event
+from pydantic import Field
 
 T = TypeVar("T")
 Shape = TypeVar("Shape", bound=Mapping[str, Any])
 Progress = TypeVar("Progress", bound=Mapping[str, Any])
+# A time that Postgres has already written as text.
+TimeText = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 Report = Callable[[Progress], Awaitable[None]]
 
 EVENT_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
@@ -126,19 +130,18 @@ def _utf8(text: str) -> bytes:
 
 async def _encode(value: Mapping[str, Any], end: bytes = b"") -> AsyncIterator[bytes]:
     """The ordinary fields in one piece, followed by the `JsonText` ones."""
-    plain = {name: item for name, item in value.items() if type(item) is not JsonText}
+    plain = dict(value)
+    sources = [(name, plain.pop(name).source) for name, item in value.items() if type(item) is JsonText]
     texts, comma = [_dumps(plain)[:-1]], "," if plain else ""
-    for name, item in value.items():
-        if name in plain:
-            continue
-        texts.append(f"{comma}{_dumps(name)}:")
+    for name, source in sources:
+        texts.append(f"{comma}{encode_basestring(name)}:")
         comma = ","
-        if isinstance(item.source, str):
-            texts.append(item.source)
+        if isinstance(source, str):
+            texts.append(source)
         else:
             yield _utf8("".join(texts))
             texts = []
-            async for piece in item.source:
+            async for piece in source:
                 yield piece
     yield _utf8("".join(texts)) + b"}" + end
 

@@ -1,23 +1,26 @@
-"""Trying a search, and the routing log."""
+"""Routes that try a search, and read the routing log or add feedback to it."""
 
-from typing import Annotated, Any
+from datetime import datetime
+from typing import Annotated, Any, Literal
 from uuid import UUID
 
 from fastapi import APIRouter, Query, Request
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from skillyard.calls.requests import Scope
 from skillyard.protocols.http.bodies import Body, Label, WaitSeconds, read_body
 from skillyard.protocols.http.routing import Caller, Services, takes
 from skillyard.protocols.tools.listing import search_context
 from skillyard.search import routes
-from skillyard.search.routes import routing_report
+from skillyard.search.routes import RoutingReport, routing_report
+from skillyard.search.selection import ScoredSkill, SearchQuality
 from skillyard.store import routing_log
 
 router = APIRouter(prefix="/v1", tags=["search"])
 
 
-class Trial(Body):
+class SearchBody(Body):
     query: str = Field(min_length=1)
     limit: int = Field(5, ge=1, le=100)
     category: Label | None = None
@@ -31,22 +34,54 @@ class Feedback(Body):
     comment: str | None = Field(None, max_length=2000)
 
 
-@router.post("/search", openapi_extra=takes(Trial))
-async def try_search(http: Request, key: Caller, engine: Services) -> dict[str, Any]:
+class FoundSkill(ScoredSkill):
+    description: str
+
+
+class SearchReply(TypedDict):
+    skills: list[FoundSkill]
+    search: SearchQuality
+
+
+class RouteReply(TypedDict):
+    id: UUID
+    caller: str
+    session_id: UUID | None
+    request_id: UUID | None
+    user_id: str | None
+    query: str
+    mode: Literal["hybrid", "lexical"]
+    offered: list[str]
+    candidates: list[ScoredSkill]
+    called: list[str]
+    call_ids: list[UUID]
+    correct: bool | None
+    expected: list[str] | None
+    comment: str | None
+    feedback_at: datetime | None
+    created_at: datetime
+
+
+class RouteList(TypedDict):
+    routes: list[RouteReply]
+
+
+@router.post("/search", openapi_extra=takes(SearchBody))
+async def try_search(http: Request, key: Caller, engine: Services) -> SearchReply:
     """The ranking with its scores, hot and cold skills alike. It is for people and tests, so it is not logged."""
     key.require("call", "publish")
-    body = await read_body(http, Trial)
-    audience = search_context(key, await engine.requests.for_scope(key, Scope(session_id=body.session_id)))
+    body = await read_body(http, SearchBody)
+    context = search_context(key, await engine.requests.for_scope(key, Scope(session_id=body.session_id)))
     selection = await engine.search.select(
-        audience, body.query, limit=body.limit, category=body.category, with_hot=False, wait=body.wait
+        context, body.query, limit=body.limit, category=body.category, with_hot=False, wait=body.wait
     )
-    skills = [
+    skills: list[FoundSkill] = [
         {**one.summary, "description": one.resolved.skill.manifest.description} for one in selection.found
     ]
     return {"skills": skills, "search": selection.quality}
 
 
-@router.get("/routes")
+@router.get("/routes", response_model=RouteList)
 async def list_routes(
     key: Caller,
     engine: Services,
@@ -55,7 +90,7 @@ async def list_routes(
     ] = False,
     before: Annotated[UUID | None, Query(description="The last id of the page before.")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
-) -> dict[str, Any]:
+) -> Any:
     """The caller's own searches, or all of them for an admin, newest first."""
     return {
         "routes": await routing_log.recent(engine.database, routes.visible_to(key), limit, before, confirmed)
@@ -68,18 +103,18 @@ async def report_on_routes(
     engine: Services,
     days: Annotated[float, Query(gt=0, le=3650)] = 7,
     limit: Annotated[int, Query(ge=1, le=1000, description="Rows in each list.")] = 20,
-) -> dict[str, Any]:
+) -> RoutingReport:
     """Skills offered but never chosen, queries that led to no call, and pairs that get confused."""
     return await routing_report(engine.database, caller=routes.visible_to(key), days=days, limit=limit)
 
 
-@router.get("/routes/{route_id}")
-async def get_route(route_id: UUID, key: Caller, engine: Services) -> dict[str, Any]:
+@router.get("/routes/{route_id}", response_model=RouteReply)
+async def get_route(route_id: UUID, key: Caller, engine: Services) -> Any:
     return await routes.get(engine.database, key, route_id)
 
 
-@router.post("/routes/{route_id}/feedback", openapi_extra=takes(Feedback))
-async def give_feedback(route_id: UUID, http: Request, key: Caller, engine: Services) -> dict[str, Any]:
+@router.post("/routes/{route_id}/feedback", response_model=RouteReply, openapi_extra=takes(Feedback))
+async def give_feedback(route_id: UUID, http: Request, key: Caller, engine: Services) -> Any:
     key.require("call")
     body = await read_body(http, Feedback)
     return await routes.give_feedback(

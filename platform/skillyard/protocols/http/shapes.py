@@ -129,7 +129,7 @@ def call_reply(database: Database, call: Call, *, with_result: bool = True) -> C
         "progress": JsonText(call.progress or "null"),
         "error": JsonText(call.error.text() if call.error else "null"),
         "arguments": JsonText(call.arguments or arguments()),
-        "result": JsonText(values.result(database, call) if with_result else "null"),
+        "result": JsonText((call.result or values.result(database, call)) if with_result else "null"),
     }
 
 

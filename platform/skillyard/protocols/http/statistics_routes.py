@@ -1,14 +1,15 @@
-"""Figures about all callers' calls, for Prometheus and for people."""
+"""Routes for Prometheus's metrics and for `skillyard stats`. Both cover every caller's calls."""
 
 import hmac
 from datetime import timedelta
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import PlainTextResponse
 
 from skillyard.errors import Unauthenticated
 from skillyard.monitoring import metrics
-from skillyard.monitoring.report import report
+from skillyard.monitoring.report import Statistics, report
 from skillyard.protocols.http.routing import Caller, Services
 
 router = APIRouter(tags=["statistics"])
@@ -16,25 +17,25 @@ router = APIRouter(tags=["statistics"])
 _TEN_YEARS = 3650 * 86_400
 
 
-@router.get("/metrics", response_class=Response)
-async def scrape(request: Request, services: Services) -> Response:
+@router.get("/metrics", response_class=PlainTextResponse)
+async def scrape(http: Request, engine: Services) -> Response:
     """Needs SKILLYARD_METRICS_TOKEN, or an admin's key, as a bearer token."""
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    scheme, _, given = http.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not (given := given.strip()):
         raise Unauthenticated("Send `Authorization: Bearer` with SKILLYARD_METRICS_TOKEN or an admin's key.")
-    token = services.settings.metrics_token
+    token = engine.settings.metrics_token
     if not (token and hmac.compare_digest(token.strip().encode(), given.encode())):
-        (await services.keys.authenticate(given)).require("admin")
-    return Response(await metrics.exposition(services.database), media_type=metrics.CONTENT_TYPE)
+        (await engine.keys.authenticate(given)).require("admin")
+    return Response(await metrics.exposition(engine.database), media_type=metrics.CONTENT_TYPE)
 
 
 @router.get("/v1/stats")
 async def stats(
     key: Caller,
-    services: Services,
+    engine: Services,
     skill: str | None = None,
     window_seconds: Annotated[float, Query(gt=0, le=_TEN_YEARS)] = 86_400,
-) -> dict[str, Any]:
+) -> Statistics:
     """Each version's calls, success and speed; each SLA; and each rollout's two versions side by side."""
     key.require("publish", "approve")
-    return await report(services.database, timedelta(seconds=window_seconds), skill)
+    return await report(engine.database, timedelta(seconds=window_seconds), skill)

@@ -43,6 +43,7 @@ from skillyard.protocols.tools.running import Started
 from skillyard.sdk.jsonvalues import Unparsed, dumps
 from skillyard.sdk.statuses import Status
 from skillyard.search.budget import tokens
+from skillyard.search.selection import SearchQuality
 from skillyard.store.records import Call
 
 router = APIRouter(prefix="/v1", tags=["tools"], route_class=TypedRoute)
@@ -56,7 +57,7 @@ class ToolList(TypedDict):
     tools: JsonText[list[AnyDefinition | str]]  # with the format `prompt`, a line for each
     prompt: NotRequired[str]
     route_id: NotRequired[UUID]
-    search: NotRequired[dict[str, Any]]
+    search: NotRequired[SearchQuality]
     left_out: NotRequired[Annotated[int, Field(description="How many tools did not fit `token_budget`.")]]
 
 

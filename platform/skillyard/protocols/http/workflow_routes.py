@@ -1,30 +1,35 @@
-"""Checking and testing workflows, and taking drafts through review."""
+"""Routes that check and test workflows, and take drafts through review."""
 
 import asyncio
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
-from fastapi import APIRouter, Depends, Request, Response
-from pydantic import Field
+from fastapi import APIRouter, Depends, Request
+from pydantic import Field, TypeAdapter
+from typing_extensions import TypedDict
 
 from skillyard.drafts import sources
-from skillyard.drafts.checks import check_draft
+from skillyard.drafts.checks import DraftProblem, check_draft
 from skillyard.drafts.drafts import Drafts
-from skillyard.drafts.test_runs import TestRunOptions, TestRuns
-from skillyard.protocols.http import bodies, replies
-from skillyard.protocols.http.bodies import Body, WaitSeconds, read_body
-from skillyard.protocols.http.routing import Caller, Services, takes
-from skillyard.protocols.http.shapes import Limits, call_reply
-from skillyard.sdk.jsonvalues import dumps
+from skillyard.drafts.reach import Reach
+from skillyard.drafts.test_runs import StepRun, TestRunOptions, TestRuns
+from skillyard.manifest.workflow.scopes import ScopeEntry
+from skillyard.protocols.http.bodies import Body, WaitSeconds, body_limit, read_body
+from skillyard.protocols.http.replies import JsonReply, JsonText, TimeText, json_object, reply
+from skillyard.protocols.http.routing import Caller, Services, TypedRoute, takes
+from skillyard.protocols.http.shapes import CallReply, Limits, call_reply
+from skillyard.registry.publish import Published
 from skillyard.server.engine import Engine
 from skillyard.store.records import Call
 
-router = APIRouter(prefix="/v1", tags=["workflows"])
+router = APIRouter(prefix="/v1", tags=["workflows"], route_class=TypedRoute)
 
-_ROOM = bodies.body_limit(sources.MAX_BYTES)
+_MAX_BYTES = body_limit(sources.MAX_BYTES)
+
+DraftStatus = Literal["editing", "submitted", "sent_back", "published"]
 
 
-class Workflow(Body):
+class WorkflowSource(Body):
     source: str | None = Field(None, description="The YAML.")
     document: dict[str, Any] | None = Field(None, description="The same as JSON, in place of `source`.")
 
@@ -32,11 +37,11 @@ class Workflow(Body):
         return await asyncio.to_thread(sources.source_of, self.source, self.document)
 
 
-class Edit(Workflow):
+class DraftEdit(WorkflowSource):
     revision: int = Field(strict=True, ge=1, lt=2**31, description="The one that was edited.")
 
 
-class NewTestRun(Workflow, Limits):
+class NewTestRun(WorkflowSource, Limits):
     arguments: Any = Field(default_factory=dict)
     results: dict[str, Any] = Field(default_factory=dict, description="Fake results, by step id.")
     errors: dict[str, str] = Field(default_factory=dict, description="Fake failures' messages, by step id.")
@@ -52,109 +57,164 @@ class Objection(Body):
     comment: str = Field(min_length=1, max_length=4000)
 
 
+class CheckReply(TypedDict):
+    ok: bool
+    source: str
+    document: Any
+    problems: list[DraftProblem]
+    scopes: JsonText[dict[str, JsonText[list[ScopeEntry]]]]
+
+
+class TestRunReply(TypedDict):
+    call: JsonText[CallReply]
+    steps: dict[str, list[StepRun]]
+
+
+class DraftSummary(TypedDict):
+    id: UUID
+    name: str | None
+    author: str
+    status: DraftStatus
+    revision: int
+    comment: str | None
+    decided_by: str | None
+    updated_at: TimeText
+    submitted_at: TimeText | None
+    edited_since_submitted: bool
+
+
+class ListedDraft(DraftSummary):
+    is_yours: bool
+
+
+class DraftList(TypedDict):
+    drafts: list[ListedDraft]
+
+
+class DraftReply(DraftSummary):
+    source: str
+
+
+class PublishedDraft(DraftReply):
+    published: Published
+
+
+class DraftReview(DraftReply):
+    document: Any
+    problems: list[DraftProblem]
+    reach: Reach | None
+    digest: str
+
+
+class DeletedDraft(TypedDict):
+    id: UUID
+    deleted: bool
+
+
+_REVIEW = TypeAdapter(DraftReview)
+
+
 async def _drafts(engine: Services, key: Caller) -> Drafts:
     return engine.drafts(key)
 
 
-async def _trials(engine: Services, key: Caller) -> TestRuns:
+async def _test_runs(engine: Services, key: Caller) -> TestRuns:
     return engine.test_runs(key)
 
 
 KeysDrafts = Annotated[Drafts, Depends(_drafts)]
-KeysTrials = Annotated[TestRuns, Depends(_trials)]
+KeysTestRuns = Annotated[TestRuns, Depends(_test_runs)]
 
 
-@router.post("/workflows/check", openapi_extra=takes(Workflow))
-async def check_workflow(http: Request, key: Caller, engine: Services) -> Response:
+@router.post("/workflows/check", openapi_extra=takes(WorkflowSource))
+async def check_workflow(http: Request, key: Caller, engine: Services) -> JsonReply[CheckReply]:
     """Gives it as both YAML and JSON, with its problems and what is in scope at each step."""
     key.require("compose", "publish")
-    source = await (await read_body(http, Workflow, max_bytes=_ROOM)).yaml()
-    return _json((await check_draft(engine.catalog, key, source, scopes=None)).as_json())
+    source = await (await read_body(http, WorkflowSource, max_bytes=_MAX_BYTES)).yaml()
+    check = await check_draft(engine.catalog, key, source, scopes=None)
+    scopes: dict[str, JsonText[list[ScopeEntry]]] = {
+        step: JsonText(text) for step, text in check.scopes.items()
+    }
+    return await reply(
+        CheckReply(
+            ok=not check.problems,
+            source=check.source,
+            document=check.document,
+            problems=check.problems,
+            scopes=json_object(scopes),
+        )
+    )
 
 
 @router.post("/workflows/test-runs", openapi_extra=takes(NewTestRun))
-async def start_test_run(http: Request, trials: KeysTrials, engine: Services) -> Response:
+async def start_test_run(http: Request, runs: KeysTestRuns, engine: Services) -> JsonReply[TestRunReply]:
     """Runs a workflow without publishing it. Steps with effects are faked unless `real_effects`."""
     body = await read_body(
-        http, NewTestRun, max_bytes=_ROOM + bodies.body_limit(engine.settings.max_arguments_bytes)
+        http, NewTestRun, max_bytes=_MAX_BYTES + body_limit(engine.settings.max_arguments_bytes)
     )
-    trial = TestRunOptions(
+    run = TestRunOptions(
         await body.yaml(), body.arguments, body.results, body.errors, body.real_effects, body.scope(None)
     )
-    return await _test_run(
-        engine, trials, await engine.notifications.wait(await trials.start(trial), body.wait)
-    )
+    return await _test_run(engine, runs, await engine.notifications.wait(await runs.start(run), body.wait))
 
 
 @router.get("/workflows/test-runs/{call_id}")
 async def get_test_run(
-    call_id: UUID, trials: KeysTrials, engine: Services, wait: WaitSeconds = 0
-) -> Response:
-    return await _test_run(engine, trials, await engine.notifications.wait(await trials.find(call_id), wait))
+    call_id: UUID, runs: KeysTestRuns, engine: Services, wait: WaitSeconds = 0
+) -> JsonReply[TestRunReply]:
+    return await _test_run(engine, runs, await engine.notifications.wait(await runs.find(call_id), wait))
 
 
-@router.get("/drafts")
-async def list_drafts(
-    drafts: KeysDrafts, status: Literal["editing", "submitted", "sent_back", "published"] | None = None
-) -> Response:
-    return _exactly({"drafts": await drafts.list(status)})
+@router.get("/drafts", response_model=DraftList)
+async def list_drafts(drafts: KeysDrafts, status: DraftStatus | None = None) -> Any:
+    return {"drafts": await drafts.list(status)}
 
 
-@router.post("/drafts", openapi_extra=takes(Workflow))
-async def create_draft(http: Request, drafts: KeysDrafts) -> Response:
-    return _exactly(await drafts.create(await (await read_body(http, Workflow, max_bytes=_ROOM)).yaml()))
+@router.post("/drafts", response_model=DraftReply, openapi_extra=takes(WorkflowSource))
+async def create_draft(http: Request, drafts: KeysDrafts) -> Any:
+    return await drafts.create(await (await read_body(http, WorkflowSource, max_bytes=_MAX_BYTES)).yaml())
 
 
-@router.get("/drafts/{draft_id}")
-async def get_draft(draft_id: UUID, drafts: KeysDrafts) -> Response:
-    return _exactly(await drafts.get(draft_id))
+@router.get("/drafts/{draft_id}", response_model=DraftReply)
+async def get_draft(draft_id: UUID, drafts: KeysDrafts) -> Any:
+    return await drafts.get(draft_id)
 
 
-@router.put("/drafts/{draft_id}", openapi_extra=takes(Edit))
-async def save_draft(draft_id: UUID, http: Request, drafts: KeysDrafts) -> Response:
-    body = await read_body(http, Edit, max_bytes=_ROOM)
-    return _exactly(await drafts.save(draft_id, await body.yaml(), body.revision))
+@router.put("/drafts/{draft_id}", response_model=DraftReply, openapi_extra=takes(DraftEdit))
+async def save_draft(draft_id: UUID, http: Request, drafts: KeysDrafts) -> Any:
+    body = await read_body(http, DraftEdit, max_bytes=_MAX_BYTES)
+    return await drafts.save(draft_id, await body.yaml(), body.revision)
 
 
 @router.delete("/drafts/{draft_id}")
-async def delete_draft(draft_id: UUID, drafts: KeysDrafts) -> Response:
+async def delete_draft(draft_id: UUID, drafts: KeysDrafts) -> DeletedDraft:
     await drafts.delete(draft_id)
-    return _exactly({"id": str(draft_id), "deleted": True})
+    return {"id": draft_id, "deleted": True}
 
 
-@router.post("/drafts/{draft_id}/submit")
-async def submit_draft(draft_id: UUID, drafts: KeysDrafts) -> Response:
+@router.post("/drafts/{draft_id}/submit", response_model=DraftReply)
+async def submit_draft(draft_id: UUID, drafts: KeysDrafts) -> Any:
     """Asks for a review of the draft as it now is."""
-    return _exactly(await drafts.submit(draft_id))
+    return await drafts.submit(draft_id)
 
 
 @router.get("/drafts/{draft_id}/review")
-async def review_draft(draft_id: UUID, drafts: KeysDrafts) -> Response:
+async def review_draft(draft_id: UUID, drafts: KeysDrafts) -> JsonReply[DraftReview]:
     """What was submitted, and all that it can reach."""
-    return _exactly(await drafts.review(draft_id))
+    # Not a `response_model`: FastAPI cannot write the lone surrogates that a workflow's YAML may hold.
+    return await reply(_REVIEW.validate_python(await drafts.review(draft_id)))
 
 
-@router.post("/drafts/{draft_id}/publish", openapi_extra=takes(Consent))
-async def publish_draft(draft_id: UUID, http: Request, drafts: KeysDrafts) -> Response:
-    return _exactly(await drafts.publish(draft_id, (await read_body(http, Consent)).digest))
+@router.post("/drafts/{draft_id}/publish", response_model=PublishedDraft, openapi_extra=takes(Consent))
+async def publish_draft(draft_id: UUID, http: Request, drafts: KeysDrafts) -> Any:
+    return await drafts.publish(draft_id, (await read_body(http, Consent)).digest)
 
 
-@router.post("/drafts/{draft_id}/send-back", openapi_extra=takes(Objection))
-async def send_draft_back(draft_id: UUID, http: Request, drafts: KeysDrafts) -> Response:
-    return _exactly(await drafts.send_back(draft_id, (await read_body(http, Objection)).comment))
+@router.post("/drafts/{draft_id}/send-back", response_model=DraftReply, openapi_extra=takes(Objection))
+async def send_draft_back(draft_id: UUID, http: Request, drafts: KeysDrafts) -> Any:
+    return await drafts.send_back(draft_id, (await read_body(http, Objection)).comment)
 
 
-async def _test_run(engine: Engine, trials: TestRuns, call: Call) -> Response:
-    steps = await trials.steps_of(call)
-    return await replies.reply(
-        {"call": replies.json_object(call_reply(engine.database, call)), "steps": steps}
-    )
-
-
-def _exactly(document: dict[str, Any]) -> Response:
-    return _json(dumps(document))
-
-
-def _json(text: str) -> Response:
-    # YAML can spell a lone surrogate, which JSON spells the same way.
-    return Response(text.encode(errors="backslashreplace"), media_type="application/json")
+async def _test_run(engine: Engine, runs: TestRuns, call: Call) -> JsonReply[TestRunReply]:
+    steps = await runs.steps_of(call)
+    return await reply({"call": json_object(call_reply(engine.database, call)), "steps": steps})
