@@ -27,7 +27,6 @@ from psycopg_pool import AsyncConnectionPool
 from benchmarks.peers import IN_FLIGHT
 from benchmarks.peers.skillyard import SKILLS
 from benchmarks.report import describe_machine
-from skillyard.calls.claims import Claims
 from skillyard.calls.requests import Scope
 from skillyard.calls.submissions import Submission
 from skillyard.common.settings import Settings
@@ -110,7 +109,7 @@ async def record(engine: Engine) -> Recorded:
     request = await engine.requests.for_scope(key, Scope())
     with patch.object(engine.pipeline, "fetch", wraps=engine.pipeline.fetch) as fetch:
         call = await engine.admission.admit(key, request, Submission(skill="noop", arguments={"n": 1}))
-        claim = await Claims(engine, "bench", None).take(call.id)
+        claim = await engine.claims.take(call.id, "bench", warm_up=None)
         await transitions.end(engine.pipeline, claim.call, Outcome(Status.SUCCEEDED, "1"), AttemptEnd())
     admit, take, end = (bind(*sent.args) for sent in fetch.call_args_list)
     return [(sql, dict(values)) for sql, values in (admit, take, end)]

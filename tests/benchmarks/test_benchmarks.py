@@ -15,3 +15,10 @@ def test_the_benchmark_measures_every_row_beside_bare_celery():
         assert measured[row, "skillyard"] == (least, "")
         assert measured[row, "celery"][0] == least
         assert float(measured[row, "celery"][1]) > 0
+
+
+def test_the_pipeline_benchmark_compares_each_contender():
+    command = [sys.executable, "-m", "benchmarks.pipeline", "--rounds", "2", "--calls", "32"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert sum("psycopg's" in line and line.count(" times ") == 3 for line in done.stdout.splitlines()) == 4
