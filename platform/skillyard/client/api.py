@@ -61,37 +61,14 @@ class Api(Generic[Driver]):
         repeatable: bool = False,
         wait: float = 0,
         on_progress: OnProgress | None = None,
+        advice: str = "",
     ) -> Any:
-        """The reply's JSON. A request that is not `repeatable` is retried only after a failure to connect."""
-        request = self._build(method, path, body, params, wait)
-        if on_progress:
-            request.headers["accept"] = f"{EVENT_STREAM}, application/json"
-        backoff = None
-        while True:
-            try:
-                response = await self.driver.send(request, on_progress)
-            except httpx2.TransportError as error:
-                sent = not isinstance(error, _NEVER_SENT)
-                self._reached |= sent
-                backoff = backoff or self._backoff()
-                pause = backoff.next_pause() if repeatable or not sent else None
-                if pause is None:
-                    raise self._unreachable(error, sent and not repeatable) from error
-            else:
-                self._reached = True
-                if not (repeatable and _worth_retrying(response)):
-                    return self._read(response)
-                backoff = backoff or self._backoff()
-                pause = backoff.next_pause(at_least=_retry_after(response))
-                if pause is None:
-                    return self._read(response)
-            await self.driver.sleep(pause)
+        """The reply's JSON. `advice` is added to the message of `Unavailable`.
 
-    def _build(
-        self, method: str, path: str, body: Any, params: Mapping[str, Any] | None, wait: float
-    ) -> httpx2.Request:
+        A request that is not `repeatable` is retried only after a failure to connect.
+        """
         timeouts = {"connect": CONNECT_SECONDS, "write": self._timeout, "read": self._timeout + wait}
-        return httpx2.Request(
+        request = httpx2.Request(
             method,
             f"{self.url}/{path.lstrip('/')}",
             params=given(**params) if params else None,
@@ -99,11 +76,39 @@ class Api(Generic[Driver]):
             content=None if body is None else encode_body(body),
             extensions={"timeout": timeouts},
         )
+        if on_progress:
+            request.headers["accept"] = f"{EVENT_STREAM}, application/json"
+        try:
+            return self._read(await self._send_with_retries(request, repeatable, on_progress))
+        except errors.Unavailable as error:
+            raise errors.Unavailable(f"{error} {advice}".rstrip()) from error.__cause__
 
-    def _backoff(self) -> "_Backoff":
-        return _Backoff(
-            self._retry_seconds if self._reached else min(self._retry_seconds, FIRST_CONTACT_SECONDS)
-        )
+    async def get(self, path: str, **params: Any) -> Any:
+        return await self.send("GET", path, params=params, repeatable=True)
+
+    async def _send_with_retries(
+        self, request: httpx2.Request, repeatable: bool, on_progress: OnProgress | None
+    ) -> httpx2.Response:
+        backoff = None
+        while True:
+            try:
+                response = await self.driver.send(request, on_progress)
+            except httpx2.TransportError as error:
+                sent = not isinstance(error, _NEVER_SENT)
+                self._reached |= sent
+                backoff = backoff or _Backoff(self._retry_seconds, self._reached)
+                pause = backoff.next_pause() if repeatable or not sent else None
+                if pause is None:
+                    raise self._unreachable(error, sent and not repeatable) from error
+            else:
+                self._reached = True
+                if not (repeatable and _worth_retrying(response)):
+                    return response
+                backoff = backoff or _Backoff(self._retry_seconds, self._reached)
+                pause = backoff.next_pause(at_least=_retry_after(response))
+                if pause is None:
+                    return response
+            await self.driver.sleep(pause)
 
     def _read(self, response: httpx2.Response) -> Any:
         if response.status_code == httpx2.codes.NO_CONTENT:
@@ -164,8 +169,8 @@ def given(**values: Any) -> dict[str, Any]:
 
 
 class _Backoff:
-    def __init__(self, seconds: float) -> None:
-        self._end = time.monotonic() + seconds
+    def __init__(self, seconds: float, reached: bool) -> None:
+        self._end = time.monotonic() + (seconds if reached else min(seconds, FIRST_CONTACT_SECONDS))
         self._step: float = FIRST_PAUSE_SECONDS
 
     def next_pause(self, at_least: float = 0) -> float | None:

@@ -51,20 +51,20 @@ class ClientOf(OpensRequests[Driver]):
 
     @operation
     async def reopen_session(self, session_id: Id) -> SessionOf[Driver]:
-        return SessionOf(self._api, await self._get(path_of("session", session_id)))
+        return SessionOf(self._api, await self._api.get(path_of("session", session_id)))
 
     @operation
     async def reopen_request(self, request_id: Id) -> RequestOf[Driver]:
-        return RequestOf(self._api, (await self._get(path_of("request", request_id)))["id"])
+        return RequestOf(self._api, (await self._api.get(path_of("request", request_id)))["id"])
 
     @operation
     async def tree(self, request_id: Id) -> Tree:
-        return read(Tree, await self._get(path_of("request", request_id)))
+        return read(Tree, await self._api.get(path_of("request", request_id)))
 
     @operation
     async def get(self, call_id: Id) -> Call:
         """The call as it is now."""
-        return read(Call, await self._get(path_of("call", call_id)))
+        return read(Call, await self._api.get(path_of("call", call_id)))
 
     @operation
     async def wait(
@@ -116,12 +116,12 @@ class ClientOf(OpensRequests[Driver]):
             before=before,
             limit=limit,
         )
-        return [read(Call, call) for call in (await self._get("/v1/calls", filters))["calls"]]
+        return [read(Call, call) for call in (await self._api.get("/v1/calls", **filters))["calls"]]
 
     @operation
     async def attempts(self, call_id: Id) -> list[Attempt]:
         """Each try, with its log and traceback. Needs the role `publish` or `admin`."""
-        found = await self._get(f"{path_of('call', call_id)}/attempts")
+        found = await self._api.get(f"{path_of('call', call_id)}/attempts")
         return [read(Attempt, attempt) for attempt in found["attempts"]]
 
     @operation
@@ -155,9 +155,6 @@ class ClientOf(OpensRequests[Driver]):
     async def close(self) -> None:
         """Closes the idle connections. Calls in progress go on."""
         await self._api.driver.close()
-
-    async def _get(self, path: str, params: Mapping[str, Any] | None = None) -> Any:
-        return await self._api.send("GET", path, params=params, repeatable=True)
 
     async def _decide(self, call_id: Id, verb: str, body: dict[str, Any]) -> Call:
         return read(Call, await self._api.send("POST", f"{path_of('call', call_id)}/{verb}", body))

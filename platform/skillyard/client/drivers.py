@@ -26,7 +26,7 @@ _ONE_CONNECTION = httpx2.Limits(max_connections=1, keepalive_expiry=4)
 class IdleConnections(Generic[Transport]):
     """Idle connections, one in each transport.
 
-    httpx2's own pool scans every connection on each request, which doubles the cost of a call at 32 in flight.
+    With 100 requests in flight, httpx2's own pool takes about 50% more CPU for each.
     """
 
     def __init__(self, kind: type[Transport], server: httpx2.URL) -> None:
@@ -41,7 +41,7 @@ class IdleConnections(Generic[Transport]):
         self._held: tuple[object, deque[Transport]] = (None, deque())
 
     def idle(self, owner: object) -> deque[Transport]:
-        """`owner` is a process id or an event loop. Sockets cannot be shared between them, so a new one gets none."""
+        """Sockets cannot be shared between processes or event loops, so a new `owner` starts with none."""
         held = self._held
         if held[0] != owner:
             held = self._held = (owner, deque())

@@ -11,7 +11,6 @@ from skillyard.client.api import Api, Driver, HasApi, given, operation
 from skillyard.client.drivers import AsyncDriver, OnProgress, SyncDriver
 from skillyard.client.records import Call, StaleResult, Tools, Tree, read
 from skillyard.client.replies import as_messages, tool_calls_in
-from skillyard.errors import Unavailable
 from skillyard.sdk.jsonvalues import abridge, storable
 
 
@@ -55,12 +54,7 @@ class MakesCalls(HasApi[Driver]):
             max_depth=max_depth,
             route_id=route_id,
         )
-        body = {
-            "skill": name,
-            "arguments": {} if arguments is None else arguments,
-            **options,
-            **self._ids,
-        }
+        body = {"skill": name, "arguments": {} if arguments is None else arguments, **options, **self._ids}
         return await waiting.submit(self._api, body, waiting.deadline_after(wait), on_progress)
 
     @operation
@@ -82,23 +76,9 @@ class MakesCalls(HasApi[Driver]):
         format, entries = tool_calls_in(tool_calls, format)
         if not entries:
             return []
-        key = idempotency_key or str(uuid4())
-        body = {
-            "format": format,
-            "tool_calls": entries,
-            "idempotency_key": key,
-            "wait": wait,
-            **given(route_id=route_id),
-            **self._ids,
-        }
-        try:
-            reply = await self._api.send(
-                "POST", "/v1/tool-calls", body, repeatable=True, wait=wait, on_progress=on_progress
-            )
-        except Unavailable as error:
-            raise Unavailable(
-                f"{error} Sending the calls again is safe with the idempotency key {key}."
-            ) from error
+        options = given(idempotency_key=idempotency_key or None, route_id=route_id, **self._ids)
+        body = {"format": format, "tool_calls": entries, **options}
+        reply = await waiting.post(self._api, "/v1/tool-calls", body, wait, on_progress)
         return as_messages(format, reply["results"])
 
 
@@ -115,7 +95,7 @@ class RequestOf(MakesCalls[Driver]):
     @operation
     async def tree(self) -> Tree:
         """The limits, the budget used, and every call so far."""
-        return read(Tree, await self._api.send("GET", waiting.path_of("request", self.id), repeatable=True))
+        return read(Tree, await self._api.get(waiting.path_of("request", self.id)))
 
 
 class OpensRequests(MakesCalls[Driver]):
@@ -137,8 +117,8 @@ class OpensRequests(MakesCalls[Driver]):
         """
         query = query and abridge(storable(query))
         chosen = given(query=query, category=category, limit=limit, token_budget=token_budget, fixed=fixed)
-        params = given(format=format, builtins=builtins, **chosen, **self._ids)
-        return Tools.of(await self._api.send("GET", "/v1/tools", params=params, repeatable=True))
+        reply = await self._api.get("/v1/tools", format=format, builtins=builtins, **chosen, **self._ids)
+        return Tools.of(reply)
 
     @operation
     async def feedback(

@@ -8,7 +8,7 @@ from uuid import UUID, uuid4
 from skillyard.client.api import Api
 from skillyard.client.drivers import OnProgress
 from skillyard.client.records import Call, read
-from skillyard.errors import Invalid, Unavailable
+from skillyard.errors import Invalid
 from skillyard.sdk.jsonvalues import shorten
 
 # Most load balancers drop a connection that is silent for a minute.
@@ -35,21 +35,22 @@ def deadline_after(seconds: float | None) -> float:
     return time.monotonic() + seconds
 
 
+async def post(
+    api: Api[Any], path: str, body: dict[str, Any], wait: float, on_progress: OnProgress | None
+) -> Any:
+    """Sends one call or a batch, with an idempotency key so that it can be retried."""
+    body = {"idempotency_key": str(uuid4()), **body, "wait": wait}
+    advice = f"Sending it again is safe with the idempotency key {body['idempotency_key']}."
+    return await api.send(
+        "POST", path, body, repeatable=True, wait=wait, on_progress=on_progress, advice=advice
+    )
+
+
 async def submit(
     api: Api[Any], body: dict[str, Any], deadline: float, on_progress: OnProgress | None = None
 ) -> Call:
     """The call once it has ended or needs approval, or as it is at the deadline."""
-    key = body.setdefault("idempotency_key", str(uuid4()))
-    wait = _next_wait(deadline)
-    try:
-        reply = await api.send(
-            "POST", "/v1/calls", body | {"wait": wait}, repeatable=True, wait=wait, on_progress=on_progress
-        )
-    except Unavailable as error:
-        raise Unavailable(
-            f"{error} Sending the call again is safe with the idempotency key {key}."
-        ) from error
-    call = read(Call, reply)
+    call = read(Call, await post(api, "/v1/calls", body, _next_wait(deadline), on_progress))
     if call.ended or call.needs_approval or time.monotonic() >= deadline:
         return call
     return await follow(api, call.id, deadline, through_approval=False, on_progress=on_progress)
@@ -64,16 +65,15 @@ async def follow(
     on_progress: OnProgress | None = None,
 ) -> Call:
     path = path_of("call", call_id)
+    advice = f"Call {call_id} is not affected: ask for it again later."
     pause = FIRST_POLL_SECONDS
     while True:
         wait = _next_wait(deadline)
         asked = time.monotonic()
-        try:
-            reply = await api.send(
-                "GET", path, params={"wait": wait}, repeatable=True, wait=wait, on_progress=on_progress
-            )
-        except Unavailable as error:
-            raise Unavailable(f"{error} Call {call_id} is not affected: ask for it again later.") from error
+        params = {"wait": wait}
+        reply = await api.send(
+            "GET", path, params=params, repeatable=True, wait=wait, on_progress=on_progress, advice=advice
+        )
         call, now = read(Call, reply), time.monotonic()
         if call.ended or now >= deadline or (call.needs_approval and not through_approval):
             return call

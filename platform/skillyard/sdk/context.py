@@ -2,12 +2,12 @@
 
 import json
 import sys
-import threading
 import traceback
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partialmethod
+from queue import SimpleQueue
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from skillyard.errors import CallFailed, Code, Invalid, SkillyardError
@@ -148,19 +148,12 @@ class _BaseContext:
         return json.loads(encode_with_models(value, name, limit, self._attempt.max_nesting))
 
     def _block(self, exchange: Exchange[T]) -> T:
-        replies: list[Message] = []
-        arrived = threading.Semaphore(0)
-
-        def deliver(reply: Message) -> None:
-            replies.append(reply)
-            arrived.release()
-
+        replies: SimpleQueue[Message] = SimpleQueue()
         try:
             request = next(exchange)
             while True:
-                self._link.ask(request, deliver)
-                arrived.acquire()
-                request = exchange.send(replies.pop())
+                self._link.ask(request, replies.put)
+                request = exchange.send(replies.get())
         except StopIteration as end:
             result: T = end.value
             return result
