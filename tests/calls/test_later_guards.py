@@ -76,6 +76,15 @@ def test_an_approval_binds_calls_that_are_already_queued(skills, add, ledger, ht
     assert [ended(http, call)["status"] for call in (large, parent)] == ["rejected", "succeeded"]
 
 
+def test_an_approval_binds_a_call_whose_attempts_have_done_nothing(cluster, add, ledger, http):
+    add("g_later", "1.0.0", then="raise Retry(after=600)", effects="once")
+    call = start(http, "g_later")
+    wait_until(lambda: (now := reread(http, call))["attempts"] and now["status"] == "queued")
+    add("g_later", "2.0.0", approval=True)
+    cluster.sql("UPDATE calls SET run_at = now() WHERE id = %s", [call["id"]])
+    assert until_status(http, call, "awaiting_approval")["attempts"] == 1
+
+
 def test_a_skill_made_internal_is_gone_from_open_sessions(skills, add, ledger, http):
     add("g_zymurgy", "1.0.0", then="wait_for('go')", max_concurrency=1)
     add_parent(skills, "g_brewer", "g_zymurgy")

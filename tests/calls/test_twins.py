@@ -4,6 +4,7 @@ import pytest
 
 from support.calls import ended, outcome, reread, start, submit, until_status
 from support.console import Visitor
+from support.existing_tools import write_tool
 
 # A payment service that records the refund, and then answers as the open gates say.
 SERVICE = """
@@ -117,6 +118,51 @@ def test_a_resend_needs_no_second_approval_unless_the_first_was_edited(add, ledg
     http.post(f"/v1/calls/{again['id']}/approve", json={"arguments": {"amount": 9}})
     assert ended(http, again)["status"] == "succeeded"
     assert set(ledger.lines()) == {plain["id"], edited["id"]}
+
+
+@pytest.mark.parametrize("edited", [0, 1], ids=["the first", "the resend"])
+def test_calls_that_an_edit_has_made_differ_never_share_a_key(skills, add, ledger, http, edited):
+    add(f"grant_{edited}", "idempotent")
+    if edited:  # so that the resend is asked about, and the first was not
+        first = submit(http, "grant_1", {"to": "ann"})
+    add(f"grant_{edited}", "idempotent", version="1.1.0", approval=True)
+    if not edited:
+        first = submit(http, "grant_0", {"to": "ann"})
+        http.post(f"/v1/calls/{first['id']}/approve", json={"arguments": {"to": "bob"}})
+    assert ended(http, first)["status"] == "outcome_unknown"
+    ledger.open("answers")
+    resend = submit(http, f"grant_{edited}", {"to": "ann"})
+    http.post(f"/v1/calls/{resend['id']}/approve", json={"arguments": {"to": "bob"}} if edited else {})
+    assert (outcome(ended(http, resend)), reread(http, first)["status"]) == (UNRESOLVED, "outcome_unknown")
+
+
+def test_a_childs_error_does_not_clear_the_doubt_about_its_parent(skills, add, http):
+    with skills:
+        skills.add("no_stock", "from skillyard import SkillError\ndef run(ctx): raise SkillError('None.')")
+    add("buy", "idempotent", then="assert ctx.attempt > 1; ctx.call('no_stock')", uses=["no_stock"])
+    assert outcome(submit(http, "buy")) == ("outcome_unknown", "skill_error")
+
+
+def test_a_resend_above_an_unknown_child_is_not_settled_with_the_first(add, ledger, http):
+    add("ship", "once")
+    add(
+        "order",
+        "idempotent",
+        then="assert ctx.call_id != ctx.idempotency_key; ctx.call('ship')",
+        uses=["ship"],
+    )
+    first, resend = submit(http, "order"), submit(http, "order")
+    http.post(f"/v1/calls/{first['id']}/resolve", json={"happened": True}).raise_for_status()
+    assert (resend["resend_of"], reread(http, resend)["status"]) == (first["id"], "outcome_unknown")
+
+
+def test_a_program_that_fails_may_have_acted(cluster, ledger, http, tmp_path):
+    script = f'echo "$0" >> {ledger.folder}/lines; exit 22'
+    execute = {"runtime": "command", "argv": ["sh", "-c", script, "${ctx.idempotency_key}"], **ledger.access}
+    write_tool(tmp_path / "pack", "curled", execute, effects="idempotent", retry=QUICKLY)
+    cluster.publish(tmp_path / "pack")
+    first, _ = submit(http, "curled"), submit(http, "curled")
+    assert (first["status"], ledger.lines()) == ("outcome_unknown", [first["id"]] * 4)
 
 
 def test_a_parent_may_resend_its_child_but_is_not_itself_safe_to_resend(skills, add, ledger, http):

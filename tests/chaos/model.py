@@ -50,8 +50,9 @@ class ModelCall:
     def report(self, claim, ending, child=None):
         """`ending` is succeeded, failed, outcome_unknown (a child's), retry, exception or crash."""
         if self.is_held_by(claim):
+            is_in_doubt = self.effects != "none" and self.was_cut_off
             self._conclude(ending)
-            self.unknown_child = child if ending == "outcome_unknown" else None
+            self.unknown_child = child if ending == "outcome_unknown" and not is_in_doubt else None
         elif (self.status, self.claims, self.is_unreported) == ("outcome_unknown", claim, True):
             status = self._verdict(ending)
             if status in ("succeeded", "failed"):

@@ -29,6 +29,7 @@ def ledger(cluster, tmp_path_factory):
     with Skills(cluster, tmp_path_factory.mktemp("skills")) as skills:
         for name in ("hog", "other_hog"):
             skills.add(name, ledger.code(then=HOG), execute=ledger.access)
+        skills.add("tiny", "def run(ctx): pass")
         skills.add("middle", FAN % "hog", uses=["hog"])
         skills.add("top", FAN % "middle", uses=["middle"], effects="once")
     return ledger
@@ -64,6 +65,16 @@ def test_idle_processes_give_way_and_then_no_more_calls_are_taken(cluster, worke
     assert [ended(http, call)["attempts"] for call in calls] == [1] * 7
     assert most_at_once(ledger, "flood") < BUDGET_MB / HOG_MB
     wait_until(lambda: cluster.sql("SELECT 1 FROM history.workers WHERE paused_for IS NULL"))
+
+
+def test_a_backlog_behind_a_small_call_stays_within_the_budget(worker, http, ledger):
+    submit(http, "hog", {"tag": "measured"})
+    submit(http, "tiny")
+    psutil.Process(worker.pid).suspend()  # so that all are in its queue when it next looks
+    calls = [start(http, "hog", {"tag": "backlog", "n": n}) for n in range(8)]
+    psutil.Process(worker.pid).resume()
+    assert {ended(http, call)["status"] for call in calls} == {"succeeded"}
+    assert most_at_once(ledger, "backlog") < BUDGET_MB / HOG_MB
 
 
 def test_with_no_room_at_all_trees_still_finish_one_call_at_a_time(cluster, worker, http, ledger):

@@ -13,6 +13,7 @@ from skillyard.testing.cluster import wait_until
 from skillyard_worker.health import Health
 from support.calls import Ledger, Skills, ended, outcome, reread, start, submit, tree
 from support.console import Visitor
+from support.existing_tools import write_tool
 from support.runners import Pool
 
 # One fault would fail the call and open the breaker.
@@ -153,6 +154,19 @@ def test_one_file_deleted_under_a_warm_skill_is_restored(cluster, worker, http):
     assert_unharmed(cluster, http, call)
     [attempt] = cluster.sql("SELECT log FROM history.attempts WHERE call_id = %s", [call["id"]])
     assert "to be run again, because files were deleted from its cache" in attempt["log"]
+
+
+def test_a_script_deleted_under_a_warm_command_is_restored(cluster, worker, http, tmp_path):
+    write_tool(
+        tmp_path / "pack",
+        "script",
+        {"runtime": "command", "argv": ["sh", "go.sh"]},
+        files={"go.sh": "echo hi"},
+    )
+    cluster.publish(tmp_path / "pack")
+    submit(http, "script")
+    worker.shell('find "$SKILLYARD_CACHE_DIR" -name go.sh -delete')
+    assert_unharmed(cluster, http, submit(http, "script"))
 
 
 def test_a_skills_own_fault_still_counts_and_a_missing_secret_does_not(worker, http):

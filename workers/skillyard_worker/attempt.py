@@ -212,6 +212,9 @@ class Attempt:
     async def _workers_trouble(self, report: Report | LoadFailed) -> str | None:
         if self._is_interrupted:
             return None
+        is_refusal = isinstance(report, Report) and report.kind in ("skill_error", "retry")
+        if is_refusal and self.skill.manifest.execute.runtime not in ("command", "mcp"):
+            return None
         is_killed = isinstance(report, Report) and report.kind == "crashed" and "SIGKILL" in report.message
         if is_killed and self.memory.is_overdrawn:
             return "it ran out of memory"  # and the kernel chose this runner

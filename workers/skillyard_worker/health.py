@@ -59,16 +59,23 @@ class Health:
         """The worker's trouble that explains how an attempt ended, if any does. It began at `since`."""
         if isinstance(failure, WorkerFault):
             return await self.check() or failure.cause
-        if isinstance(failure, Report) and failure.kind not in ("exception", "crashed"):
+        if isinstance(failure, Report) and failure.kind not in (
+            "exception",
+            "crashed",
+            "skill_error",
+            "retry",
+        ):
             return None
-        if trouble := await self.check():
+        # A skill that refuses has met no shortage, but a program reports a missing file in the same way.
+        is_refusal = isinstance(failure, Report) and failure.kind in ("skill_error", "retry")
+        if not is_refusal and (trouble := await self.check()):
             return trouble
         try:
             if runner and await self._runners.lost_its_files(runner):
                 return CACHE_DAMAGED
         except (OSError, RuntimeError):
             return await self.check()
-        if isinstance(failure, Report) and failure.kind == "crashed":
+        if is_refusal or (isinstance(failure, Report) and failure.kind == "crashed"):
             return None  # trouble that ended with its process was of its own making
         if self._last_trouble_at >= since:
             return self._last_trouble

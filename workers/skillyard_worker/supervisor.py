@@ -58,7 +58,6 @@ class Supervisor:
         self.unenforced = unenforced(self.settings)
         self._claiming: set[UUID] = set()
         self._waiting_for_memory: set[UUID] = set()
-        self._last_delivered_version: int | None = None
         self._attempts: set[Attempt] = set()
         self._busy_slots = 0
         # Celery sends no more than there are slots, except after it has reconnected.
@@ -96,8 +95,6 @@ class Supervisor:
         try:
             if (claim := await self._claim(call_id)) is None:
                 return None
-            if not claim.call.ancestors:
-                self._last_delivered_version = claim.skill.id
             self.memory.resize(reservation, claim.skill.id)
             self.events.started(claim.call)
             self._attempts.add(attempt := self.new_attempt(claim, slot, reservation))
@@ -117,8 +114,8 @@ class Supervisor:
             while self.health.trouble and not self.is_closing:
                 await asyncio.sleep(LOOK_AGAIN_SECONDS)
             return None
-        # A message does not name its skill. Going by the last one saves a query while there is room.
-        if reservation := self.memory.reserve_now(self._last_delivered_version):
+        # A message does not name its skill. While the largest would fit, no query is needed to find out.
+        if reservation := self.memory.reserve_now(None):
             return reservation
         call = await until_available(lambda: lookups.without_values(self.database, call_id))
         if call_id in self._waiting_for_memory:  # the offer came back to this worker

@@ -95,7 +95,8 @@ class Judge:
 
 
 def has_started(report: Report | LoadFailed) -> bool:
-    return isinstance(report, Report) and report.started
+    """Whether the code may have acted."""
+    return isinstance(report, Report) and report.started and report.kind not in ("skill_error", "retry")
 
 
 def _failed(code: Code, message: str) -> Outcome:

@@ -62,12 +62,14 @@ def after_fault(call: Call, fault: Fault, policy: RetryPolicy) -> Outcome | TryA
 
 
 def with_earlier_doubt(call: Call, outcome: Outcome) -> Outcome:
-    """A `SkillError` says that this attempt did nothing. It says nothing of earlier ones under the same key."""
+    """A `SkillError` or a child's error says nothing of earlier attempts under the same key."""
     error = outcome.error
-    if error is None or outcome.status != Status.FAILED or "child" in error.details:
+    is_childs = error is not None and "child" in error.details
+    if error is None or not (outcome.status == Status.FAILED or is_childs):
         return outcome
     if call.cut_off and call.effects != "none":
-        return _unknown(call, replace(error, message=f"{error.message} An earlier attempt broke off."))
+        # It names no child, or settling that child would settle this call too.
+        return _unknown(call, Error(error.code, f"{error.message} An earlier attempt broke off."))
     if call.resend_of:
         message = f"{error.message} The earlier call with these arguments may still have taken effect."
         return replace(outcome, error=replace(error, message=message))

@@ -160,7 +160,8 @@ class LockedCall:
         for twin in await repeats.unknown_under_same_key(self.transaction, call):
             line = await transitions.lock(self.transaction, [*twin.ancestors, twin.id])
             other = LockedCall(self._lifecycle, self.transaction, line)
-            if other.call.status == Status.OUTCOME_UNKNOWN and not other.call.held_outcome:
+            is_unknown = other.call.status == Status.OUTCOME_UNKNOWN and not other.call.held_outcome
+            if is_unknown and not await lookups.unknown_below(self.transaction, twin):
                 await other._settle_line(outcome)
                 self.afterwards += other.afterwards
 

@@ -8,15 +8,19 @@ from skillyard.store.lookups import c
 from skillyard.store.records import Call
 from skillyard.store.tables.calls import approvals
 
-GUARDED_BY_LIVE = """
-    c.claims = 0 AND EXISTS (
+HAS_DONE_NOTHING = """
+    (c.claims = 0 OR NOT (c.cut_off OR c.resuming OR EXISTS (SELECT FROM calls d WHERE d.parent_id = c.id)))"""
+"""SQL: whether the call `c` has had no attempt that may have acted. One that failed to load has not."""
+
+GUARDED_BY_LIVE = f"""
+    {HAS_DONE_NOTHING} AND EXISTS (
         SELECT FROM skill_versions v
         WHERE v.id = (
                 SELECT live FROM releases WHERE skill = c.skill AND live IS NOT NULL ORDER BY revision DESC LIMIT 1)
           AND v.id <> c.version_id
           AND (v.internal AND c.parent_id IS NULL
                OR v.needs_approval AND NOT EXISTS (SELECT FROM approvals WHERE call_id = c.id)))"""
-"""SQL: whether the call `c`, which has not started, may have come under a guard since it was admitted."""
+"""SQL: whether the call `c` may have come under a guard since it was admitted."""
 
 
 async def is_guarded_by_live(queries: Queries, call: Call) -> bool:

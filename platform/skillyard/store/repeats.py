@@ -6,9 +6,10 @@ from uuid import UUID
 
 from sqlalchemy import delete, func
 
+from skillyard.store.approvals import HAS_DONE_NOTHING
 from skillyard.store.database import Database, Queries, Row
 from skillyard.store.lookups import CALLS, c, find
-from skillyard.store.records import Call
+from skillyard.store.records import FIELDS, Call
 from skillyard.store.statements import constant
 from skillyard.store.tables.tools import recent_uses
 
@@ -24,26 +25,30 @@ _UNKNOWN_TWINS = """
     AND t.skill = c.skill AND t.caller = c.caller AND t.user_id IS NOT DISTINCT FROM c.user_id"""
 
 HAS_UNKNOWN_TWIN = f"""
-    NOT c.read_only AND (c.claims = 0 OR c.effects = 'once')
+    NOT c.read_only AND (c.effects = 'once' OR {HAS_DONE_NOTHING})
     AND EXISTS (SELECT FROM calls t WHERE {_UNKNOWN_TWINS})"""
 
 _FIND_TWINS = f"""
     SELECT t.id, t.error, coalesce(t.resend_of, t.id) AS key,
-        t.effects = 'idempotent' AND %(effects)s = 'idempotent'
+        t.effects = 'idempotent' AND c.effects = 'idempotent'
         -- Services forget a key, most of them after a day.
         AND (SELECT created_at FROM calls WHERE id = coalesce(t.resend_of, t.id)) > now() - interval '1 day'
         -- Undoing this call would also undo the twin, which would then be on record as done.
-        AND NOT EXISTS (SELECT FROM undos WHERE call_id = ANY(%(line)s)) AS can_share_key
+        AND NOT EXISTS (SELECT FROM undos WHERE call_id = ANY(%(line)s)) AS can_share_key,
+        t.arguments_digest <> c.arguments_digest AND EXISTS (
+            SELECT FROM approvals WHERE call_id IN (t.id, c.id) AND original_arguments IS NOT NULL) AS is_edited
     FROM calls t, (
         SELECT %(arguments_digest)s::bytea AS arguments_digest, %(sent_digest)s::bytea AS sent_digest,
-            %(skill)s::text AS skill, %(caller)s::text AS caller, %(user_id)s::text AS user_id) c
-    WHERE {_UNKNOWN_TWINS} ORDER BY t.created_at"""
+            %(skill)s::text AS skill, %(caller)s::text AS caller, %(user_id)s::text AS user_id,
+            %(id)s::uuid AS id, %(effects)s::text AS effects, %(claims)s::int AS claims,
+            %(cut_off)s::bool AS cut_off, %(resuming)s::bool AS resuming) c
+    WHERE {_UNKNOWN_TWINS} AND (c.effects = 'once' OR {HAS_DONE_NOTHING}) ORDER BY t.created_at"""
 
 
 async def unknown_twins(queries: Queries, call: Call) -> list[Row]:
-    """Oldest first: each one's `id`, `error` and idempotency `key`, and whether `call` `can_share_key`."""
-    names = ("arguments_digest", "sent_digest", "skill", "caller", "user_id", "effects")
-    parameters = {name: getattr(call, name) for name in names}
+    """Oldest first: each one's `id`, `error` and idempotency `key`, whether `call` `can_share_key`, and whether
+    their arguments differ because one `is_edited`."""
+    parameters = {name: getattr(call, name) for name in FIELDS}
     return await queries.fetch(_FIND_TWINS, parameters | {"line": [*call.ancestors, call.id]})
 
 

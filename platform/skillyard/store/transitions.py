@@ -267,23 +267,25 @@ async def suspend(
 
 
 async def await_approval(transaction: Transaction, call: Call, seconds: float) -> Call | None:
-    """For a queued call that a later version's approval binds. None if it has started, or has been asked about."""
+    """For a queued call that a later version's approval binds. None if it has been claimed, or has been asked about."""
     sql = f"""
         WITH changed AS (
             UPDATE calls SET status = 'awaiting_approval', run_at = now() + make_interval(secs => %(seconds)s),
                 published_at = NULL, held_for = NULL, cache_key = NULL
-            WHERE id = %(id)s AND status = 'queued' AND claims = 0 AND least(start_by, deadline) > clock_timestamp()
+            WHERE id = %(id)s AND status = 'queued' AND claims = %(claims)s
+              AND least(start_by, deadline) > clock_timestamp()
               AND NOT EXISTS (SELECT FROM approvals WHERE call_id = %(id)s)
             RETURNING *)
         SELECT {COLUMNS} FROM changed c, pg_notify('{CHANGES}', c.id::text)"""
-    return _call(await transaction.fetch_one(sql, {"id": call.id, "seconds": seconds}))
+    return _call(await transaction.fetch_one(sql, {**_fence(call), "seconds": seconds}))
 
 
 async def approve(transaction: Transaction, call: Call) -> Call | None:
     """Queue a call that awaited approval, with the arguments that `call` now holds."""
     sql = f"""
         UPDATE calls c SET status = 'queued', run_at = NULL, published_at = now(), arguments = %(arguments)s,
-            secrets = %(secrets)s, arguments_digest = %(digest)s
+            secrets = %(secrets)s, arguments_digest = %(digest)s,
+            resend_of = CASE WHEN arguments_digest = %(digest)s THEN resend_of END
         WHERE id = %(id)s AND status = 'awaiting_approval' AND run_at > now()
         RETURNING {COLUMNS}, c.arguments"""
     edited = {"arguments": call.arguments, "secrets": call.secrets, "digest": call.arguments_digest}

@@ -93,6 +93,7 @@ class Runners:
         self._lent: WeakKeyDictionary[Runner, _Process] = WeakKeyDictionary()
         self._census = census.Census()
         self._expected: LRUCache[int, int] = LRUCache(10_000)
+        self._most_expected = _FIRST_GUESS_BYTES
         self._freed = 0  # bytes, since the last measurement began
         self.memory_used = 0
 
@@ -181,10 +182,13 @@ class Runners:
             self._expected[version_id] = max(self._expected.get(version_id, 0), int(mean(peaks)))
         for version_id, peaks in after_a_call.items():
             self._expected[version_id] = int(mean(peaks))
+        self._most_expected = max([_FIRST_GUESS_BYTES, *self._expected.values()])
 
     def expected_bytes(self, version_id: int | None) -> int:
-        """What the runner of one call is likely to hold at its peak."""
-        return self._expected.get(version_id or 0, _FIRST_GUESS_BYTES)
+        """What the runner of one call is likely to hold at its peak. With no version, the most of any."""
+        if version_id is None:
+            return self._most_expected
+        return self._expected.get(version_id, _FIRST_GUESS_BYTES)
 
     def bytes_of(self, runner: Runner | None) -> int:
         return self._lent[runner].size if runner else 0

@@ -26,7 +26,7 @@ class Http(Tool):
             values,
             deadline=ctx.deadline.timestamp(),
             max_bytes=self.execute["max_output_bytes"],
-            has_effects=self.effects == "once",
+            has_effects=self.effects != "none",
             hosts=self.execute["hosts"] or None,
         )
         return result_of(reply)

@@ -46,8 +46,8 @@ class Tool:
         return {name: value for name, value in values.items() if value is not None}
 
     def reported(self, message: str) -> Exception:
-        """For a tool that says it failed, but not that it did nothing. Only under `once` does that matter."""
-        return ToolFailed(message) if self.effects == "once" else SkillError(message)
+        """For a tool that says it failed, but not that it did nothing. That matters only if it has effects."""
+        return SkillError(message) if self.effects == "none" else ToolFailed(message)
 
 
 def quote(text: str, values: Values) -> str:

@@ -35,7 +35,7 @@ class Approvals(Policy):
 
     async def before_claim(self, call: Call, skill: SkillVersion) -> None:
         """The live version's `approval` and `exposure: internal` also bind a call that was queued before them."""
-        if call.claims or not await approvals.is_guarded_by_live(self.database, call):
+        if not call.is_due or not await approvals.is_guarded_by_live(self.database, call):
             return
         await self.catalog.refresh()
         live = await self.catalog.guarding(skill)

@@ -10,7 +10,7 @@ from skillyard.calls.policies.base import AdmissionContext, Policy
 from skillyard.errors import Code, Rejection
 from skillyard.manifest.version import SkillVersion
 from skillyard.store import repeats, transitions
-from skillyard.store.database import Queries, Transaction
+from skillyard.store.database import Queries, Row, Transaction
 from skillyard.store.records import Call, Error
 
 
@@ -21,21 +21,30 @@ class UnknownTwins(Policy):
     applies = repeats.HAS_UNKNOWN_TWIN
 
     async def at_admission(self, context: AdmissionContext) -> None:
-        context.call.resend_of = await _key_to_share(self.queries, context.call)
+        # An approver may yet make the same edit again, so an edited twin is left to the claim.
+        twins = await _twins_of(self.queries, context.call)
+        context.call.resend_of = _key_to_share(
+            context.call, [twin for twin in twins if not (twin["is_edited"] and _is_safe(twin))]
+        )
 
     async def at_claim(self, transaction: Transaction, call: Call, skill: SkillVersion) -> bool:
-        if (first := await _key_to_share(transaction, call)) and not call.resend_of:
+        if (first := _key_to_share(call, await _twins_of(transaction, call))) and not call.resend_of:
             await transitions.mark_resend(transaction, call, first)
         return True
 
 
-async def _key_to_share(queries: Queries, call: Call) -> UUID | None:
+async def _twins_of(queries: Queries, call: Call) -> list[Row]:
+    return [] if call.read_only else await repeats.unknown_twins(queries, call)
+
+
+def _is_safe(twin: Row) -> bool:
+    return bool(twin["can_share_key"]) and Error.parse(twin["error"]).retryable
+
+
+def _key_to_share(call: Call, twins: list[Row]) -> UUID | None:
     """The earlier call whose key this one must run under, if any. Raises if there is no safe way to run."""
-    if call.read_only or (call.claims and call.effects != "once"):
-        return None
-    twins = await repeats.unknown_twins(queries, call)
     for twin in twins:
-        if not (twin["can_share_key"] and Error.parse(twin["error"]).retryable):
+        if twin["is_edited"] or not _is_safe(twin):
             raise Rejection(
                 Code.UNRESOLVED_OUTCOME,
                 f"An earlier call of {call.skill} with these arguments may have taken effect. Do not try again: "
