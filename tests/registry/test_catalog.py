@@ -10,7 +10,8 @@ from skillyard.errors import Conflict, Invalid, NotFound, Rejection, Unavailable
 from skillyard.manifest.model import Manifest
 from skillyard.packs import load_builds
 from skillyard.registry import catalog as catalog_module
-from skillyard.registry.catalog import Catalog, Pin
+from skillyard.registry.catalog import Catalog
+from skillyard.registry.index import Pin
 from support.registry import Registry, build, until
 
 pytestmark = pytest.mark.anyio

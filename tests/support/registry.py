@@ -7,7 +7,8 @@ from skillyard.errors import Rejection
 from skillyard.manifest.bundle import Build, pack
 from skillyard.manifest.model import Manifest
 from skillyard.registry import releases
-from skillyard.registry.catalog import Catalog, Pin
+from skillyard.registry.catalog import Catalog
+from skillyard.registry.index import Pin
 from skillyard.registry.publish import publish
 
 

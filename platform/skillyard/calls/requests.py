@@ -7,7 +7,8 @@ from uuid import UUID
 from skillyard.auth.keys import Key
 from skillyard.calls.sessions import Session, Sessions
 from skillyard.errors import Conflict, Invalid, NotFound
-from skillyard.registry.catalog import Catalog, Pin
+from skillyard.registry.catalog import Catalog
+from skillyard.registry.index import Pin
 from skillyard.store import requests as stored
 from skillyard.store.database import Queries, Row
 from skillyard.store.records import new_id

@@ -9,7 +9,8 @@ from cachetools import TTLCache
 
 from skillyard.auth.keys import Key
 from skillyard.errors import NotFound
-from skillyard.registry.catalog import Catalog, Pin
+from skillyard.registry.catalog import Catalog
+from skillyard.registry.index import Pin
 from skillyard.sdk.jsonvalues import dumps
 from skillyard.store import requests
 from skillyard.store.database import Database, Row

@@ -16,7 +16,8 @@ from skillyard.drafts.drafts import Drafts
 from skillyard.errors import SkillyardError, Unauthenticated
 from skillyard.protocols.http.bodies import body_limit
 from skillyard.protocols.http.routing import Services
-from skillyard.registry.catalog import Catalog, Pin
+from skillyard.registry.catalog import Catalog
+from skillyard.registry.index import Pin
 from skillyard.registry.views import RegistryView
 from skillyard.store import inbox, lookups, sign_ins
 from skillyard.store.database import Database

@@ -7,7 +7,8 @@ from skillyard.manifest.version import SkillVersion
 from skillyard.manifest.workflow import checker, requests, steps
 from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.registry import graph
-from skillyard.registry.catalog import Catalog, Pin
+from skillyard.registry.catalog import Catalog
+from skillyard.registry.index import Pin
 from skillyard.registry.timeline import Outline, outline_fields
 
 

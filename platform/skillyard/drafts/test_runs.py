@@ -21,7 +21,8 @@ from skillyard.manifest.version import SkillVersion
 from skillyard.manifest.workflow import form, steps
 from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.registry import published
-from skillyard.registry.catalog import Catalog, Pin
+from skillyard.registry.catalog import Catalog
+from skillyard.registry.index import Pin
 from skillyard.sdk.jsonvalues import dumps, encode, shorten
 from skillyard.store import drafts, lookups
 from skillyard.store.database import Database

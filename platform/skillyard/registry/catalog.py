@@ -18,8 +18,6 @@ from skillyard.sdk.jsonvalues import shorten
 from skillyard.store import registry
 from skillyard.store.database import Queries, Row
 
-__all__ = ["Catalog", "Pin", "Resolved"]
-
 FOLLOW_SECONDS = 0.25
 CACHED_VERSIONS = 20_000
 # Counted in the versions that resolutions refer to, since one of them can reach thousands.

@@ -8,7 +8,8 @@ from skillyard.manifest.model import Manifest
 from skillyard.manifest.workflow import checker
 from skillyard.manifest.workflow.checker import Callee, Callees, Declared, Finding
 from skillyard.manifest.workflow.execute import WorkflowExecute
-from skillyard.registry.catalog import Catalog, Pin, Resolved
+from skillyard.registry.catalog import Catalog, Resolved
+from skillyard.registry.index import Pin
 from skillyard.store.database import Transaction
 
 

@@ -9,7 +9,8 @@ from typing_extensions import TypedDict
 from skillyard.auth.keys import Key, ungranted
 from skillyard.manifest.model import Effects
 from skillyard.registry import graph
-from skillyard.registry.catalog import Catalog, Pin, Resolved
+from skillyard.registry.catalog import Catalog, Resolved
+from skillyard.registry.index import Pin
 from skillyard.registry.releases import ReleaseSummary, no_such_skill, standing, summary
 from skillyard.registry.timeline import Outline
 from skillyard.store import registry

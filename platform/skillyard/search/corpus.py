@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from skillyard.auth.keys import ungranted
 from skillyard.manifest.version import SkillVersion
-from skillyard.registry.catalog import Catalog, Pin, Resolved
+from skillyard.registry.catalog import Catalog, Resolved
+from skillyard.registry.index import Pin
 from skillyard.search.index import Mask, SearchIndex, resized
 from skillyard.search.selection import SearchContext
 

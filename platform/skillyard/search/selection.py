@@ -8,7 +8,8 @@ from typing_extensions import TypedDict
 
 from skillyard.auth.keys import Key
 from skillyard.manifest.model import Manifest
-from skillyard.registry.catalog import Pin, Resolved
+from skillyard.registry.catalog import Resolved
+from skillyard.registry.index import Pin
 
 NO_MODEL = "No embedding model is set"
 LOADING = "The embedding model is still loading"

@@ -6,7 +6,8 @@ import time
 import structlog
 
 from skillyard.common.settings import Settings
-from skillyard.registry.catalog import FOLLOW_SECONDS, Catalog, Pin
+from skillyard.registry.catalog import FOLLOW_SECONDS, Catalog
+from skillyard.registry.index import Pin
 from skillyard.sdk.jsonvalues import abridge, storable
 from skillyard.search import prose
 from skillyard.search.corpus import Corpus

@@ -16,7 +16,7 @@ from skillyard.protocols.http.bodies import Body, read_body
 from skillyard.protocols.http.replies import JsonReply, reply
 from skillyard.protocols.http.routing import Caller, Services, TypedRoute, takes
 from skillyard.registry import graph, releases
-from skillyard.registry.catalog import Pin
+from skillyard.registry.index import Pin
 from skillyard.registry.publish import NOTHING_PUBLISHED, Published, publish
 from skillyard.registry.views import RegistryView, SkillDetail, SkillGraph, SkillSummary
 from skillyard.sdk.jsonvalues import shorten
