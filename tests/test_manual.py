@@ -35,3 +35,16 @@ def test_the_readme_lists_every_page():
 def test_every_setting_is_listed():
     listed = prose(ROOT / "docs" / "settings.md")
     assert [name for name in Settings.model_fields if f"`{name.upper()}`" not in listed] == []
+
+
+def test_the_files_and_functions_that_the_architecture_names_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+
+    def source(name):
+        folder = "workers/skillyard_worker" if name.startswith("worker/") else "platform/skillyard"
+        return (ROOT / folder / name.removeprefix("worker/")).read_text(encoding="utf-8")
+
+    steps = re.findall(r"^\| \d+ \| `(\S+)` \| [^`]*`(\w+)`", text, re.MULTILINE)
+    assert len(steps) > 20
+    assert [step for step in steps if f"def {step[1]}(" not in source(step[0])] == []
+    assert all(source(name) for name in re.findall(r"`(?!tests/)(\w+/[\w/]+\.py)`", text))

@@ -11,7 +11,7 @@ import structlog
 
 from skillyard.calls.claims import Claims
 from skillyard.calls.lifecycle import Claim
-from skillyard.calls.undo.unwinding import Unwinder
+from skillyard.calls.undo import Unwinder
 from skillyard.common.settings import MIB, Settings
 from skillyard.errors import SkillyardError, Unavailable
 from skillyard.manifest.version import SkillVersion

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cache
 
 from cachetools import TTLCache
 from psycopg import Rollback
@@ -14,7 +15,6 @@ from skillyard.calls.policies.backlog import FRONT_PLACES
 from skillyard.calls.policies.base import AdmissionContext, Policy
 from skillyard.calls.requests import Request, Requests
 from skillyard.calls.submissions import Digests, Submission
-from skillyard.calls.undo import plans
 from skillyard.common import traces
 from skillyard.common.scrubbing import Scrubber, Sealed
 from skillyard.common.settings import Settings
@@ -180,7 +180,7 @@ class Admission:
         call, request, name = context.call, context.request, plan["skill"]
         undo = await self.catalog.resolve(name, request.pin, parent=parent.skill)
         permissions.require_actions(name, undo.actions, key, request)
-        units, levels = plans.extent(undo)
+        units, levels = _extent(undo)
         _require_depth(f"The undo of {call.skill}", call.depth + levels - 1, request)
         if not plan["from_result"]:
             trial = Submission(skill=name, arguments=plan["arguments"]).read(self.settings)
@@ -314,3 +314,17 @@ def _require_depth(what: str, depth: int, request: Request) -> None:
     if depth > request.max_depth:
         message = f"{what} would run at depth {depth}, and this request allows {request.max_depth}."
         raise Rejection(Code.DEPTH_EXCEEDED, message, max_depth=request.max_depth)
+
+
+def _extent(resolved: Resolved) -> tuple[int, int]:
+    """The calls and the levels that a skill takes if each of its steps or `uses`, and theirs, runs once."""
+    by_name = {skill.name: skill for skill in resolved.reach}
+
+    @cache
+    def below(skill: SkillVersion) -> tuple[int, int]:
+        names = (use.partition("@")[0] for use in skill.manifest.execute.derived_uses or skill.manifest.uses)
+        children = [below(by_name[name]) for name in names if name in by_name]
+        children += [(1, 1)] * len(skill.manifest.execute.parts)
+        return 1 + sum(calls for calls, _ in children), 1 + max((deep for _, deep in children), default=0)
+
+    return below(resolved.skill)

@@ -10,7 +10,7 @@ from skillyard.auth.keys import Key
 from skillyard.calls import arguments
 from skillyard.calls.lifecycle import Lifecycle, LockedCall
 from skillyard.calls.submissions import Digests, Submission, encode_arguments
-from skillyard.calls.undo.unwinding import Unwinder
+from skillyard.calls.undo import Unwinder
 from skillyard.common import large, offload
 from skillyard.common.scrubbing import Scrubber, Sealed
 from skillyard.common.settings import Settings

@@ -16,14 +16,14 @@ from skillyard.calls.policies.backlog import Backlog
 from skillyard.calls.policies.base import Policy
 from skillyard.calls.policies.breaker import CircuitBreaker
 from skillyard.calls.policies.cache import ResultCache
-from skillyard.calls.policies.limits import Limits
+from skillyard.calls.policies.limits import SkillLimits
 from skillyard.calls.policies.loop_guard import LoopGuard
 from skillyard.calls.policies.twins import UnknownTwins
 from skillyard.calls.policies.window import WindowBudget
 from skillyard.calls.requests import Requests
 from skillyard.calls.sessions import Sessions
 from skillyard.calls.submissions import Digests
-from skillyard.calls.undo.unwinding import Unwinder
+from skillyard.calls.undo import Unwinder
 from skillyard.common.settings import Settings
 from skillyard.common.traces import Traces
 from skillyard.messaging.broker import Broker
@@ -58,7 +58,7 @@ class Engine:
             WindowBudget(settings, database),
             LoopGuard(pipeline),
             CircuitBreaker(database),  # before the cache, which may turn a fault into a stale result
-            Limits(database, catalog, broker),
+            SkillLimits(database, catalog, broker),
             UnknownTwins(pipeline),  # after the limits, to see how the last holder of a permit ended
             Approvals(settings, database, catalog),
             ResultCache(pipeline),

@@ -12,7 +12,7 @@ from skillyard.calls import effects
 from skillyard.calls.claims import refuse_if_overtaken
 from skillyard.calls.lifecycle import Lifecycle, LockedCall
 from skillyard.calls.policies.base import Policy
-from skillyard.calls.undo.unwinding import Unwinder
+from skillyard.calls.undo import Unwinder
 from skillyard.common.periodic import failure_logged, repeat
 from skillyard.errors import Code, Rejection
 from skillyard.messaging.broker import Broker

@@ -23,7 +23,6 @@ class UndoableStep:
     undone: bool
     undone_by: str | None  # the person who did it in place of its undo
     undo_id: UUID | None
-    undo_status: str | None
 
 
 async def reserve(transaction: Transaction, step: Call, skill: str, plan: str, units: int) -> None:
@@ -88,7 +87,7 @@ async def finished_steps(queries: Queries, parent: Call) -> list[UndoableStep]:
     """The one that finished last comes first. Those whose undo has succeeded are noted as undone."""
     sql = """
         WITH steps AS (
-            SELECT s.id, s.skill, u.skill AS undo_skill, u.undone_by, c.id AS undo_id, c.status AS undo_status,
+            SELECT s.id, s.skill, u.skill AS undo_skill, u.undone_by, c.id AS undo_id,
                 u.undone OR coalesce(c.status = 'succeeded', false) AS undone, s.finished_at
             FROM undos u JOIN calls s ON s.id = u.call_id
             LEFT JOIN calls c ON c.parent_id = u.parent_id AND c.undoes = s.id
@@ -96,7 +95,7 @@ async def finished_steps(queries: Queries, parent: Call) -> list[UndoableStep]:
         ), noted AS (
             UPDATE undos SET undone = true FROM steps WHERE call_id = steps.id AND steps.undone AND NOT undos.undone
         )
-        SELECT id, skill, undo_skill, undone, undone_by, undo_id, undo_status FROM steps
+        SELECT id, skill, undo_skill, undone, undone_by, undo_id FROM steps
         ORDER BY finished_at DESC, id DESC"""
     return [UndoableStep(**row) for row in await queries.fetch(sql, {"id": parent.id})]
 

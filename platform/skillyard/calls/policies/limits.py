@@ -14,7 +14,7 @@ from skillyard.store.records import Call, Outcome
 
 
 @dataclass
-class Limits(Policy):
+class SkillLimits(Policy):
     database: Database
     catalog: Catalog
     broker: Broker

@@ -3,8 +3,11 @@
 All that it knows is in Postgres, so any process may take the next move, and two may try at once.
 """
 
+import json
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
+from typing import Any
 
 from skillyard.auth.keys import Key, Keys
 from skillyard.calls import effects
@@ -12,15 +15,20 @@ from skillyard.calls.admission import Admission, Parent
 from skillyard.calls.lifecycle import Lifecycle, LockedCall
 from skillyard.calls.requests import DEFAULT_DEADLINE_SECONDS, Requests
 from skillyard.calls.submissions import Submission
-from skillyard.calls.undo import plans
-from skillyard.common.scrubbing import Scrubber
+from skillyard.common import offload
+from skillyard.common.scrubbing import MASK, Scrubber, Sealed
 from skillyard.common.settings import Settings
+from skillyard.errors import Invalid
+from skillyard.manifest.schemas.nodes import spell
 from skillyard.registry.catalog import Catalog
+from skillyard.sdk.jsonvalues import dumps, require_size
 from skillyard.sdk.statuses import Status
-from skillyard.store import lookups, undos
-from skillyard.store.database import Database
-from skillyard.store.records import Call, Outcome, Undoing
+from skillyard.sdk.undo import Plan
+from skillyard.store import lookups, undos, values
+from skillyard.store.database import Database, Queries, Row
+from skillyard.store.records import Call, Error, Outcome, Undoing
 
+MAX_STEPS_LISTED = 100
 _WAIT_FOR_A_PERSON = "Do not try again: tell the user that a person must settle it."
 
 
@@ -49,7 +57,7 @@ class Unwinder:
                 plan = await undos.plan_of(locked.transaction, move)
             # The step's result may be large, so it is read with no lock held.
             step, limit = await lookups.brief(self.database, move.id), self.settings.max_arguments_bytes
-            submission, secrets = await plans.submission_for(self.database, step, plan, limit)
+            submission, secrets = await _submission_for(self.database, step, plan, limit)
             if not (undo := await self._admit(locked.call, submission, secrets)).has_ended:
                 return locked.call, [undo]
 
@@ -91,7 +99,87 @@ async def _next_move(locked: LockedCall, children: list[Call]) -> undos.Undoable
             "is reversed by hand and this call is resolved as not having happened."
         )
     else:
-        return step or await locked.finish_undoing(plans.reported(outcome, steps))
+        return step or await locked.finish_undoing(_reported(outcome, steps))
     assert outcome.error
     stuck = Outcome(Status.OUTCOME_UNKNOWN, error=replace(outcome.error, retryable=False))
-    return await locked.pause_undoing(plans.reported(stuck, steps, f"{trouble} {_WAIT_FOR_A_PERSON}"))
+    return await locked.pause_undoing(_reported(stuck, steps, f"{trouble} {_WAIT_FOR_A_PERSON}"))
+
+
+async def _submission_for(
+    queries: Queries, step: Call, row: Row, max_bytes: int
+) -> tuple[Submission, Scrubber]:
+    """The call that undoes a step, with the step's result put into its arguments."""
+    sealed = Sealed.parse(row["plan"])
+    plan: Plan = json.loads(sealed.arguments)
+    submission = Submission(skill=plan["skill"], arguments=None, undoes=step.id)
+    if row["original_arguments"] and (name := _outdated(plan, row["original_arguments"], row["arguments"])):
+        submission.problem = (
+            f"An approver edited the arguments of {step.skill} after this undo's {name} was fixed, "
+            "so it may not reverse what was done."
+        )
+    elif not plan["from_result"]:
+        submission.arguments = plan["arguments"]
+    else:
+        try:
+            filled = await values.from_result(queries, step, partial(_filled, plan, step.skill, max_bytes))
+            submission.arguments = json.loads(filled)
+        except Invalid as problem:
+            submission.problem = f"{problem}."
+        except offload.Stopped as stop:
+            submission.problem = f"The result of {step.skill} could not be read: {stop}."
+    return submission, Scrubber(sealed.values)
+
+
+def _filled(plan: Plan, skill: str, max_bytes: int, stored: bytes) -> str:
+    result = json.loads(stored)
+    for place, path in plan["from_result"]:
+        try:
+            _follow(plan["arguments"], place[:-1])[place[-1]] = _follow(result, path)
+        except (LookupError, TypeError):
+            raise Invalid(f"The result of {skill} has no {spell(tuple(path))} to undo it by") from None
+    require_size(text := dumps(plan["arguments"]), "arguments", max_bytes)
+    return text
+
+
+def _reported(outcome: Outcome, steps: list[undos.UndoableStep], trouble: str = "") -> Outcome:
+    """The outcome, saying what was undone and what was not."""
+    if outcome.error is None or not (steps or trouble):
+        return outcome
+    sentences = [outcome.error.message, trouble]
+    for undone, heading in ((True, "Undone"), (False, "Not undone")):
+        if names := dict.fromkeys(step.skill for step in steps if step.undone == undone):
+            sentences.append(f"{heading}: {', '.join(names)}.")
+    listed = [
+        {
+            "id": str(step.id),
+            "skill": step.skill,
+            "undone": step.undone,
+            "undo_id": step.undo_id and str(step.undo_id),
+            "undone_by": step.undone_by,
+        }
+        for step in steps[:MAX_STEPS_LISTED]
+    ]
+    details = {**outcome.error.details, "undo": listed}
+    message = " ".join(filter(None, sentences))
+    return replace(outcome, error=Error(outcome.error.code, message, outcome.error.retryable, details))
+
+
+def _outdated(plan: Plan, asked_text: str, approved_text: str) -> str | None:
+    """An argument of the undo that may have been worked out from a value that the approver then changed."""
+    asked, approved = json.loads(asked_text), json.loads(approved_text)
+    if asked == approved and MASK not in approved_text:
+        return None
+    from_result = [place for place, _ in plan["from_result"]]
+    for name, value in plan["arguments"].items():
+        is_kept = name in approved and approved[name] == asked.get(name) == value
+        if not (is_kept or [name] in from_result):
+            return name
+    return None
+
+
+def _follow(value: Any, path: list[str | int]) -> Any:
+    for key in path:
+        if isinstance(value, str):
+            raise TypeError
+        value = value[key]
+    return value

@@ -1,1 +1,0 @@
-"""Reverses the finished steps of a parent that did not succeed."""
