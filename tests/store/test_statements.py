@@ -8,8 +8,7 @@ from sqlalchemy import any_, bindparam, func, insert, literal, literal_column, s
 from skillyard.store.database import Database
 from skillyard.store.pipeline import PipelinedConnection
 from skillyard.store.statements import bind, constant
-from skillyard.store.tables.calls import workers
-from skillyard.store.tables.registry import audit
+from skillyard.store.tables import audit, workers
 
 ADD = insert(audit).values(actor="me", action="test", subject=bindparam("subject"), details=bindparam("json"))
 IS_PIPELINED = select(func.current_setting("enable_seqscan").label("scans"))

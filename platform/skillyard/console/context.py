@@ -2,25 +2,28 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
 from fastapi import Depends, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
+from pydantic import BaseModel, ValidationError
 
 from skillyard.auth.keys import Key
 from skillyard.common.settings import Settings
 from skillyard.console.browsers import Browser
 from skillyard.console.rendering import render
 from skillyard.drafts.drafts import Drafts
-from skillyard.errors import SkillyardError, Unauthenticated
-from skillyard.protocols.http.bodies import body_limit
+from skillyard.errors import Invalid, SkillyardError, Unauthenticated
+from skillyard.protocols.http.bodies import body_limit, describe
 from skillyard.protocols.http.routing import Services
 from skillyard.registry.catalog import Catalog
 from skillyard.registry.index import Pin
 from skillyard.registry.views import RegistryView
 from skillyard.store import inbox, lookups, sign_ins
 from skillyard.store.database import Database
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 @dataclass
@@ -37,6 +40,10 @@ class PageContext:
     def visible_caller(self) -> str | None:
         """The only caller whose calls this key may see, or None if it sees everyone's."""
         return None if lookups.sees_all(self.key) else self.key.caller
+
+    def text(self, name: str) -> str:
+        """A text area of the form, trimmed, and with the browser's line breaks undone."""
+        return self.form.get(name, "").replace("\r\n", "\n").strip()
 
     async def registry(self) -> RegistryView:
         await self.catalog.refresh()
@@ -90,6 +97,14 @@ def needs(*roles: str) -> Any:
         page.key.require(*roles)
 
     return Depends(check)
+
+
+def validated(model: type[Model], /, **values: Any) -> Model:
+    """Raises `Invalid`, in the words that the API would use."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise Invalid(describe(error.errors()[:1], [])) from None
 
 
 def own_page(path: str | None, otherwise: str = "/") -> str:

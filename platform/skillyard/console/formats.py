@@ -1,4 +1,4 @@
-"""Numbers, times and addresses as the pages write them."""
+"""Numbers, times and addresses as the pages write them. Each function is also a template filter."""
 
 import math
 import re

@@ -1,5 +1,6 @@
 """Templates, and what they can use. Whatever they print is escaped, and its hidden characters are spelled out."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -59,27 +60,12 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals |= {
-    "sections": SECTIONS,
-    "reads_calls": reads_calls,
-    "reads_statistics": reads_statistics,
-    "url": formats.url,
-}
-_templates.filters |= {
-    "ago": formats.ago,
-    "call_url": formats.call_url,
-    "run_time": formats.run_time,
-    "milliseconds": formats.milliseconds,
-    "duration": formats.duration,
-    "moment": formats.moment,
-    "instant": datetime.fromisoformat,
-    "number": formats.number,
-    "percent": formats.percent,
-    "without_bundle_paths": formats.without_bundle_paths,
-    "words": formats.words,
-    "marked": characters.marked,
-    "json": json_display.of_value,
-}
+_templates.globals.update(sections=SECTIONS, reads_calls=reads_calls, reads_statistics=reads_statistics)
+_templates.globals.update(url=formats.url)
+_templates.filters.update(inspect.getmembers(formats, inspect.isfunction))
+_templates.filters.update(
+    instant=datetime.fromisoformat, marked=characters.marked, json=json_display.of_value
+)
 
 
 def render(template: str, browser: Browser, /, **values: Any) -> str:

@@ -129,15 +129,10 @@ def _of_queues(queues: list[load.Queue]) -> Iterator[Check]:
     for queue in queues:
         name, waiting = f"queue {queue.name}", f"queued calls: {queue.backlog + queue.held:,}"
         if queue.workers:
-            yield Check(
-                name,
-                "ok",
-                f"Workers: {queue.workers}; slots in use: {queue.busy} of {queue.slots}; {waiting}.",
-            )
+            detail = f"Workers: {queue.workers}; slots in use: {queue.busy} of {queue.slots}; {waiting}."
         else:
-            yield Check(
-                name, "failed", f"No worker; {waiting}. Run `skillyard worker --queues {queue.name}`."
-            )
+            detail = f"No worker; {waiting}. Run `skillyard worker --queues {queue.name}`."
+        yield Check(name, "ok" if queue.workers else "failed", detail)
 
 
 def _of_pauses(workers: list[Row]) -> list[Check]:

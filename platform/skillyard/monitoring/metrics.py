@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -23,6 +24,7 @@ _OPEN = ("queued", "running", "waiting", "awaiting_approval")
 _DOUBLINGS = range(4, 23)
 
 Samples = Mapping[tuple[str, ...], float]
+_Kind = type[CounterMetricFamily | GaugeMetricFamily]
 
 
 @dataclass
@@ -135,18 +137,14 @@ def _zeros(skills: list[str], labels: Iterable[str]) -> dict[tuple[str, ...], in
     return {(skill, label): 0 for skill in skills for label in labels}
 
 
-def _counter(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:
-    family = CounterMetricFamily(f"skillyard_{name}", meaning, labels=labels)
-    for values, count in sorted(samples.items()):
-        family.add_metric(values, count)
-    return family
-
-
-def _gauge(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:
-    family = GaugeMetricFamily(f"skillyard_{name}", meaning, labels=labels)
+def _family(kind: _Kind, name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:
+    family = kind(f"skillyard_{name}", meaning, labels=labels)
     for values, level in sorted(samples.items()):
         family.add_metric(values, level)
     return family
+
+
+_counter, _gauge = partial(_family, CounterMetricFamily), partial(_family, GaugeMetricFamily)
 
 
 def _histogram(name: str, meaning: str, label: str, by_subject: Mapping[str, list[Row]]) -> Metric:

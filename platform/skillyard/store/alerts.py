@@ -1,14 +1,13 @@
 """Alerts' states. A change of state commits together with its message in the outbox, so each is sent once."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from sqlalchemy import select
 
 from skillyard.sdk.jsonvalues import dumps
 from skillyard.store.database import Queries, Row, Transaction
 from skillyard.store.statements import constant
-from skillyard.store.tables.operations import alerts
+from skillyard.store.tables import alerts
 
 BATCH = 1000
 
@@ -86,9 +85,7 @@ async def changes(transaction: Transaction, kind: str, delays: Mapping[str, floa
     return await transaction.fetch(sql, {"kind": kind, "subjects": [*delays], "seconds": [*delays.values()]})
 
 
-async def record(
-    transaction: Transaction, kind: str, found: list[dict[str, Any]], has_webhook: bool
-) -> list[Row]:
+async def record(transaction: Transaction, kind: str, found: list[Row], has_webhook: bool) -> list[Row]:
     """Applies `changes` that have been described. Returns the `change` and `body` of each message."""
     return await transaction.fetch(_RECORD, {"kind": kind, "found": dumps(found), "has_webhook": has_webhook})
 

@@ -6,7 +6,7 @@ from sqlalchemy.dialects.postgresql import insert
 from skillyard.store.database import Queries, Transaction
 from skillyard.store.lookups import c
 from skillyard.store.records import Call
-from skillyard.store.tables.calls import approvals
+from skillyard.store.tables import approvals
 
 HAS_DONE_NOTHING = """
     (c.claims = 0 OR NOT (c.cut_off OR c.resuming OR EXISTS (SELECT FROM calls d WHERE d.parent_id = c.id)))"""

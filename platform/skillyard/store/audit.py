@@ -6,8 +6,8 @@ from typing import Any
 from sqlalchemy import any_, literal, select
 
 from skillyard.sdk.jsonvalues import dumps
+from skillyard.store import tables
 from skillyard.store.database import Queries, Row, Transaction
-from skillyard.store.tables import registry
 
 
 async def audit(
@@ -29,7 +29,7 @@ async def audit(
 
 async def drafts_published_by(queries: Queries, author: str, skills: list[str]) -> list[Row]:
     """The `subject` and `version` of each version of `skills` that began as a draft by `author`."""
-    entry = registry.audit.c
+    entry = tables.audit.c
     found = select(entry.subject, entry.details["reach"]["version"].astext.label("version")).where(
         entry.action == "publish_draft",
         entry.subject == any_(literal(skills)),

@@ -6,7 +6,7 @@ from sqlalchemy import Interval, Text, bindparam, delete, func, literal_column, 
 from sqlalchemy.dialects.postgresql import insert
 
 from skillyard.store.database import Queries, Row
-from skillyard.store.tables.calls import cached_results
+from skillyard.store.tables import cached_results
 from skillyard.store.values import if_small
 
 _kept = cached_results.c

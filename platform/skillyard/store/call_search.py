@@ -6,18 +6,16 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import ColumnElement, FromClause, Select, any_, func, literal, or_, select, text
+from sqlalchemy import ColumnElement, FromClause, Select, any_, func, literal, or_, select
 
 from skillyard.store.database import Queries, Row
-from skillyard.store.records import COLUMNS, Call
+from skillyard.store.lookups import CALLS, c, find
+from skillyard.store.records import Call
 from skillyard.store.statements import constant
-from skillyard.store.tables.calls import approvals, calls
+from skillyard.store.tables import approvals, calls
 
 MAX_EXAMINED = 5000
 SAMPLE = 3000  # how many of the latest calls choose the busiest and the most troubled skills
-
-_c = calls.alias("c")
-_CALLS = select(text(COLUMNS)).select_from(_c)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +46,7 @@ async def search(
     examined = candidates.limit(constant(MAX_EXAMINED)).subquery()
     ids = select(examined.c.id).where(*(_matches(examined, *each) for each in filters.items()))
     ids = ids.order_by(examined.c.id.desc()).limit(constant(limit + 1))
-    found = await _calls(queries, _CALLS.where(_c.c.id == any_(_array(ids))).order_by(_c.c.id.desc()))
+    found = await find(queries, CALLS.where(c.id == any_(_array(ids))).order_by(c.id.desc()))
     if len(found) > limit:
         return CallPage(found[:limit], found[limit - 1].id)
     last_examined = candidates.offset(constant(MAX_EXAMINED - 1)).limit(constant(1))
@@ -58,7 +56,7 @@ async def search(
 
 
 async def by_ids(queries: Queries, ids: list[UUID]) -> list[Call]:
-    return await _calls(queries, _CALLS.where(_c.c.id == any_(literal(ids))))
+    return await find(queries, CALLS.where(c.id == any_(literal(ids))))
 
 
 async def of_request(queries: Queries, request_id: UUID, limit: int, including: UUID | None) -> list[Call]:
@@ -66,7 +64,7 @@ async def of_request(queries: Queries, request_id: UUID, limit: int, including: 
     first = select(calls.c.id).where(calls.c.request_id == request_id).order_by(calls.c.created_at)
     path = select(func.array_append(calls.c.ancestors, calls.c.id)).where(calls.c.id == including)
     ids = func.array_cat(_array(first.limit(constant(limit))), path.scalar_subquery())
-    return await _calls(queries, _CALLS.where(_c.c.request_id == request_id, _c.c.id == any_(ids)))
+    return await find(queries, CALLS.where(c.request_id == request_id, c.id == any_(ids)))
 
 
 async def preview(queries: Queries, call_id: UUID, length: int) -> Row:
@@ -132,7 +130,3 @@ def _first_id_after(moment: datetime) -> UUID:
 
 def _array(ids: Select[Any]) -> ColumnElement[Any]:
     return func.array(ids.scalar_subquery())
-
-
-async def _calls(queries: Queries, statement: Select[Any]) -> list[Call]:
-    return [Call.from_row(row) for row in await queries.fetch(statement)]

@@ -47,10 +47,11 @@ class Queries(Protocol):
 
     async def fetch(self, sql: Statement, parameters: Parameters = None) -> list[Row]: ...
 
-    async def fetch_one(self, sql: Statement, parameters: Parameters = None) -> Row | None: ...
+    async def fetch_one(self, sql: Statement, parameters: Parameters = None) -> Row | None:
+        return next(iter(await self.fetch(sql, parameters)), None)
 
 
-class Transaction:
+class Transaction(Queries):
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.sent_large_value = False
@@ -62,11 +63,8 @@ class Transaction:
         cursor = await self.connection.execute(text, values)
         return await cursor.fetchall() if cursor.rownumber is not None else []
 
-    async def fetch_one(self, sql: Statement, parameters: Parameters = None) -> Row | None:
-        return next(iter(await self.fetch(sql, parameters)), None)
 
-
-class Database:
+class Database(Queries):
     """Raises `Unavailable` promptly while Postgres is away or cannot work, logs why, and reconnects by itself."""
 
     def __init__(self, url: str, *, connections: int = 10) -> None:
@@ -112,9 +110,6 @@ class Database:
             if statement.sent_large_value:
                 await connection.close()
             return rows
-
-    async def fetch_one(self, sql: Statement, parameters: Parameters = None) -> Row | None:
-        return next(iter(await self.fetch(sql, parameters)), None)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Transaction]:

@@ -6,8 +6,7 @@ from uuid import UUID
 from sqlalchemy import Text, and_, case, func, literal, select
 
 from skillyard.store.database import Queries, Row
-from skillyard.store.tables.calls import steps
-from skillyard.store.tables.workflows import drafts
+from skillyard.store.tables import drafts, steps
 
 _draft = drafts.c
 _IS_EDITED = _draft.source != _draft.submitted_source

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from sqlalchemy import ColumnElement, and_, any_, bindparam, select
 
 from skillyard.store.database import Queries
-from skillyard.store.tables.search import embeddings
+from skillyard.store.tables import embeddings
 
 _CLAIM_SECONDS = 60
 _embedding = embeddings.c

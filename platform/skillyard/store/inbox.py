@@ -3,6 +3,7 @@
 from uuid import UUID
 
 from skillyard.store.database import Queries
+from skillyard.store.lookups import find
 from skillyard.store.records import COLUMNS, Call
 
 MAX_COUNTED = 100
@@ -30,5 +31,4 @@ async def oldest(queries: Queries, limit: int, after: UUID | None) -> list[Call]
         SELECT {COLUMNS} FROM calls c
         WHERE id = ANY(ARRAY(SELECT id {_APPROVALS} {page}) || ARRAY(SELECT id {_UNKNOWN} {page}))
         ORDER BY id LIMIT %(limit)s"""
-    rows = await queries.fetch(sql, {"after": after or UUID(int=0), "limit": limit})
-    return [Call.from_row(row) for row in rows]
+    return await find(queries, sql, after=after or UUID(int=0), limit=limit)

@@ -13,7 +13,7 @@ from skillyard.sdk.statuses import Status
 from skillyard.store import memory, transitions, values
 from skillyard.store.database import Database, Queries, Row, Transaction
 from skillyard.store.records import Call
-from skillyard.store.tables.calls import steps
+from skillyard.store.tables import steps
 
 Entry = tuple[str, int]  # a name, and which use of that name in the call this is
 

@@ -5,7 +5,7 @@ from uuid import UUID
 from sqlalchemy import Text, bindparam, func, or_, select
 
 from skillyard.store.database import Queries, Row
-from skillyard.store.tables.registry import api_keys
+from skillyard.store.tables import api_keys
 
 _key = api_keys.c
 _SHOWN = (

@@ -12,7 +12,7 @@ from uuid import UUID
 from sqlalchemy import delete, func
 
 from skillyard.store.database import Queries
-from skillyard.store.tables.calls import workers
+from skillyard.store.tables import workers
 
 EXPIRED = """
     c.status = 'running' AND c.finished_at IS NULL AND c.lease_until < now() AND NOT EXISTS (

@@ -8,7 +8,7 @@ from skillyard.store.database import Queries, Row, Transaction
 from skillyard.store.lookups import c
 from skillyard.store.records import Call
 from skillyard.store.statements import constant
-from skillyard.store.tables.calls import rate_turns
+from skillyard.store.tables import rate_turns
 from skillyard.store.transitions import mark_published
 
 # What a call is held back for. A permit is just a running call, so it comes back however that call stops.

@@ -7,10 +7,10 @@ from datetime import timedelta
 from sqlalchemy import func, select, true
 
 from skillyard.manifest.model import Sla
+from skillyard.store import tables
 from skillyard.store.database import Queries, Row
 from skillyard.store.statements import constant
-from skillyard.store.tables import calls as tables
-from skillyard.store.tables.registry import releases, skill_versions, skills
+from skillyard.store.tables import releases, skill_versions, skills
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,8 +10,7 @@ from skillyard.errors import NotFound
 from skillyard.store.database import Queries, Row
 from skillyard.store.records import FIELDS, Call
 from skillyard.store.statements import constant
-from skillyard.store.tables.calls import calls
-from skillyard.store.tables.registry import api_keys, skills
+from skillyard.store.tables import api_keys, calls, skills
 from skillyard.store.values import if_small
 
 FILTERS = ("skill", "status", "user_id", "session_id", "request_id", "caller")

@@ -11,7 +11,7 @@ from skillyard.errors import Invalid, TooLarge
 from skillyard.sdk.jsonvalues import dumps, storable
 from skillyard.store.database import Transaction
 from skillyard.store.records import Call
-from skillyard.store.tables.calls import memories
+from skillyard.store.tables import memories
 
 MAX_KEYS = 10_000
 MAX_VALUE_BYTES = 256 * 1024

@@ -5,7 +5,7 @@ from datetime import timedelta
 from sqlalchemy import case, func, select, update
 
 from skillyard.store.database import Queries, Row
-from skillyard.store.tables.operations import outbox
+from skillyard.store.tables import outbox
 
 _UNDELIVERED = select(func.count().label("messages")).where(outbox.c.due_at.is_not(None))
 

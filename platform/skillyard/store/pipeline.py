@@ -21,7 +21,7 @@ from psycopg.pq import DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGresult
 
 from skillyard.errors import Unavailable
-from skillyard.store.database import STATEMENT_SECONDS, Database, Parameters, Row
+from skillyard.store.database import STATEMENT_SECONDS, Database, Parameters, Queries, Row
 from skillyard.store.statements import Statement, bind
 
 MAX_BATCH = 64
@@ -54,10 +54,8 @@ class _Prepared:
     def rows(self, result: PGresult) -> list[Row]:
         self.values.set_pgresult(result, set_loaders=not self.columns)
         self.columns = self.columns or [(result.fname(i) or b"").decode() for i in range(result.nfields)]
-        return [
-            dict(zip(self.columns, row, strict=True))
-            for row in self.values.load_rows(0, result.ntuples, tuple)
-        ]
+        rows = self.values.load_rows(0, result.ntuples, tuple)
+        return [dict(zip(self.columns, row, strict=True)) for row in rows]
 
 
 class _Execution(NamedTuple):
@@ -66,7 +64,7 @@ class _Execution(NamedTuple):
     rows: asyncio.Future[list[Row]]
 
 
-class PipelinedConnection:
+class PipelinedConnection(Queries):
     """Like `Database`, for statements whose parameters' types Postgres can infer."""
 
     def __init__(self, database: Database) -> None:
@@ -91,9 +89,6 @@ class PipelinedConnection:
         elif self._opening is None or self._opening.done():
             self._opening = asyncio.create_task(self._open())
         return await self._database.fetch(sql, parameters)
-
-    async def fetch_one(self, sql: Statement, parameters: Parameters = None) -> Row | None:
-        return next(iter(await self.fetch(sql, parameters)), None)
 
     async def _open(self) -> None:
         with suppress(psycopg.OperationalError):
@@ -140,9 +135,8 @@ class _Pipeline:
         self._loop.remove_writer(self._socket)
         self._libpq.finish()
         _fail(self._queued, _UsePool())
-        _fail(
-            self._sent, Unavailable("Postgres is not answering (the connection was lost). Try again shortly.")
-        )
+        lost = Unavailable("Postgres is not answering (the connection was lost). Try again shortly.")
+        _fail(self._sent, lost)
 
     def _declare(self, sql: str) -> _Prepared:
         names = list(dict.fromkeys(_PLACEHOLDER.findall(sql)))

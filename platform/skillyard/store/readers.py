@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import psycopg
-from psycopg.sql import SQL, Identifier, Literal
+from psycopg.sql import SQL, Composable, Identifier, Literal
 
 from skillyard.errors import Conflict, Forbidden, Invalid, NotFound
 
@@ -29,11 +29,11 @@ def grant_history(connection: Connection) -> None:
     role = role_name(connection)
     if not _exists(connection, role):
         with suppress(psycopg.errors.InsufficientPrivilege), connection.transaction():
-            connection.execute(SQL("CREATE ROLE {} NOLOGIN").format(Identifier(role)))
+            _execute(connection, "CREATE ROLE {} NOLOGIN", Identifier(role))
     if not _exists(connection, role):
         return
     for grant in ("USAGE ON SCHEMA history", "SELECT ON ALL TABLES IN SCHEMA history"):
-        connection.execute(SQL("GRANT {} TO {}").format(SQL(grant), Identifier(role)))
+        _execute(connection, "GRANT {} TO {}", SQL(grant), Identifier(role))
 
 
 def role_name(connection: Connection) -> str:
@@ -58,16 +58,12 @@ def create_login(connection: Connection, name: str) -> str:
         with connection.transaction():
             grant_history(connection)
             if is_new:
-                connection.execute(SQL("CREATE ROLE {} LOGIN CONNECTION LIMIT 10").format(login))
-                connection.execute(SQL("GRANT {} TO {}").format(role, login))
-                connection.execute(
-                    SQL("COMMENT ON ROLE {} IS {}").format(login, Literal(_comment(connection)))
-                )
+                _execute(connection, "CREATE ROLE {} LOGIN CONNECTION LIMIT 10", login)
+                _execute(connection, "GRANT {} TO {}", role, login)
+                _execute(connection, "COMMENT ON ROLE {} IS {}", login, Literal(_comment(connection)))
                 for setting, value in _LIMITS.items():
-                    connection.execute(
-                        SQL("ALTER ROLE {} SET {} = {}").format(login, SQL(setting), Literal(value))
-                    )
-            connection.execute(SQL("ALTER ROLE {} PASSWORD {}").format(login, Literal(verifier)))
+                    _execute(connection, "ALTER ROLE {} SET {} = {}", login, SQL(setting), Literal(value))
+            _execute(connection, "ALTER ROLE {} PASSWORD {}", login, Literal(verifier))
     except psycopg.errors.InsufficientPrivilege:
         raise Forbidden(
             f"This database user may not manage roles. Have an administrator run: {_creation_advice(connection)} "
@@ -86,14 +82,16 @@ def drop_login(connection: Connection, name: str) -> None:
     if not (name.isascii() and _is_reader(connection, name)):
         raise NotFound("This database has no reader of that name.")
     try:
-        connection.execute(
-            SQL("REVOKE {} FROM {}").format(Identifier(role_name(connection)), Identifier(name))
-        )
-        connection.execute(SQL("DROP ROLE {}").format(Identifier(name)))
+        _execute(connection, "REVOKE {} FROM {}", Identifier(role_name(connection)), Identifier(name))
+        _execute(connection, "DROP ROLE {}", Identifier(name))
     except (psycopg.errors.InsufficientPrivilege, psycopg.errors.DependentObjectsStillExist) as error:
         raise Conflict(
             f"Postgres will not drop {name} ({error.diag.message_primary}). Ask its administrator."
         ) from None
+
+
+def _execute(connection: Connection, template: str, *parts: Composable) -> None:
+    connection.execute(SQL(template).format(*parts))
 
 
 def _comment(connection: Connection) -> str:

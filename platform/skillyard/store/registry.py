@@ -9,8 +9,7 @@ from sqlalchemy import any_, bindparam, func, null, select
 
 from skillyard.sdk.jsonvalues import dumps
 from skillyard.store.database import Database, Queries, Row, Transaction
-from skillyard.store.tables.registry import bundles, releases, revisions, skill_versions, skills
-from skillyard.store.tables.workflows import test_versions
+from skillyard.store.tables import bundles, releases, revisions, skill_versions, skills, test_versions
 
 _version = skill_versions.c
 _OUTLINE = ("id", "version", "revision", "digest", "uses", "effects", "internal", "needs_approval", "cached")

@@ -11,7 +11,7 @@ from skillyard.store.database import Database, Queries, Row
 from skillyard.store.lookups import CALLS, c, find
 from skillyard.store.records import FIELDS, Call
 from skillyard.store.statements import constant
-from skillyard.store.tables.tools import recent_uses
+from skillyard.store.tables import recent_uses
 
 # How far back the loop guard looks without a request. A person may well ask the same thing again later.
 LOOP_SECONDS = 300

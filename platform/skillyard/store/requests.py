@@ -7,7 +7,7 @@ from sqlalchemy import bindparam, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from skillyard.store.database import Queries, Row
-from skillyard.store.tables.calls import installation, requests, sessions
+from skillyard.store.tables import installation, requests, sessions
 
 _GIVEN = (
     "id",

@@ -12,8 +12,7 @@ from sqlalchemy.dialects import postgresql
 
 from skillyard.store.database import Queries, Row
 from skillyard.store.records import new_id
-from skillyard.store.tables.calls import calls
-from skillyard.store.tables.tools import batches, tickets
+from skillyard.store.tables import batches, calls, tickets
 
 _FIND_BATCH = select(batches).where(
     batches.c.caller == bindparam("caller"), batches.c.idempotency_key == bindparam("key")

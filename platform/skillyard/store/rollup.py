@@ -6,7 +6,7 @@ from sqlalchemy import func, select
 
 from skillyard.store.database import Queries, Row
 from skillyard.store.summaries import MINUTES_KEPT, Grain
-from skillyard.store.tables.operations import endings
+from skillyard.store.tables import endings
 
 BATCH = 5000
 

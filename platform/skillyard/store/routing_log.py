@@ -8,7 +8,7 @@ from sqlalchemy import Select, Uuid, any_, bindparam, column, func, select, tabl
 from sqlalchemy.dialects.postgresql import insert
 
 from skillyard.store.database import Queries, Row
-from skillyard.store.tables.search import route_calls, routes
+from skillyard.store.tables import route_calls, routes
 
 _route = routes.c
 # The view adds the calls that followed each route.

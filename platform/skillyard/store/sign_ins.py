@@ -8,13 +8,13 @@ from uuid import UUID
 from sqlalchemy import Table, bindparam, delete, func, insert, select, update
 
 from skillyard.sdk.jsonvalues import storable
+from skillyard.store import tables
 from skillyard.store.database import Queries, Row
-from skillyard.store.tables.console import console_links as links
-from skillyard.store.tables.console import console_sign_ins as sign_ins
 
 LINK_SECONDS = 15 * 60
 SIGN_IN_SECONDS = 12 * 3600
 
+links, sign_ins = tables.console_links, tables.console_sign_ins
 _FIND = select(sign_ins.c.key_id, sign_ins.c.notice).where(
     sign_ins.c.hash == bindparam("hash"), sign_ins.c.expires_at > func.now()
 )

@@ -8,7 +8,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from skillyard.store.database import Queries, Row, Transaction
 from skillyard.store.records import Call
-from skillyard.store.tables.calls import undos
+from skillyard.store.tables import undos
 
 MAX_EFFECTS_LISTED = 100
 

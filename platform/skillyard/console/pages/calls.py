@@ -4,19 +4,19 @@ import asyncio
 import json
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 from uuid import UUID
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from skillyard.calls.requests import Requests
-from skillyard.console.context import PageContext, SignedIn, flower_url, needs
+from skillyard.console.context import PageContext, SignedIn, flower_url, needs, validated
 from skillyard.console.formats import call_url, url
 from skillyard.errors import Code, Invalid, NotFound
 from skillyard.protocols.http import replies
-from skillyard.protocols.http.bodies import Label, describe
+from skillyard.protocols.http.bodies import Label
 from skillyard.protocols.http.routing import Services
 from skillyard.sdk.statuses import Status
 from skillyard.store import call_search, lookups, values
@@ -49,8 +49,9 @@ async def list_calls(http: Request, page: SignedIn, engine: Services, before: UU
     try:
         if "id" in given:
             return RedirectResponse(await _locate(page, engine.requests, given), 303)
+        filters = validated(Filters, **given).model_dump()
         found = await call_search.search(
-            page.database, PAGE, before=before, caller=page.visible_caller, **_filters(given)
+            page.database, PAGE, before=before, caller=page.visible_caller, **filters
         )
     except Invalid as error:
         problem = str(error)
@@ -97,9 +98,8 @@ async def cancel(call_id: UUID, page: SignedIn, engine: Services) -> Response:
     await engine.decisions.cancel(page.key, call_id)
     call = await lookups.brief(page.database, call_id, page.key)
     stopped = call.error and call.error.code == Code.CANCELLED
-    return await page.redirect(
-        f"{call.skill} {'is cancelled' if stopped else 'had already ended'}.", call_url(call)
-    )
+    notice = f"{call.skill} {'is cancelled' if stopped else 'had already ended'}."
+    return await page.redirect(notice, call_url(call))
 
 
 @router.get("/flower", dependencies=[needs("approve")])
@@ -108,13 +108,6 @@ async def go_to_flower(page: SignedIn, task: UUID | None = None) -> Response:
     if (address := flower_url(page.settings, page.key)) is None:
         raise NotFound("Flower's address is not known. Set SKILLYARD_FLOWER_URL on the orchestrator.")
     return RedirectResponse(f"{address}/task/{task}" if task else f"{address}/", 303)
-
-
-def _filters(given: dict[str, str]) -> dict[str, Any]:
-    try:
-        return Filters.model_validate(given).model_dump()
-    except ValidationError as error:
-        raise Invalid(describe(error.errors()[:1], [])) from None
 
 
 async def _locate(page: PageContext, requests: Requests, given: dict[str, str]) -> str:

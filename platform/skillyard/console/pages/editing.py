@@ -89,17 +89,15 @@ async def start_test_run(page: SignedIn, engine: Services) -> Response:
     results = {name: json_display.read(text, name) for name, text in _prefixed(form, "result:").items()}
     options = TestRunOptions(source, arguments, results, _prefixed(form, "error:"), "real_effects" in form)
     test_runs = engine.test_runs(page.key)
-    return await _test_run(
-        page, test_runs, await engine.notifications.wait(await test_runs.start(options), WAIT_SECONDS)
-    )
+    call = await engine.notifications.wait(await test_runs.start(options), WAIT_SECONDS)
+    return await _test_run(page, test_runs, call)
 
 
 @router.get("/test-runs/{call_id}")
 async def read_test_run(call_id: UUID, page: SignedIn, engine: Services) -> Response:
     test_runs = engine.test_runs(page.key)
-    return await _test_run(
-        page, test_runs, await engine.notifications.wait(await test_runs.find(call_id), WAIT_SECONDS)
-    )
+    call = await engine.notifications.wait(await test_runs.find(call_id), WAIT_SECONDS)
+    return await _test_run(page, test_runs, call)
 
 
 async def _source(page: PageContext) -> str:

@@ -5,12 +5,11 @@ from typing import Any
 from uuid import UUID
 
 from fastapi import APIRouter, Response
-from pydantic import ValidationError
 
 from skillyard.console import characters, json_display
-from skillyard.console.context import PageContext, SignedIn, needs
+from skillyard.console.context import PageContext, SignedIn, needs, validated
 from skillyard.errors import Conflict, Invalid
-from skillyard.protocols.http.bodies import describe, parse_in_helper
+from skillyard.protocols.http.bodies import parse_in_helper
 from skillyard.protocols.http.call_routes import DenialBody
 from skillyard.protocols.http.failures import status_of
 from skillyard.protocols.http.routing import Services
@@ -47,10 +46,7 @@ async def approve(call_id: UUID, page: SignedIn, engine: Services) -> Response:
 @router.post("/{call_id}/deny")
 async def deny(call_id: UUID, page: SignedIn, engine: Services) -> Response:
     async def decide(call: Call) -> str:
-        try:
-            denial = DenialBody(reason=page.form.get("reason", "").strip().replace("\r\n", "\n"))
-        except ValidationError as error:
-            raise Invalid(describe(error.errors(), [])) from None
+        denial = validated(DenialBody, reason=page.text("reason"))
         await engine.decisions.deny(page.key, call.id, denial.reason)
         return f"Denied {call.skill}. It did not run."
 

@@ -90,6 +90,7 @@ async def _versions(page: PageContext, name: str, start: int, error: Exception |
     tabs, database = await SkillTabs.of(page, name), page.database
     timeline, window = tabs.view.catalog.index.timeline(name), WINDOWS["day"]
     in_rollout = [skill for skill in await load.live_skills(database, name) if skill.candidate]
+    by_version = await summarize(database, window, ["version"], skills=[name])
     return await tabs.render(
         "skill_versions.html",
         status_of(error)[0] if error else 200,
@@ -99,7 +100,5 @@ async def _versions(page: PageContext, name: str, start: int, error: Exception |
         previous=timeline.previous(),
         seen=tabs.view.pin.revision,
         comparison=await compare_rollout(database, in_rollout[0], window) if in_rollout else None,
-        figures={
-            each.version: each for each in await summarize(database, window, ["version"], skills=[name])
-        },
+        figures={each.version: each for each in by_version},
     )

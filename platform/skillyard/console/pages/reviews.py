@@ -6,16 +6,14 @@ from typing import Any
 from uuid import UUID
 
 from fastapi import APIRouter, Response
-from pydantic import ValidationError
 
 from skillyard.console import differences
-from skillyard.console.context import KeyDrafts, PageContext, SignedIn, needs
+from skillyard.console.context import KeyDrafts, PageContext, SignedIn, needs, validated
 from skillyard.console.editor import origins, palette
 from skillyard.drafts.drafts import Drafts
 from skillyard.drafts.reach import reach_of
 from skillyard.errors import Conflict, Invalid
 from skillyard.manifest.model import Manifest
-from skillyard.protocols.http.bodies import describe
 from skillyard.protocols.http.workflow_routes import Objection
 from skillyard.store.database import Row
 
@@ -40,9 +38,9 @@ async def publish_draft(draft_id: UUID, page: SignedIn, drafts: KeyDrafts) -> Re
 @router.post("/send-back")
 async def send_draft_back(draft_id: UUID, page: SignedIn, drafts: KeyDrafts) -> Response:
     try:
-        objection = Objection(comment=page.form.get("comment", "").replace("\r\n", "\n").strip())
-    except ValidationError as error:
-        return await _review(page, drafts, draft_id, describe(error.errors(), []))
+        objection = validated(Objection, comment=page.text("comment"))
+    except Invalid as error:
+        return await _review(page, drafts, draft_id, str(error))
     draft = await drafts.send_back(draft_id, objection.comment)
     return await page.redirect(f"The draft is sent back to {draft['author']}.", "/console/workflows")
 

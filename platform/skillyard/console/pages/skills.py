@@ -66,13 +66,7 @@ async def list_skills(page: SignedIn, q: str = "", start: Annotated[int, Query(g
 @router.get("/{name}")
 async def show_skill(name: str, page: SignedIn, period: Period = "day") -> Response:
     tabs, database, key = await SkillTabs.of(page, name), page.database, page.key
-    values: dict[str, Any] = {
-        "period": period,
-        "traffic": None,
-        "standing": None,
-        "breakers": [],
-        "trouble": None,
-    }
+    values: dict[str, Any] = {"traffic": None, "standing": None, "breakers": [], "trouble": None}
     if reads_statistics(key):
         values["traffic"] = await charts.traffic(database, period, name)
         standings = await slas.standings(database, await load.live_skills(database, name))
@@ -83,7 +77,7 @@ async def show_skill(name: str, page: SignedIn, period: Period = "day") -> Respo
             database, 5, caller=page.visible_caller, skill=name, status="trouble"
         )
         values["trouble"] = found.calls
-    return await tabs.render("skill.html", **values)
+    return await tabs.render("skill.html", period=period, **values)
 
 
 @router.get("/{name}/graph")

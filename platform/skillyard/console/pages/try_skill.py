@@ -4,16 +4,14 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 from fastapi.responses import RedirectResponse
-from pydantic import ValidationError
 
 from skillyard.calls.submissions import Submission
 from skillyard.console import json_display, schema_forms
-from skillyard.console.context import SignedIn, needs
+from skillyard.console.context import SignedIn, needs, validated
 from skillyard.console.formats import call_url
 from skillyard.console.pages.skills import SkillTabs
 from skillyard.errors import Code, Conflict, Forbidden, Invalid
 from skillyard.manifest.version import SkillVersion
-from skillyard.protocols.http.bodies import describe
 from skillyard.protocols.http.routing import Services
 from skillyard.protocols.http.shapes import Limits
 from skillyard.store.sign_ins import new_token
@@ -34,10 +32,8 @@ async def try_skill(name: str, page: SignedIn, engine: Services) -> Response:
     tabs, form = await SkillTabs.of(page, name), page.form
     skill, raw = await _chosen(tabs, form.get("version")), "arguments" in form
     try:
-        limits = Limits(user_id=form.get("user_id") or None)
+        limits = validated(Limits, user_id=form.get("user_id") or None)
         arguments, wrong = _arguments(skill, form)
-    except ValidationError as error:
-        return await _form(tabs, skill, raw, describe(error.errors(), []))
     except Invalid as error:
         return await _form(tabs, skill, raw, str(error))
     if wrong:

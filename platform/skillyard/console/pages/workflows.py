@@ -20,11 +20,8 @@ router = APIRouter(prefix="/console/workflows", dependencies=[needs("compose", "
 @router.get("")
 async def list_drafts(page: SignedIn, drafts: KeyDrafts, q: str = "", start: Start = 0) -> Response:
     listed, words = await drafts.list(), q.casefold().split()
-    found = [
-        one
-        for one in listed
-        if all(word in f"{one['name'] or ''} {one['author']}".casefold() for word in words)
-    ]
+    labelled = ((one, f"{one['name'] or ''} {one['author']}".casefold()) for one in listed)
+    found = [one for one, label in labelled if all(word in label for word in words)]
     found.sort(key=lambda draft: draft["status"] != "submitted")
     return await _list(page, "Drafts", found, q, start)
 
@@ -45,8 +42,7 @@ async def start_draft(page: SignedIn, drafts: KeyDrafts) -> Response:
     if "from" in form:
         source = await origins.next_version(await page.registry(), page.database, form["from"])
     else:
-        description = form.get("description", "").replace("\r\n", "\n").strip()
-        source = origins.blank(form.get("name", "").strip(), description)
+        source = origins.blank(form.get("name", "").strip(), page.text("description"))
     draft = await drafts.create(source)
     return RedirectResponse(f"/console/workflows/drafts/{draft['id']}", 303)
 

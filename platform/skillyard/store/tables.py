@@ -1,0 +1,624 @@
+"""Every table, for building queries. A test compares them with the migrations. Only `history` is public.
+
+Users' JSON is `text`: `jsonb` would reorder keys and refuse NUL.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Computed,
+    DateTime,
+    Double,
+    ForeignKey,
+    Identity,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    SmallInteger,
+    Table,
+    Text,
+    UniqueConstraint,
+    Uuid,
+    false,
+    func,
+    text,
+)
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
+
+metadata = MetaData(schema="skillyard")
+
+
+def table(name: str, *definition: Any) -> Table:
+    return Table(name, metadata, *definition)
+
+
+def required(name: str, *definition: Any, **options: Any) -> Column[Any]:
+    return Column(name, *definition, nullable=False, **options)
+
+
+def moment(name: str, **options: Any) -> Column[Any]:
+    return Column(name, DateTime(timezone=True), **options)
+
+
+def stamped(name: str) -> Column[Any]:
+    return moment(name, nullable=False, server_default=func.now())
+
+
+def key(name: str, *definition: Any, **options: Any) -> Column[Any]:
+    return Column(name, *definition, primary_key=True, **options)
+
+
+def cascade(column: str) -> ForeignKey:
+    """The row is deleted with the row that it refers to."""
+    return ForeignKey(column, ondelete="CASCADE")
+
+
+def flag(name: str) -> Column[Any]:
+    return required(name, Boolean, server_default=false())
+
+
+def counter(name: str) -> Column[Any]:
+    return required(name, Integer, server_default="0")
+
+
+def of_call() -> Column[Any]:
+    return key("call_id", Uuid, cascade("calls.id"))
+
+
+def partial_index(name: str, *columns: str, where: str, unique: bool = False) -> Index:
+    return Index(name, *columns, unique=unique, postgresql_where=text(where))
+
+
+# The registry and API keys
+
+api_keys = table(
+    "api_keys",
+    key("id", Uuid),
+    required("caller", Text),
+    required("prefix", Text, unique=True),
+    required("hash", LargeBinary, unique=True),
+    required("roles", ARRAY(Text)),
+    Column("actions", ARRAY(Text)),  # NULL grants every action.
+    required("secrets", ARRAY(Text), server_default="{}"),
+    stamped("created_at"),
+    moment("revoked_at"),
+)
+
+revisions = table("revisions", key("id", BigInteger, autoincrement=False), stamped("created_at"))
+
+bundles = table("bundles", key("digest", Text), required("content", LargeBinary))
+
+skills = table(
+    "skills",
+    key("name", Text),
+    flag("disabled"),
+    # The last build from a watched folder, so that a restart is not mistaken for an edit.
+    Column("watched_digest", Text),
+    partial_index("skills_disabled", "name", where="disabled"),
+)
+
+skill_versions = table(
+    "skill_versions",
+    key("id", BigInteger, Identity()),
+    required("skill", Text, ForeignKey("skills.name")),
+    required("version", Text),
+    required("revision", BigInteger, ForeignKey("revisions.id")),
+    required("digest", Text),
+    required("bundle_digest", Text, ForeignKey("bundles.digest")),
+    required("manifest", Text),
+    Column("lock", Text),
+    Column("owner", Text),
+    # Copied from the manifest, so that the graph is resolved and checked without reading one.
+    required("uses", JSONB),
+    required("effects", Text),
+    required("internal", Boolean),
+    required("needs_approval", Boolean),
+    required("cached", Boolean),
+    Column(
+        "queue", Text, Computed("history.as_jsonb(manifest) #>> '{execute,queue}'::text[]", persisted=True)
+    ),
+    Column("sla", JSONB, Computed("history.as_jsonb(manifest) -> 'sla'::text", persisted=True)),
+    stamped("published_at"),
+    required("published_by", Text),
+    UniqueConstraint("skill", "version"),
+    Index("skill_versions_by_revision", "revision"),
+)
+
+# What any version of a skill has ever used: it finds the skills that a change can affect.
+dependencies = table(
+    "dependencies",
+    key("skill", Text, ForeignKey("skills.name")),
+    key("dependency", Text),
+    Index("dependencies_by_dependency", "dependency"),
+)
+
+# Append-only. A row holds from its revision until the skill's next row.
+releases = table(
+    "releases",
+    key("skill", Text, ForeignKey("skills.name")),
+    key("revision", BigInteger, ForeignKey("revisions.id")),
+    Column("live", BigInteger, ForeignKey("skill_versions.id")),  # NULL when retired.
+    Column("candidate", BigInteger, ForeignKey("skill_versions.id")),
+    required("percent", SmallInteger),
+    required("rolled_back", ARRAY(BigInteger)),
+    CheckConstraint("percent BETWEEN 0 AND 99", name="percent_is_a_share"),
+    CheckConstraint(
+        "CASE WHEN candidate IS NULL THEN percent = 0 ELSE live IS NOT NULL AND live <> candidate END",
+        name="candidate_runs_beside_live",
+    ),
+    Index("releases_by_revision", "revision"),
+)
+
+audit = table(
+    "audit",
+    key("id", BigInteger, Identity()),
+    stamped("created_at"),
+    required("actor", Text),
+    required("action", Text),
+    required("subject", Text),
+    required("details", JSONB),
+    Column("revision", BigInteger, ForeignKey("revisions.id")),
+)
+
+# Calls and their policies
+
+_IN_TROUBLE = "attempts > 1 OR status IN ('failed', 'outcome_unknown')"
+
+installation = table("installation", key("digest_key", LargeBinary))
+
+sessions = table(
+    "sessions",
+    key("id", Uuid),
+    required("caller", Text),
+    Column("user_id", Text),
+    required("revision", BigInteger),
+    required("pins", Text),
+    Column("actions", ARRAY(Text)),
+    stamped("created_at"),
+    Index("sessions_in_order", "created_at"),
+)
+
+requests = table(
+    "requests",
+    key("id", Uuid),
+    required("caller", Text),
+    Column("session_id", Uuid),
+    Column("user_id", Text),
+    required("revision", BigInteger),
+    required("max_calls", Integer),
+    required("max_depth", Integer),
+    required("deadline_seconds", Double),
+    counter("calls_used"),
+    counter("calls_reserved"),
+    counter("rejections"),
+    Column("traceparent", Text),
+    stamped("created_at"),
+    CheckConstraint("calls_reserved >= 0 AND calls_used + calls_reserved <= max_calls", name="budget_holds"),
+    Index("requests_in_order", "created_at"),
+    partial_index("requests_of_session", "session_id", where="session_id IS NOT NULL"),
+)
+
+calls = table(
+    "calls",
+    # Identity.
+    key("id", Uuid),
+    required("request_id", Uuid, cascade("requests.id")),
+    Column("session_id", Uuid),
+    Column("parent_id", Uuid),
+    required("ancestors", ARRAY(Uuid)),
+    required("caller", Text),
+    required("key_id", Uuid),
+    Column("user_id", Text),
+    required("skill", Text),
+    Column("version_id", BigInteger),
+    Column("version", Text),
+    Column("effects", Text),
+    required("read_only", Boolean),
+    Column("timeout_seconds", Double),
+    required("traceparent", Text),
+    Column("step", Text),
+    Column("undoes", Uuid),
+    Column("resend_of", Uuid),
+    # Input. `arguments` is masked; `secrets` holds what was masked, until the call ends.
+    Column("arguments", Text),
+    Column("secrets", Text),
+    Column("repairs", ARRAY(Text)),
+    required("arguments_digest", LargeBinary),
+    Column("sent_digest", LargeBinary),
+    required("fingerprint", LargeBinary),
+    required("occurrence", Integer),
+    Column("idempotency_key", Text),
+    Column("cache_key", LargeBinary),
+    # State.
+    required("status", Text),
+    Column("lane", Text),
+    flag("limited"),
+    Column("held_for", Text),
+    Column("awaited", Integer),
+    moment("run_at"),
+    moment("published_at"),
+    moment("start_by"),
+    moment("deadline"),
+    Column("progress", Text),
+    Column("undoing", Text),
+    Column("held_outcome", Text),
+    # The present or last attempt. `claims` fences every write from a worker.
+    counter("claims"),
+    counter("attempts"),
+    Column("worker", Text),
+    flag("resuming"),
+    flag("code_started"),
+    flag("cut_off"),
+    moment("claimed_at"),
+    moment("lease_until"),
+    moment("stops_by"),
+    # Outcome.
+    Column("result", Text),
+    Column("error_code", Text),
+    Column("error", Text),
+    flag("stale"),
+    flag("cached"),
+    stamped("created_at"),
+    moment("started_at"),
+    moment("finished_at"),
+    CheckConstraint(
+        "CASE WHEN finished_at IS NULL"
+        " THEN status IN ('queued', 'running', 'waiting', 'awaiting_approval')"
+        " ELSE status IN ('succeeded', 'failed', 'rejected', 'cancelled', 'outcome_unknown')"
+        " AND secrets IS NULL END",
+        name="ended_calls_are_stamped_and_hold_no_secrets",
+    ),
+    CheckConstraint("(status = 'running') = (lease_until IS NOT NULL)", name="running_calls_hold_a_lease"),
+    CheckConstraint(
+        "(status = 'succeeded') = (result IS NOT NULL)"
+        " AND (finished_at IS NOT NULL AND status <> 'succeeded') = (error IS NOT NULL)",
+        name="ended_calls_have_a_result_or_an_error",
+    ),
+    CheckConstraint("status <> 'rejected' OR attempts = 0", name="rejected_calls_never_ran"),
+    CheckConstraint(
+        "(held_outcome IS NOT NULL) = coalesce(undoing IN ('under_way', 'paused'), false)"
+        " AND (held_outcome IS NULL OR status IN ('waiting', 'outcome_unknown'))",
+        name="undoing_calls_hold_their_outcome",
+    ),
+    partial_index("calls_undoing", "id", where="undoing = 'under_way'"),
+    Index("calls_of_request", "request_id", "arguments_digest"),
+    partial_index(
+        "calls_of_parent",
+        "parent_id",
+        "fingerprint",
+        "occurrence",
+        where="parent_id IS NOT NULL",
+        unique=True,
+    ),
+    partial_index(
+        "calls_by_key", "caller", "idempotency_key", where="idempotency_key IS NOT NULL", unique=True
+    ),
+    # Both sides of the OR pick the same rows, so the planner can use the index for a query with either.
+    partial_index(
+        "calls_open",
+        "status",
+        "skill",
+        "id",
+        where="finished_at IS NULL OR status IN ('queued', 'running', 'waiting', 'awaiting_approval')",
+    ),
+    partial_index("calls_due", "run_at", where="run_at IS NOT NULL"),
+    partial_index("calls_unresolved", "arguments_digest", where="status = 'outcome_unknown'"),
+    partial_index("calls_unresolved_as_sent", "sent_digest", where="status = 'outcome_unknown'"),
+    partial_index("calls_resent", "resend_of", where="resend_of IS NOT NULL"),
+    # For browsing the history. Ids rise with time, so each of these gives the newest first.
+    Index("calls_in_order", "created_at"),
+    Index("calls_of_skill", "skill", "id"),
+    Index("calls_of_caller", "caller", "id"),
+    partial_index("calls_in_trouble", "id", where=_IN_TROUBLE),
+    partial_index("calls_of_skill_in_trouble", "skill", "id", where=_IN_TROUBLE),
+    partial_index("calls_of_user", "user_id", "id", where="user_id IS NOT NULL"),
+    partial_index("calls_of_session", "session_id", "id", where="session_id IS NOT NULL"),
+    partial_index(
+        "calls_gone_wrong",
+        "status",
+        "id",
+        where="status IN ('failed', 'rejected', 'cancelled', 'outcome_unknown')",
+    ),
+)
+
+attempts = table(
+    "attempts",
+    of_call(),
+    key("number", Integer),
+    required("worker", Text),
+    moment("started_at", nullable=False),
+    moment("finished_at"),
+    Column("error_code", Text),
+    Column("traceback", Text),
+    required("log", Text),
+)
+
+steps = table("steps", of_call(), key("name", Text), key("occurrence", Integer), required("value", Text))
+
+# `plan` may hold secrets, and is kept only while it may be needed.
+undos = table(
+    "undos",
+    of_call(),
+    required("parent_id", Uuid),
+    required("skill", Text),
+    Column("plan", Text),
+    required("reserved", Integer),
+    flag("undone"),
+    Column("undone_by", Text),
+    Index("undos_of_parent", "parent_id"),
+)
+
+approvals = table(
+    "approvals",
+    of_call(),
+    moment("expires_at", nullable=False),
+    Column("decision", Text),
+    Column("decided_by", Text),
+    moment("decided_at"),
+    Column("reason", Text),
+    Column("original_arguments", Text),
+)
+
+breakers = table(
+    "breakers",
+    key("version_id", BigInteger, autoincrement=False),
+    key("caller", Text),  # empty for everyone's breaker
+    key("user_id", Text),  # empty for that, and for a caller's calls without a user
+    required("failures", Integer),
+    stamped("first_failed_at"),
+    stamped("last_failed_at"),
+    moment("open_until"),
+    Column("probe_id", Uuid),
+)
+
+rate_turns = table(
+    "rate_turns",
+    of_call(),
+    key("claim", Integer),
+    required("skill", Text),
+    moment("at", nullable=False),
+    required("taken", Boolean),
+    Index("rate_turns_in_order", "skill", "at"),
+)
+
+cached_results = table(
+    "cached_results",
+    key("key", LargeBinary),
+    required("result", Text),
+    stamped("stored_at"),
+    moment("expires_at", nullable=False),
+    Index("cached_results_by_expiry", "expires_at"),
+)
+
+memories = table(
+    "memories",
+    key("caller", Text),
+    key("skill", Text),
+    key("owner", Text),
+    key("key", Text),
+    required("value", Text),
+    required("search_text", Text),
+    stamped("updated_at"),
+    Index("memories_of_owner", "owner"),
+)
+
+workers = table(
+    "workers",
+    key("name", Text),
+    required("queues", ARRAY(Text)),
+    required("slots", Integer),
+    required("busy", Integer),
+    required("unenforced", ARRAY(Text)),
+    required("leases", ARRAY(Uuid), server_default="{}"),  # the calls that it runs
+    Column("paused_for", Text),  # why it takes no calls just now
+    Column("memory_used", BigInteger),
+    Column("memory_budget", BigInteger),
+    moment("alive_until", nullable=False),
+)
+
+# Search: skills' vectors, and the routing log
+
+embeddings = table(
+    "embeddings",
+    key("model", Text),
+    key("version_id", BigInteger, cascade("skill_versions.id")),
+    # NULL while an orchestrator computes it, and empty if the model cannot read the skill.
+    Column("vector", LargeBinary),
+    moment("claimed_at", nullable=False),
+)
+
+routes = table(
+    "routes",
+    key("id", Uuid),
+    required("caller", Text),
+    Column("session_id", Uuid),
+    Column("request_id", Uuid),
+    Column("user_id", Text),
+    required("query", Text),
+    required("mode", Text),
+    required("offered", ARRAY(Text)),
+    required("candidates", JSONB),
+    stamped("created_at"),
+    Column("correct", Boolean),
+    Column("expected", ARRAY(Text)),
+    Column("comment", Text),
+    moment("feedback_at"),
+    Index("routes_in_order", "created_at"),
+    Index("routes_of_caller", "caller", "created_at"),
+    Index("routes_of_conversation", text("coalesce(session_id, request_id)"), "created_at"),
+)
+
+# Only calls that named their route. There is no foreign key to `calls`, which every call would pay for.
+route_calls = table(
+    "route_calls",
+    key("call_id", Uuid),
+    required("route_id", Uuid, cascade("routes.id")),
+    Index("route_calls_of_route", "route_id"),
+)
+
+# Resends of a model's tool calls, and counts of its uses of tools
+
+batches = table(
+    "batches",
+    key("id", Uuid),
+    required("caller", Text),
+    required("idempotency_key", Text),
+    required("fingerprint", LargeBinary),
+    required("request_id", Uuid, cascade("requests.id")),
+    Column("refusals", Text),
+    Index("batches_by_key", "caller", "idempotency_key", unique=True),
+    Index("batches_of_request", "request_id"),
+)
+
+builtin_uses = table(
+    "builtin_uses",
+    key("request_id", Uuid, cascade("requests.id")),
+    key("tool", Text),
+    key("digest", LargeBinary),
+    required("times", Integer),
+)
+
+recent_uses = table(
+    "recent_uses",
+    required("counter", LargeBinary),  # a digest of who is counted, and for what
+    moment("at", nullable=False),
+    required("request_id", Uuid),
+    Index("recent_uses_in_order", "counter", "at"),
+)
+
+tickets = table(
+    "tickets",
+    key("id", Text),
+    required("caller", Text),
+    required("digest", LargeBinary),
+    Column("holder", LargeBinary),
+    stamped("taken_at"),
+    Index("tickets_by_digest", "digest"),
+    Index("tickets_by_holder", "holder"),
+)
+
+# Workflows that are not published
+
+drafts = table(
+    "drafts",
+    key("id", Uuid),
+    Column("name", Text),
+    required("author", Text),
+    required("source", Text),
+    required("revision", Integer, server_default="1"),
+    required("status", Text, server_default="editing"),
+    stamped("updated_at"),
+    Column("submitted_source", Text),
+    Column("submitted_key_id", Uuid),
+    moment("submitted_at"),
+    Column("decided_by", Text),
+    Column("comment", Text),
+    CheckConstraint(
+        "status = 'editing' OR status IN ('submitted', 'sent_back', 'published') AND submitted_source IS NOT NULL",
+        name="only_what_was_submitted_is_decided",
+    ),
+    Index("drafts_of_author", "author"),
+)
+
+# The version that a test run executes. Once its request is gone, a later test run deletes it.
+test_versions = table(
+    "test_versions",
+    key("id", BigInteger, autoincrement=False),
+    required("request_id", Uuid),
+    required("skill", Text),
+    required("version", Text),
+    required("manifest", Text),
+    required("bundle_digest", Text),
+    stamped("created_at"),
+)
+
+# Statistics and alerts
+
+# Ends of calls that are not yet rolled up. A trigger appends them; there is no index, to keep that cheap.
+endings = table(
+    "endings",
+    required("call_id", Uuid),
+    required("weight", SmallInteger),  # -1 takes back an outcome that has since been settled.
+    required("is_first", Boolean),
+    required("skill", Text),
+    Column("version", Text),
+    Column("lane", Text),
+    required("status", Text),
+    Column("error_code", Text),
+    moment("created_at", nullable=False),
+    moment("started_at"),
+    moment("finished_at", nullable=False),
+)
+
+# Ended calls by minute, hour and day. In a key, '' and bucket -1 stand for none, and the skill '*' for all.
+tallies = table(
+    "tallies",
+    key("grain", Text),
+    moment("at", primary_key=True),
+    key("skill", Text),
+    key("version", Text),
+    key("status", Text),
+    key("error_code", Text),
+    key("bucket", SmallInteger),
+    required("calls", BigInteger),
+    required("total_ms", Double),
+)
+
+# What Prometheus counts. These only ever rise.
+counters = table(
+    "counters",
+    key("name", Text),
+    key("subject", Text),
+    key("label", Text),
+    required("count", BigInteger),
+    required("total_ms", Double),
+)
+
+alerts = table(
+    "alerts",
+    key("id", Uuid, server_default=text("gen_random_uuid()")),
+    required("kind", Text),
+    required("subject", Text),
+    Column("skill", Text),
+    Column("owner", Text),
+    required("summary", Text),
+    required("details", JSONB),
+    stamped("since"),
+    moment("fired_at"),
+    moment("recovered_at"),
+    partial_index("alerts_open", "kind", "subject", unique=True, where="recovered_at IS NULL"),
+    partial_index("alerts_recovered", "recovered_at", where="recovered_at IS NOT NULL"),
+)
+
+outbox = table(
+    "outbox",
+    key("id", BigInteger, Identity()),
+    required("alert_id", Uuid, cascade("alerts.id")),
+    required("event", Text),
+    required("body", Text),
+    stamped("created_at"),
+    counter("attempts"),
+    moment("due_at"),  # NULL once it is delivered or given up.
+    moment("delivered_at"),
+    Column("problem", Text),
+    Index("outbox_of_alert", "alert_id", "event", unique=True),
+    partial_index("outbox_due", "due_at", where="due_at IS NOT NULL"),
+)
+
+# The console's sign-ins
+
+
+def _tokens(name: str, *more: Column[Any]) -> Table:
+    key_id, expiry = required("key_id", Uuid, cascade("api_keys.id")), moment("expires_at", nullable=False)
+    return table(
+        name, key("hash", LargeBinary), key_id, expiry, *more, Index(f"{name}_by_expiry", "expires_at")
+    )
+
+
+console_sign_ins = _tokens("console_sign_ins", Column("notice", Text))
+console_links = _tokens("console_links")
