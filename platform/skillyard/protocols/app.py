@@ -38,9 +38,7 @@ class HealthReply(TypedDict):
 def create_app(engine: Engine, ready: asyncio.Event) -> FastAPI:
     settings, database, catalog, digests = engine.settings, engine.database, engine.catalog, engine.digests
     builtins = BuiltinHandlers(settings, database, catalog, engine.search)
-    tools = ToolRunner(
-        settings, database, catalog, digests, engine.admission, builtins, engine.notifications.wait
-    )
+    tools = ToolRunner(settings, database, catalog, digests, engine.admission, builtins, engine.notifications)
     # The interactive pages are off because they load scripts from a CDN.
     app = FastAPI(
         title="Skillyard",

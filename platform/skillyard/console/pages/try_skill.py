@@ -13,7 +13,7 @@ from skillyard.console.pages.skills import SkillTabs
 from skillyard.errors import Code, Conflict, Forbidden, Invalid
 from skillyard.manifest.version import SkillVersion
 from skillyard.protocols.http.routing import Services
-from skillyard.protocols.http.shapes import Limits
+from skillyard.protocols.http.shapes import RequestLimits
 from skillyard.store.sign_ins import new_token
 
 WAIT_SECONDS = 2
@@ -32,7 +32,7 @@ async def try_skill(name: str, page: SignedIn, engine: Services) -> Response:
     tabs, form = await SkillTabs.of(page, name), page.form
     skill, raw = await _chosen(tabs, form.get("version")), "arguments" in form
     try:
-        limits = validated(Limits, user_id=form.get("user_id") or None)
+        limits = validated(RequestLimits, user_id=form.get("user_id") or None)
         arguments, wrong = _arguments(skill, form)
     except Invalid as error:
         return await _form(tabs, skill, raw, str(error))

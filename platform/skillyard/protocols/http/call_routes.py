@@ -74,7 +74,7 @@ async def submit_call(http: Request, key: Caller, engine: Services) -> CallOrEve
 
 
 async def _admit(http: Request, key: Key, engine: Engine) -> tuple[Call, float]:
-    """The call, and how long to wait for it. It is a function of its own so that the body is freed before the wait."""
+    """Gives the call and how long to wait for it. Returning frees the body, which may be large, before the wait."""
     async with large_body(http, key, body_limit(engine.settings.max_arguments_bytes)) as sent:
         body = parse_body(sent, NewCall)
         request = await engine.requests.for_scope(key, body.scope(body.request_id))
@@ -99,9 +99,8 @@ def _status_and_headers(call: Call) -> tuple[int, dict[str, str] | None]:
 
 def _stream_progress(engine: Engine, call: Call, wait: float) -> EventStream[CallProgress, CallReply]:
     async def work(report: Report[CallProgress]) -> CallReply:
-        return call_reply(
-            engine.database, await engine.notifications.wait(call, wait, lambda now: report(progress_of(now)))
-        )
+        latest = await engine.notifications.wait(call, wait, lambda now: report(progress_of(now)))
+        return call_reply(engine.database, latest)
 
     return EventStream(work)
 

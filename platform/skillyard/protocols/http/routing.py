@@ -12,6 +12,7 @@ from pydantic import BaseModel, TypeAdapter
 from skillyard.auth.keys import Key
 from skillyard.errors import Unauthenticated
 from skillyard.protocols.http.replies import EventStream, JsonReply
+from skillyard.protocols.tools.portable import portable
 from skillyard.server.engine import Engine
 
 _bearer = HTTPBearer(auto_error=False, description="An API key from `skillyard keys create`.")
@@ -70,15 +71,5 @@ def _event_schema(progress: type, result: type) -> dict[str, Any]:
     return {"oneOf": [{"type": "object", "properties": one, "required": list(one)} for one in events]}
 
 
-def _inline_schema(kind: type) -> Any:
-    schema = TypeAdapter(kind).json_schema()
-    definitions = schema.pop("$defs", {})
-
-    def inline(node: Any) -> Any:
-        if isinstance(node, dict):
-            if isinstance(node.get("$ref"), str):
-                return inline(definitions[node["$ref"].rpartition("/")[2]])
-            return {name: inline(item) for name, item in node.items()}
-        return [inline(item) for item in node] if isinstance(node, list) else node
-
-    return inline(schema)
+def _inline_schema(kind: type) -> dict[str, Any]:
+    return portable(TypeAdapter(kind).json_schema())

@@ -14,7 +14,7 @@ from skillyard.common.traces import trace_id_of
 from skillyard.protocols.http.bodies import Body, Label, read_body
 from skillyard.protocols.http.replies import JsonReply, JsonText, reply
 from skillyard.protocols.http.routing import Caller, Services, TypedRoute, takes
-from skillyard.protocols.http.shapes import CallReply, Limits, call_replies
+from skillyard.protocols.http.shapes import CallReply, RequestLimits, call_replies
 from skillyard.store import lookups
 
 router = APIRouter(prefix="/v1", tags=["sessions and requests"], route_class=TypedRoute)
@@ -26,7 +26,7 @@ class NewSession(Body):
     actions: list[Label] | None = Field(None, description="Globs that narrow the key's actions.")
 
 
-class NewRequest(Limits):
+class NewRequest(RequestLimits):
     id: UUID | None = Field(None, description="Made by the client, so that sending this twice is harmless.")
 
 

@@ -20,7 +20,7 @@ from skillyard.store.database import Database
 from skillyard.store.records import Call
 
 
-class Limits(Body):
+class RequestLimits(Body):
     session_id: UUID | None = None
     user_id: Label | None = None
     max_calls: int | None = Field(None, strict=True, ge=1, le=100_000, description="25 unless given.")
@@ -35,7 +35,7 @@ class Limits(Body):
         )
 
 
-class CallOptions(Limits):
+class CallOptions(RequestLimits):
     request_id: UUID | None = Field(None, description="Without it, a request is opened.")
     idempotency_key: Label | None = None
     route_id: UUID | None = Field(None, description="The search that led to this, for the routing log.")

@@ -17,7 +17,7 @@ from skillyard.manifest.workflow.scopes import ScopeEntry
 from skillyard.protocols.http.bodies import Body, WaitSeconds, body_limit, read_body
 from skillyard.protocols.http.replies import JsonReply, JsonText, TimeText, json_object, reply
 from skillyard.protocols.http.routing import Caller, Services, TypedRoute, takes
-from skillyard.protocols.http.shapes import CallReply, Limits, call_reply
+from skillyard.protocols.http.shapes import CallReply, RequestLimits, call_reply
 from skillyard.registry.publish import Published
 from skillyard.server.engine import Engine
 from skillyard.store.records import Call
@@ -41,7 +41,7 @@ class DraftEdit(WorkflowSource):
     revision: int = Field(strict=True, ge=1, lt=2**31, description="The one that was edited.")
 
 
-class NewTestRun(WorkflowSource, Limits):
+class NewTestRun(WorkflowSource, RequestLimits):
     arguments: Any = Field(default_factory=dict)
     results: dict[str, Any] = Field(default_factory=dict, description="Fake results, by step id.")
     errors: dict[str, str] = Field(default_factory=dict, description="Fake failures' messages, by step id.")

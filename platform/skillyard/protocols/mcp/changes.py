@@ -1,7 +1,7 @@
 """Tells listening clients that the list of tools may have changed."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
@@ -9,21 +9,23 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, Too
 
 from skillyard.auth.keys import Key, Keys
 from skillyard.errors import Unavailable
+from skillyard.messaging.notifications import Notifications
 from skillyard.protocols.http.replies import KEEP_ALIVE_SECONDS
 from skillyard.registry.catalog import Catalog
 
-_CHANGED = '{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}'
+_MESSAGE = '{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}'
+_CHANGED = format_sse_event(event="message", data_str=_MESSAGE)
 
 
 class ToolListNotifier:
-    def __init__(self, catalog: Catalog, keys: Keys, is_closing: Callable[[], bool]) -> None:
-        self._catalog, self._keys, self._is_closing = catalog, keys, is_closing
+    def __init__(self, catalog: Catalog, keys: Keys, notifications: Notifications) -> None:
+        self._catalog, self._keys, self._notifications = catalog, keys, notifications
         self._announced = catalog.revision
         self._bus = InMemorySubscriptionBus()
         self.listen = ListenHandler(self._bus)
 
     async def announce(self) -> None:
-        if self._is_closing():
+        if self._notifications.is_closing:
             self.listen.close()
         elif self._announced == self._catalog.revision:
             return
@@ -36,12 +38,10 @@ class ToolListNotifier:
         unsubscribe = self._bus.subscribe(lambda _: changed.set())
         try:
             with suppress(Unavailable):
-                while not self._is_closing() and await self._keys.get(key.id):
+                while not self._notifications.is_closing and await self._keys.get(key.id):
                     is_news = changed.is_set()
                     changed.clear()
-                    yield (
-                        format_sse_event(event="message", data_str=_CHANGED) if is_news else KEEPALIVE_COMMENT
-                    )
+                    yield _CHANGED if is_news else KEEPALIVE_COMMENT
                     with suppress(TimeoutError):
                         await asyncio.wait_for(changed.wait(), KEEP_ALIVE_SECONDS)
         finally:

@@ -38,7 +38,7 @@ class McpTransport:
         settings, catalog, self._digests = engine.settings, engine.catalog, engine.digests
         self._max_body_bytes = bodies.body_limit(settings.max_arguments_bytes)
         self._origins = OriginCheck(settings)
-        self._notifier = ToolListNotifier(catalog, engine.keys, lambda: engine.notifications.is_closing)
+        self._notifier = ToolListNotifier(catalog, engine.keys, engine.notifications)
         self._resends = ResendTracker(engine.database, self._digests, engine.lifecycle)
         methods = McpMethods(settings, catalog, self._digests, engine.requests, tools, self._resends)
         server = create_server(methods, self._notifier.listen)

@@ -104,9 +104,8 @@ class BatchRunner:
                 return one
             async with watching:
                 left = seconds and max(until - time.monotonic(), _MIN_WAIT_SECONDS)
-                return await self.tools.wait(
-                    one, left, partial(on_progress, position) if on_progress else None
-                )
+                report = partial(on_progress, position) if on_progress else None
+                return await self.tools.notifications.wait(one, left, report)
 
         return await asyncio.gather(*(wait_for(position, one) for position, one in enumerate(started)))
 

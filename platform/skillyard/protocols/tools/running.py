@@ -1,6 +1,5 @@
 """Runs a tool that a model called. A skill goes through admission; a built-in tool is answered here."""
 
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from skillyard.calls import allowances
@@ -9,7 +8,7 @@ from skillyard.calls.submissions import Digests, Submission
 from skillyard.common import large
 from skillyard.common.settings import Settings
 from skillyard.errors import Code, Rejection
-from skillyard.messaging.notifications import OnProgress
+from skillyard.messaging.notifications import Notifications, OnProgress
 from skillyard.protocols.tools.builtins import BUILTINS, Builtin, BuiltinHandlers
 from skillyard.protocols.tools.listing import link_to_route
 from skillyard.protocols.tools.records import ToolCall, ToolContext, ToolResult
@@ -31,7 +30,7 @@ class ToolRunner:
     digests: Digests
     admission: Admission
     builtins: BuiltinHandlers
-    wait: Callable[[Call, float, OnProgress | None], Awaitable[Call]]
+    notifications: Notifications
 
     async def start(self, context: ToolContext, asked: ToolCall, idempotency_key: str | None) -> Started:
         """Does not wait for a skill to run."""
@@ -64,7 +63,7 @@ class ToolRunner:
         """Waits at most `wait` seconds, and words the call's outcome or its status for the model."""
         if isinstance(started, ToolResult):
             return started
-        call = await self.wait(started, wait, on_progress)
+        call = await self.notifications.wait(started, wait, on_progress)
         return await result_of(call, self.settings, self.database, self.catalog)
 
     async def _run_builtin(
