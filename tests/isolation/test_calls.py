@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skillyard_worker.isolation.excerpts import excerpt
+from skillyard.common.excerpts import excerpt
 from skillyard_worker.isolation.jobs import LoadFailed
 from support.runners import Pool
 

@@ -8,7 +8,7 @@ import pytest
 
 from skillyard.common import large
 from skillyard.sdk import jsonvalues
-from skillyard_worker.isolation import child
+from skillyard_worker.isolation import sandboxed
 
 WRITER = """
     import struct
@@ -58,7 +58,7 @@ def test_the_worker_checks_a_result_for_itself(pool, writer, payload):
 
 
 def test_a_forged_early_report_does_not_spill_into_the_next_call(pool, writer):
-    forged = {"message": '{"report": {"kind": "result"}, "fit": false}', "payload": " [ 1 ] "}
+    forged = {"message": '{"report": {"kind": "result"}, "reusable": false}', "payload": " [ 1 ] "}
     assert pool.run(writer, forged).result == "[1]"
     assert pool.result(writer) == "honest"
 
@@ -108,6 +108,6 @@ def test_a_large_result_that_waits_for_its_turn_outlasts_the_skills_timeout(pool
 
 
 def test_a_sender_that_stalls_in_a_large_payload_gives_up_its_turn(pool, writer, monkeypatch):
-    monkeypatch.setattr(child, "_PAYLOAD_SECONDS", 0.2)
+    monkeypatch.setattr(sandboxed, "_PAYLOAD_SECONDS", 0.2)
     report = pool.run(writer, {"message": RESULT, "sizes": [len(RESULT), 3_000_000]})
     assert report.kind == "crashed" and "garbage" in report.message

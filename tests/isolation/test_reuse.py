@@ -131,7 +131,7 @@ def test_a_cancelled_acquire_leaves_no_runner_and_no_zombie(tmp_path):
             while len(template_process.children()) < 4:
                 await asyncio.sleep(0)
             if not acquiring.cancel():
-                await acquiring.result()._child.end()
+                await acquiring.result()._process.end()
 
         wait_until(lambda: len(pool.watchdog.children(recursive=True)) == 5)
         (template_process,) = pool.watchdog.children()[0].children()

@@ -11,8 +11,8 @@ import pytest
 
 from skillyard.common.settings import Settings
 from skillyard_worker.isolation.jobs import LoadFailed
+from skillyard_worker.isolation.preflight import unenforced
 from skillyard_worker.isolation.sandbox import landlock
-from skillyard_worker.isolation.sandbox.policy import unenforced
 from support.runners import Pool, job, refuse
 
 EVALUATE = "def run(ctx, code): return eval(code)"

@@ -18,7 +18,7 @@ from skillyard.stack.part import wait_ready
 from skillyard.stack.ports import free_port
 from skillyard.stack.servers import Postgres
 from skillyard.testing.cluster import wait_until
-from skillyard_worker.preflight import can_confine
+from skillyard_worker.isolation.preflight import can_confine
 from support.programs import Program, installed
 from support.skills import write_skill
 

@@ -1,6 +1,6 @@
 import pytest
 
-from skillyard_worker.preflight import can_confine
+from skillyard_worker.isolation.preflight import can_confine
 from support.existing_tools import write_files
 
 TEXT, NUMBER, TEXTS = {"type": "string"}, {"type": "integer"}, {"type": "array", "items": {"type": "string"}}

@@ -10,7 +10,7 @@ import pytest
 
 from skillyard.errors import SkillError
 from skillyard.sdk.content import Image
-from skillyard_worker.runtimes.http_replies import Sender
+from skillyard_worker.runtimes.http import Sender
 from support.web import Web, reply
 
 TEXT = {"type": "string"}

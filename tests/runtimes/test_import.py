@@ -9,7 +9,7 @@ from skillyard.errors import Conflict, Invalid, SkillyardError
 from skillyard.manifest.schemas import InputSchema
 from skillyard.packs.importing import manifests, servers
 from skillyard.packs.importing.manifests import publishable
-from skillyard_worker.preflight import can_confine
+from skillyard_worker.isolation.preflight import can_confine
 from support import mcp_server
 from support.existing_tools import write_files
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from skillyard_worker.preflight import can_confine
+from skillyard_worker.isolation.preflight import can_confine
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 NOBODY = 65534

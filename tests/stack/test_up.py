@@ -16,7 +16,7 @@ import pytest
 from skillyard import Client
 from skillyard.stack.commands import SKILLYARD, Command
 from skillyard.testing.cluster import wait_until
-from skillyard_worker.preflight import can_confine
+from skillyard_worker.isolation.preflight import can_confine
 from support.console import Visitor
 from support.processes import descendants, survivors, taken_port
 from support.skills import write_skill

@@ -1,4 +1,4 @@
-"""Drives a `Runners` pool directly, from plain synchronous tests."""
+"""Drives a `RunnerPool` directly, from plain synchronous tests."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ from skillyard.manifest import bundle
 from skillyard.manifest.model import Manifest
 from skillyard.manifest.version import SkillVersion
 from skillyard_worker.isolation.jobs import Job
-from skillyard_worker.isolation.pool import Runners
+from skillyard_worker.isolation.pool import RunnerPool
 
 _IDS = itertools.count(1)
 # Most test skills need a few of these, and none is slow to import.
@@ -58,7 +58,7 @@ class Pool:
     def __init__(self, folder, **settings):
         folder = Path(folder)
         self.settings = Settings(**{"home": folder / "home", "cache_dir": folder / "cache", **settings})
-        self.runners = Runners(self.settings, self._fetch)
+        self.runners = RunnerPool(self.settings, self._fetch)
         self.fetches = 0
         self._bundles = {}
         self._loop = asyncio.new_event_loop()
@@ -67,7 +67,7 @@ class Pool:
     def __enter__(self):
         self._thread.start()
         self.wait(self.runners.__aenter__())
-        self.watchdog = psutil.Process(self.runners._host.watchdog._process.pid)
+        self.watchdog = psutil.Process(self.runners._resources.watchdog._process.pid)
         return self
 
     def __exit__(self, *error):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from skillyard.common.settings import MIB, Settings
-from skillyard_worker.isolation.cache import Cache
+from skillyard_worker.isolation.cache import DiskCache
 from skillyard_worker.isolation.workspace import Workspace
 
 
@@ -18,7 +18,7 @@ def built():
 @pytest.fixture
 def take(tmp_path, built):
     """Takes an entry of 1 MiB, as one of two workers that share a cache of 3.5 MiB."""
-    caches = [Cache(Workspace(Settings(cache_dir=tmp_path)), int(3.5 * MIB)) for _ in range(2)]
+    caches = [DiskCache(Workspace(Settings(cache_dir=tmp_path)), int(3.5 * MIB)) for _ in range(2)]
 
     async def take(name, worker=0):
         async def build(target):

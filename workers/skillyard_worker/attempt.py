@@ -26,7 +26,7 @@ from skillyard_worker import ctx_handlers, results
 from skillyard_worker.children import ChildFacts, Children
 from skillyard_worker.health import Health
 from skillyard_worker.isolation.jobs import Job, LoadFailed, Report
-from skillyard_worker.isolation.pool import Runners
+from skillyard_worker.isolation.pool import RunnerPool
 from skillyard_worker.isolation.runner import Runner
 from skillyard_worker.memory import MemoryBudget, Reservation
 from skillyard_worker.replay import Replay
@@ -53,7 +53,7 @@ class Attempt:
     admission: Admission
     lifecycle: Lifecycle
     notifications: Notifications
-    runners: Runners
+    runners: RunnerPool
     memory: MemoryBudget
     health: Health
 

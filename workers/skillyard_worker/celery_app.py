@@ -27,7 +27,7 @@ from skillyard.common.logs import configure_logging
 from skillyard.common.settings import Settings
 from skillyard.messaging.broker import TASK, celery_app, lanes_of
 from skillyard.store.schema import require_current_schema
-from skillyard_worker.preflight import require_sandbox
+from skillyard_worker.isolation.preflight import require_sandbox
 from skillyard_worker.supervisor import Supervisor, supervising
 
 log = structlog.get_logger()

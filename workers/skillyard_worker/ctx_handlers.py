@@ -23,8 +23,7 @@ from skillyard.store.database import until_available
 from skillyard.store.journal import Entry
 from skillyard.store.records import Call
 from skillyard_worker.children import ChildRequest
-from skillyard_worker.isolation.outlines import MAX_GATHERED
-from skillyard_worker.isolation.wire import ENVELOPE_BYTES
+from skillyard_worker.isolation.wire import ENVELOPE_BYTES, MAX_GATHERED
 
 MAX_STEPS = 10_000
 

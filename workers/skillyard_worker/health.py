@@ -16,7 +16,7 @@ import structlog
 from skillyard.common.settings import MIB
 from skillyard_worker.isolation.interpreter import PACKAGES
 from skillyard_worker.isolation.jobs import LoadFailed, Report, WorkerFault
-from skillyard_worker.isolation.pool import CACHE_DAMAGED, Runners
+from skillyard_worker.isolation.pool import CACHE_DAMAGED, RunnerPool
 from skillyard_worker.isolation.runner import Runner
 from skillyard_worker.isolation.workspace import MIN_FREE_BYTES
 
@@ -34,7 +34,7 @@ log = structlog.get_logger()
 
 
 class Health:
-    def __init__(self, runners: Runners) -> None:
+    def __init__(self, runners: RunnerPool) -> None:
         self._runners = runners
         self.trouble: str | None = None
         self._last_trouble, self._last_trouble_at = "", 0.0

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from skillyard.common.settings import MIB, Settings
 from skillyard.store.records import Call
 from skillyard_worker.isolation import usage
-from skillyard_worker.isolation.pool import Runners
+from skillyard_worker.isolation.pool import RunnerPool
 from skillyard_worker.isolation.runner import Runner
 
 # Smaller calls overtake one that does not fit, until it is this old.
@@ -39,7 +39,7 @@ class _Waiter:
 
 
 class MemoryBudget:
-    def __init__(self, settings: Settings, runners: Runners) -> None:
+    def __init__(self, settings: Settings, runners: RunnerPool) -> None:
         self._runners = runners
         self._configured = (settings.worker_memory_mb or 0) * MIB or usage.default_budget()
         self.limit = self._configured

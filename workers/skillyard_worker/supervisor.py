@@ -26,8 +26,8 @@ from skillyard.store.transitions import CHANGES
 from skillyard_worker.attempt import Attempt
 from skillyard_worker.health import Health
 from skillyard_worker.isolation.jobs import LoadFailed
-from skillyard_worker.isolation.pool import Runners
-from skillyard_worker.isolation.sandbox.policy import unenforced
+from skillyard_worker.isolation.pool import RunnerPool
+from skillyard_worker.isolation.preflight import unenforced
 from skillyard_worker.memory import MemoryBudget, Reservation
 from skillyard_worker.slot import Slot
 
@@ -48,7 +48,7 @@ class Supervisor:
     events: Events
     claims: Claims
     unwinder: Unwinder
-    runners: Runners
+    runners: RunnerPool
     memory: MemoryBudget
     health: Health
     new_attempt: Callable[[Claim, Slot, Reservation], Attempt]
@@ -213,7 +213,7 @@ async def supervising(
         async def fetch_bundle(digest: str) -> bytes:
             return await until_available(lambda: engine.catalog.bundle(digest))
 
-        async with Runners(settings, fetch_bundle) as runners:
+        async with RunnerPool(settings, fetch_bundle) as runners:
             supervisor = _assemble(engine, runners, name, slots, queues)
             for gap in supervisor.unenforced:
                 log.warning("sandbox_incomplete", not_enforced=gap)
@@ -232,7 +232,7 @@ async def supervising(
             await leases.sign_off(for_leases, name)
 
 
-def _assemble(engine: Engine, runners: Runners, name: str, slots: int, queues: list[str]) -> Supervisor:
+def _assemble(engine: Engine, runners: RunnerPool, name: str, slots: int, queues: list[str]) -> Supervisor:
     settings, database = engine.settings, engine.database
     local = runners, MemoryBudget(settings, runners), Health(runners)
     shared = (
@@ -251,6 +251,6 @@ def _assemble(engine: Engine, runners: Runners, name: str, slots: int, queues: l
     return Supervisor(name, slots, queues, settings, database, *parts, *local, new_attempt)
 
 
-async def _fail_when_broken(runners: Runners) -> None:
+async def _fail_when_broken(runners: RunnerPool) -> None:
     await runners.broken()
     raise SkillyardError("The watchdog has died, and no limit can be enforced without it.")

@@ -24,7 +24,7 @@ from skillyard.server.periodic import PeriodicTasks
 from skillyard.server.watch import publish_and_watch
 from skillyard.store.schema import require_current_schema
 from skillyard.store.transitions import CHANGES, ROOTS_ENDED
-from skillyard_worker.preflight import require_sandbox
+from skillyard_worker.isolation.preflight import require_sandbox
 
 log = structlog.get_logger()
 

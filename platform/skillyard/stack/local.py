@@ -21,7 +21,7 @@ from skillyard.stack.servers import Postgres, Valkey, is_embedded
 from skillyard.stack.supervision import Supervision
 from skillyard.store.database import Database
 from skillyard.store.migrate import migrate
-from skillyard_worker.preflight import require_sandbox
+from skillyard_worker.isolation.preflight import require_sandbox
 
 
 class LocalStack:

@@ -23,7 +23,7 @@ from skillyard.stack.ports import free_port
 from skillyard.stack.servers import VALKEY_DATABASES, Postgres, Valkey
 from skillyard.store.database import Database, Parameters, Row
 from skillyard.store.migrate import migrate
-from skillyard_worker.preflight import can_confine
+from skillyard_worker.isolation.preflight import can_confine
 
 if TYPE_CHECKING:
     from skillyard.client import Client

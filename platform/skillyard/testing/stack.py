@@ -15,7 +15,7 @@ from skillyard.stack.commands import Command
 from skillyard.stack.files import write_private
 from skillyard.stack.part import wait_ready
 from skillyard.testing.cluster import Cluster
-from skillyard_worker.preflight import can_confine
+from skillyard_worker.isolation.preflight import can_confine
 
 # A crash is noticed after this long. Shorter, and a busy machine would lose leases with no crash at all.
 LEASE_SECONDS = 3

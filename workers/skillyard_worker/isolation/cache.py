@@ -17,7 +17,7 @@ from pathlib import Path
 from skillyard_worker.isolation.folders import remove_tree
 from skillyard_worker.isolation.workspace import MIN_FREE_BYTES, WatchedFile, Workspace
 
-Build = Callable[[Path], Awaitable[None]]
+BuildEntry = Callable[[Path], Awaitable[None]]
 
 _INDEX = "index"  # two lines: the bytes that the entry takes on disk, and each file's size by its path
 
@@ -30,7 +30,7 @@ class CacheEntry:
         self.index = WatchedFile(folder / _INDEX)
 
     def is_intact(self) -> bool:
-        """Looks at every file, so it belongs in a thread."""
+        """Whether every file still has its size. It blocks on the disk, so run it in a thread."""
         try:
             sizes = json.loads(self.index.path.read_bytes().partition(b"\n")[2])
             whole = all(os.lstat(f"{self.files}/{name}").st_size == size for name, size in sizes.items())
@@ -39,13 +39,13 @@ class CacheEntry:
         return whole and self.index.is_in_place()
 
 
-class Cache:
+class DiskCache:
     def __init__(self, workspace: Workspace, max_bytes: int) -> None:
         self._workspace, self._max_bytes = workspace, max_bytes
         self._folder = workspace.cache / "shared"
         self._building: dict[Path, asyncio.Task[CacheEntry]] = {}
 
-    async def take(self, kind: str, digest: str, build: Build) -> CacheEntry:
+    async def take(self, kind: str, digest: str, build: BuildEntry) -> CacheEntry:
         """The entry, built if it is missing or damaged. `build` gets a path to create, in a folder of its own."""
         folder = self._folder / f"{kind}-{digest.replace(':', '-')}"
         while (entry := await asyncio.to_thread(_open, folder)) is None:
@@ -80,7 +80,7 @@ class Cache:
             task.cancel()
         await asyncio.gather(*self._building.values(), return_exceptions=True)
 
-    async def _build(self, folder: Path, build: Build) -> CacheEntry:
+    async def _build(self, folder: Path, build: BuildEntry) -> CacheEntry:
         staging = None
         try:
             staging = self._workspace.new_folder()
@@ -117,7 +117,7 @@ def _install(staging: Path, folder: Path) -> CacheEntry:
         for parent, _, names in os.walk(files)
         for name in names
     }
-    # Python writes its bytecode again as it sees fit.
+    # Python may rewrite bytecode, so its size is not checked.
     sizes = {name: file.st_size for name, file in found.items() if "__pycache__" not in name}
     folder.parent.mkdir(exist_ok=True)
     with open(new / _INDEX, "w") as index:
@@ -138,7 +138,7 @@ def _install(staging: Path, folder: Path) -> CacheEntry:
 
 
 def _remove(folder: Path) -> None:
-    """Frees the name first, so that a new entry can take it at once."""
+    """Renames the folder first, so that a new entry can take its name at once."""
     with suppress(OSError):
         folder = folder.rename(folder.with_name(f"removed-{secrets.token_hex(8)}"))
         (folder / _INDEX).unlink()

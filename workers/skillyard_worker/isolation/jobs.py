@@ -1,10 +1,13 @@
 """What the supervisor hands to a runner, and what it gets back."""
 
+import os
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from skillyard.errors import Code, SkillyardError
+from skillyard.manifest.runtimes.execute import Execute
 
 Kind = Literal[
     "result",
@@ -25,6 +28,8 @@ Kind = Literal[
 # large parts of itself as (path, pieces of JSON), which go to the runner without being parsed.
 Answer = Callable[[dict[str, Any]], Coroutine[Any, Any, dict[str, Any]]]
 
+_SECRET_PREFIX = "SKILLYARD_SECRET_"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -40,7 +45,7 @@ class Job:
     arguments: str = field(repr=False)  # JSON text
     secrets: dict[str, str] = field(repr=False)
     timeout: float  # seconds
-    lease_until: float  # on the clock of time.monotonic()
+    lease_until: float  # by time.monotonic()
     rerunnable: bool  # another worker may take it over, so it must not outlive its lease
 
 
@@ -77,8 +82,35 @@ class MissingSecret(LoadFailed):
 
 
 class WorkerFault(LoadFailed):
-    """The worker could not have started any skill just then."""
+    """The worker is at fault: it could not have started any skill at that moment."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"The worker is in trouble: {cause}.", code=Code.WORKER_LOST)
         self.cause = cause
+
+
+def read_secrets(execute: Execute, folder: Path | None) -> dict[str, str]:
+    """Read for each attempt, so that secrets can be rotated. An optional secret that is not set is empty."""
+    values = {name: _read_secret(name, folder) for name in (*execute.secrets, *execute.optional_secrets)}
+    for name in execute.secrets:
+        if not values[name]:
+            raise MissingSecret(
+                f"The secret {name} is not set on this worker. "
+                f"Set {_SECRET_PREFIX}{name}, or put a file named {name} in the folder SKILLYARD_SECRETS_DIR."
+            )
+    return values
+
+
+def _read_secret(name: str, folder: Path | None) -> str:
+    if (value := os.environ.get(_SECRET_PREFIX + name, "")) or folder is None:
+        return value
+    try:
+        # Editors and `echo` end a file with a newline, which is no part of the secret.
+        return (folder / name).read_text(encoding="utf-8-sig").rstrip("\n")
+    except FileNotFoundError:
+        return ""
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise MissingSecret(
+            f"The file of the secret {name} cannot be read on this worker: {cause}."
+        ) from None

@@ -35,6 +35,13 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
+def lead_process_tree(parent: int) -> None:
+    """Makes this process the root of a tree that the watchdog can kill whole."""
+    die_with_parent(parent)
+    adopt_orphans()
+    os.setsid()
+
+
 def volunteer_for_oom_killer() -> None:
     """If the machine itself runs out of memory, a skill should die before the worker or the database."""
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:

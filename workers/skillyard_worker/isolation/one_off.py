@@ -15,8 +15,8 @@ from skillyard.errors import Invalid
 from skillyard.manifest.runtimes.execute import Execute
 from skillyard_worker.isolation import interpreter
 from skillyard_worker.isolation.jobs import LoadFailed
-from skillyard_worker.isolation.sandbox.policy import Policies
-from skillyard_worker.preflight import confines_or_warns
+from skillyard_worker.isolation.preflight import confines_or_warns
+from skillyard_worker.isolation.sandbox.policy import PolicyBuilder
 
 _STOP_SECONDS = 5
 _MAX_OUTPUT_BYTES = 16 * 1024 * 1024
@@ -33,7 +33,7 @@ def run_confined(
     network: bool = True,
 ) -> subprocess.CompletedProcess[str]:
     """It starts in `folder` and can write only there. What it started is killed when it ends or times out."""
-    # Files, since a process that it left behind would hold a pipe open.
+    # Files instead of pipes, which a background process of the command could hold open.
     with TemporaryFile() as plan, TemporaryFile() as stdout, TemporaryFile() as stderr:
         if confines_or_warns(settings):
             execute = Execute(runtime="python", read_paths=tuple(read_paths), network=network)
@@ -51,7 +51,7 @@ def run_confined(
         try:
             status = process.wait(timeout)
         finally:
-            process.terminate()  # The launcher then ends what has left its process group.
+            process.terminate()  # The launcher then kills descendants that left its process group.
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_STOP_SECONDS)
             with suppress(ProcessLookupError, PermissionError):
@@ -65,7 +65,7 @@ def run_confined(
 
 
 def _plan(command: Sequence[str], settings: Settings, execute: Execute, folder: Path) -> dict[str, Any]:
-    policies = Policies(settings, settings.cache_dir / "runners")
+    policies = PolicyBuilder(settings, settings.cache_dir / "runners")
     try:
         policy = policies.for_skill(execute, [Path(command[0])])
     except LoadFailed as error:

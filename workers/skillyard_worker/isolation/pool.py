@@ -16,16 +16,13 @@ from cachetools import LRUCache
 
 from skillyard.common.settings import MIB, Settings
 from skillyard.manifest.version import SkillVersion
-from skillyard_worker.isolation import usage
-from skillyard_worker.isolation.cache import Cache
-from skillyard_worker.isolation.child import Child
-from skillyard_worker.isolation.host import Host
-from skillyard_worker.isolation.jobs import LoadFailed, WorkerFault
+from skillyard_worker.isolation import procfs, usage
+from skillyard_worker.isolation.cache import DiskCache
+from skillyard_worker.isolation.jobs import LoadFailed, WorkerFault, read_secrets
 from skillyard_worker.isolation.runner import Runner
-from skillyard_worker.isolation.sandbox.policy import Policies
-from skillyard_worker.isolation.secrets import read_secrets
-from skillyard_worker.isolation.templates import Template
-from skillyard_worker.isolation.watchdog import census
+from skillyard_worker.isolation.sandbox.policy import PolicyBuilder
+from skillyard_worker.isolation.sandboxed import SandboxedProcess
+from skillyard_worker.isolation.templates import PoolResources, TemplateProcess
 from skillyard_worker.isolation.watchdog.connection import Watchdog
 from skillyard_worker.isolation.workspace import Workspace
 
@@ -36,62 +33,69 @@ _FIRST_GUESS_BYTES = 128 * MIB
 _GROWN_AFTER_SECONDS = 1.0
 
 
-class _Version:
-    def __init__(self, host: Host, skill: SkillVersion) -> None:
+class _LoadedVersion:
+    """A loaded version of a skill: its template and its idle runners."""
+
+    def __init__(self, resources: PoolResources, skill: SkillVersion) -> None:
         self.skill = skill
-        self._host, self._marker = replace(host, cache_entries=[]), host.workspace.marker
-        self.loading = asyncio.create_task(Template.start(self._host, skill))
-        self.idle: list[_Process] = []
+        self._resources, self._marker = replace(resources, cache_entries=[]), resources.workspace.marker
+        self.loading = asyncio.create_task(TemplateProcess.start(self._resources, skill))
+        self.idle: list[_PooledRunner] = []
         self.users = 0
         self.used_at = time.monotonic()
         self.pid = self.size = 0  # of its template
         self._checking: asyncio.Task[bool] | None = None
 
+    @property
+    def template(self) -> TemplateProcess | None:
+        """None while it is loading, and if loading failed."""
+        is_loaded = self.loading.done() and not (self.loading.cancelled() or self.loading.exception())
+        return self.loading.result() if is_loaded else None
+
     def is_usable(self) -> bool:
-        if not self.loading.done():
-            return True
-        failed = self.loading.cancelled() or self.loading.exception()
-        return not failed and self.loading.result().child.is_alive() and self._is_in_place()
+        if template := self.template:
+            return template.process.is_alive() and self._is_in_place()
+        return not self.loading.done()
 
     async def is_intact(self) -> bool:
         """Whether every file that it was loaded with is still there."""
         if self._checking is None or self._checking.done():
-            entries = list(self._host.cache_entries)
+            entries = list(self._resources.cache_entries)
             check = asyncio.to_thread(lambda: all(entry.is_intact() for entry in entries))
             self._checking = asyncio.create_task(check)
         return await asyncio.shield(self._checking) and self._is_in_place()
 
     def close(self) -> None:
-        if not self.loading.cancelled() and not self.loading.exception():
-            self.loading.result().child.kill()
-        for entry in self._host.cache_entries:
+        if template := self.template:
+            template.process.kill()
+        for entry in self._resources.cache_entries:
             entry.index.touch()
             entry.index.close()
 
     def _is_in_place(self) -> bool:
-        entries = self._host.cache_entries
+        entries = self._resources.cache_entries
         return self._marker.is_in_place() and all(entry.index.is_in_place() for entry in entries)
 
 
 @dataclass(eq=False)
-class _Process:
-    """A runner's."""
+class _PooledRunner:
+    """A runner process, busy or idle. Sizes are in bytes."""
 
-    version: _Version
-    child: Child
-    since: float  # it has been busy, or idle
+    version: _LoadedVersion
+    process: SandboxedProcess
+    since: float  # when it last became busy or idle
     has_served: bool = False
     size: int = 0
     peak: int = 0
 
 
-class Runners:
+class RunnerPool:
     def __init__(self, settings: Settings, fetch_bundle: Callable[[str], Awaitable[bytes]]) -> None:
         self._settings, self._fetch_bundle = settings, fetch_bundle
-        self._versions: dict[int, _Version] = {}
-        self._processes: set[_Process] = set()
-        self._lent: WeakKeyDictionary[Runner, _Process] = WeakKeyDictionary()
-        self._census = census.Census()
+        self._versions: dict[int, _LoadedVersion] = {}
+        self._runners: set[_PooledRunner] = set()
+        self._lent: WeakKeyDictionary[Runner, _PooledRunner] = WeakKeyDictionary()
+        self._scanner = procfs.ProcessScanner()
         self._expected: LRUCache[int, int] = LRUCache(10_000)
         self._most_expected = _FIRST_GUESS_BYTES
         self._freed = 0  # bytes, since the last measurement began
@@ -100,10 +104,12 @@ class Runners:
     async def __aenter__(self) -> Self:
         _raise_descriptor_limit()
         self.workspace = workspace = Workspace(self._settings)
-        cache = Cache(workspace, self._settings.cache_mb * MIB)
-        policies = Policies(self._settings, workspace.cache)
+        cache = DiskCache(workspace, self._settings.cache_mb * MIB)
+        policies = PolicyBuilder(self._settings, workspace.cache)
         watchdog = Watchdog(workspace.folder, workspace.lock)
-        self._host = Host(self._settings, workspace, cache, watchdog, policies, self._fetch_bundle)
+        self._resources = PoolResources(
+            self._settings, workspace, cache, watchdog, policies, self._fetch_bundle
+        )
         self._expiry = asyncio.create_task(self._expire())
         return self
 
@@ -111,34 +117,31 @@ class Runners:
         tasks = [self._expiry, *(version.loading for version in self._versions.values())]
         for task in tasks:
             task.cancel()
-        await self._host.watchdog.close()
+        await self._resources.watchdog.close()
         await asyncio.gather(*tasks, return_exceptions=True)
         for version in self._versions.values():
             version.close()
-        await self._host.cache.close()
+        await self._resources.cache.close()
         await self.workspace.close()
 
     def is_warm(self, skill: SkillVersion) -> bool:
         """Whether `acquire` needs at most a fork, unless the version's files have been deleted."""
         version = self._versions.get(skill.id)
-        if version is None or not version.loading.done():
+        if version is None or (template := version.template) is None:
             return False
-        if version.loading.cancelled() or version.loading.exception():
-            return False
-        template = version.loading.result()
-        return template.child.is_alive() and (bool(version.idle) or template.preloaded)
+        return template.process.is_alive() and (bool(version.idle) or template.preloaded)
 
     async def acquire(self, skill: SkillVersion) -> Runner:
         """A runner ready for a job. It never waits for another to come free: nested calls would deadlock."""
-        if self._host.watchdog.gone.done():
+        if self._resources.watchdog.gone.done():
             raise WorkerFault("its watchdog has ended, so no runner can start")
         try:
-            process = await self._take(self._version_of(skill))
+            pooled = await self._take(self._version_of(skill))
         except (OSError, RuntimeError, MemoryError) as error:  # RuntimeError: no thread can be started
             cause = error.strerror if isinstance(error, OSError) else repr(error)
             raise WorkerFault(f"it could not start a runner ({cause})") from error
-        runner = Runner(process.child, skill, self._settings, partial(self._hand_back, process))
-        self._lent[runner] = process
+        runner = Runner(pooled.process, skill, self._settings, partial(self._hand_back, pooled))
+        self._lent[runner] = pooled
         return runner
 
     async def lost_its_files(self, runner: Runner) -> bool:
@@ -151,33 +154,33 @@ class Runners:
 
     async def prune_cache(self) -> None:
         with suppress(OSError, RuntimeError):  # the worker's health check reports such trouble
-            await asyncio.to_thread(self._host.cache.prune)
+            await asyncio.to_thread(self._resources.cache.prune)
 
     def secrets(self, skill: SkillVersion) -> dict[str, str]:
         return read_secrets(skill.manifest.execute, self._settings.secrets_dir)
 
     async def broken(self) -> None:
         """Returns if the watchdog dies. Every runner is dead by then, and no more can start."""
-        await asyncio.shield(self._host.watchdog.gone)
+        await asyncio.shield(self._resources.watchdog.gone)
 
     async def measure(self) -> None:
-        """Brings `memory_used` up to date, and all the sizes that the methods below go by."""
-        versions, processes = list(self._versions.values()), list(self._processes)
-        served, began = {process for process in processes if process.has_served}, time.monotonic()
-        pids = {*(version.pid for version in versions), *(process.child.pid for process in processes)} - {0}
+        """Updates `memory_used`, each runner's size, and what each version's calls are expected to need."""
+        versions, runners = list(self._versions.values()), list(self._runners)
+        served, began = {pooled for pooled in runners if pooled.has_served}, time.monotonic()
+        pids = {*(version.pid for version in versions), *(pooled.process.pid for pooled in runners)} - {0}
         self._freed = 0
-        total, found = await asyncio.to_thread(usage.measure, self._census, pids)
+        total, found = await asyncio.to_thread(usage.measure, self._scanner, pids)
         self.memory_used = max(total - self._freed, 0)
         for version in versions:
             version.size = found[version.pid].now if version.pid in found else 0
         after_a_call, in_mid_call = defaultdict(list), defaultdict(list)
-        for process in (process for process in processes if process.child.pid in found):
-            process.size, peak = found[process.child.pid]
-            process.peak = max(process.peak, peak)
-            if process in served:
-                after_a_call[process.version.skill.id].append(process.peak)
-            elif began - process.since >= _GROWN_AFTER_SECONDS:
-                in_mid_call[process.version.skill.id].append(process.peak)
+        for pooled in (pooled for pooled in runners if pooled.process.pid in found):
+            pooled.size, peak = found[pooled.process.pid]
+            pooled.peak = max(pooled.peak, peak)
+            if pooled in served:
+                after_a_call[pooled.version.skill.id].append(pooled.peak)
+            elif began - pooled.since >= _GROWN_AFTER_SECONDS:
+                in_mid_call[pooled.version.skill.id].append(pooled.peak)
         for version_id, peaks in in_mid_call.items():
             self._expected[version_id] = max(self._expected.get(version_id, 0), int(mean(peaks)))
         for version_id, peaks in after_a_call.items():
@@ -202,39 +205,39 @@ class Runners:
             if wanted_bytes <= 0 or since > unused_since:
                 return
             wanted_bytes -= each.size
-            if isinstance(each, _Version):
+            if isinstance(each, _LoadedVersion):
                 self._drop(each)
             else:
                 each.version.idle.remove(each)
                 self._kill(each)
 
-    def _idle(self) -> list[tuple[float, _Process | _Version]]:
-        """A template comes after its runners."""
+    def _idle(self) -> list[tuple[float, _PooledRunner | _LoadedVersion]]:
+        """Idle runners and templates, with when each was last used. Runners come before their template."""
         versions = self._versions.values()
         return [
-            *((process.since, process) for version in versions for process in version.idle),
+            *((pooled.since, pooled) for version in versions for pooled in version.idle),
             *((each.used_at, each) for each in versions if not each.users and each.loading.done()),
         ]
 
-    def _version_of(self, skill: SkillVersion) -> _Version:
+    def _version_of(self, skill: SkillVersion) -> _LoadedVersion:
         if version := self._versions.get(skill.id):
             if version.is_usable():
                 return version
             self._drop(version)
         self.workspace.restore()
-        version = self._versions[skill.id] = _Version(self._host, skill)
+        version = self._versions[skill.id] = _LoadedVersion(self._resources, skill)
         return version
 
-    async def _take(self, version: _Version) -> _Process:
+    async def _take(self, version: _LoadedVersion) -> _PooledRunner:
         version.users += 1
         while version.idle:
-            if (process := version.idle.pop()).child.is_alive():
-                process.since = time.monotonic()
-                return process
-            self._kill(process)
+            if (pooled := version.idle.pop()).process.is_alive():
+                pooled.since = time.monotonic()
+                return pooled
+            self._kill(pooled)
         try:
             try:
-                child = await (await asyncio.shield(version.loading)).fork()
+                process = await (await asyncio.shield(version.loading)).fork()
             except (LoadFailed, OSError):
                 if await version.is_intact():
                     raise
@@ -243,28 +246,28 @@ class Runners:
         except BaseException:
             self._leave(version)
             raise
-        if not version.pid and (status := census.status(child.pid)):
+        if not version.pid and (status := procfs.status(process.pid)):
             version.pid = status.parent
-        self._processes.add(process := _Process(version, child, time.monotonic()))
-        return process
+        self._runners.add(pooled := _PooledRunner(version, process, time.monotonic()))
+        return pooled
 
-    def _hand_back(self, process: _Process, fit: bool) -> None:
-        version = process.version
-        if fit and self._versions.get(version.skill.id) is version:
-            process.since, process.has_served = time.monotonic(), True
-            version.idle.append(process)
+    def _hand_back(self, pooled: _PooledRunner, reusable: bool) -> None:
+        version = pooled.version
+        if reusable and self._versions.get(version.skill.id) is version:
+            pooled.since, pooled.has_served = time.monotonic(), True
+            version.idle.append(pooled)
         else:
-            self._kill(process)
+            self._kill(pooled)
         self._leave(version)
 
-    def _leave(self, version: _Version) -> None:
+    def _leave(self, version: _LoadedVersion) -> None:
         version.users -= 1
         version.used_at = time.monotonic()
         if not version.users and self._versions.get(version.skill.id) is not version:
             self._close(version)
 
-    def _drop(self, version: _Version) -> None:
-        """Calls in progress go on, and the last of them takes the template with it."""
+    def _drop(self, version: _LoadedVersion) -> None:
+        """Unloads a version. Its running calls go on, and its template is killed when the last one ends."""
         if self._versions.get(version.skill.id) is version:
             del self._versions[version.skill.id]
             while version.idle:
@@ -272,16 +275,16 @@ class Runners:
             if not version.users:
                 self._close(version)
 
-    def _close(self, version: _Version) -> None:
+    def _close(self, version: _LoadedVersion) -> None:
         version.close()
         self._count_as_freed(version)
 
-    def _kill(self, process: _Process) -> None:
-        self._processes.remove(process)
-        process.child.kill()
-        self._count_as_freed(process)
+    def _kill(self, pooled: _PooledRunner) -> None:
+        self._runners.remove(pooled)
+        pooled.process.kill()
+        self._count_as_freed(pooled)
 
-    def _count_as_freed(self, killed: _Process | _Version) -> None:
+    def _count_as_freed(self, killed: _PooledRunner | _LoadedVersion) -> None:
         self._freed += killed.size
         self.memory_used, killed.size = max(self.memory_used - killed.size, 0), 0
 

@@ -1,13 +1,22 @@
-"""One use of a runner: a job goes in, and a report comes out whatever the skill does."""
+"""The supervisor's side of one attempt: a job goes in, and a report comes out whatever the skill does.
 
+`Runner.run` sends the job to `inside/runner.py`, and passes each `ctx` request to `CtxRequests` until the
+final message comes.
+"""
+
+import asyncio
 import json
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import structlog
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from skillyard.common import large, offload
 from skillyard.common.settings import MIB, Settings
@@ -15,32 +24,34 @@ from skillyard.errors import Invalid
 from skillyard.manifest.schemas import InputSchema
 from skillyard.manifest.version import SkillVersion
 from skillyard.sdk import jsonvalues
-from skillyard_worker.isolation.child import Child, Garbled
-from skillyard_worker.isolation.jobs import Answer, Job, Report
-from skillyard_worker.isolation.reports import Ending, read_ending
-from skillyard_worker.isolation.requests import Requests
+from skillyard_worker.isolation.jobs import Answer, Job, Kind, Report
+from skillyard_worker.isolation.sandboxed import ProtocolError, SandboxedProcess
 from skillyard_worker.isolation.templates import max_payload_bytes
-from skillyard_worker.isolation.watchdog.connection import Death
-from skillyard_worker.isolation.wire import Frame
+from skillyard_worker.isolation.watchdog.connection import ProcessExit
+from skillyard_worker.isolation.wire import ENVELOPE_LEVELS, MAX_REQUESTS_IN_FLIGHT, Frame, parse_shallow
 
 _IDENTITY = ("call_id", "request_id", "session_id", "user_id", "idempotency_key", "attempt", "deadline")
 _LEASE_LOST = "The worker could not renew its lease on the call."
+_PROGRESS_SECONDS = 0.2
+
+HandBack = Callable[[bool], None]  # returns the runner to the pool, saying whether it is reusable
 
 
 class Runner:
-    """Good for one `run` or `release`. After that it does nothing, so a late `stop` hits no other call."""
+    """Lent by the pool for one `run` or `release`. A later `stop` does nothing, so it hits no other call."""
 
     def __init__(
-        self, child: Child, skill: SkillVersion, settings: Settings, hand_back: Callable[[bool], None]
+        self, process: SandboxedProcess, skill: SkillVersion, settings: Settings, hand_back: HandBack
     ) -> None:
-        self._child, self._skill, self._settings, self._hand_back = child, skill, settings, hand_back
+        self._process, self._skill, self._settings, self._hand_back = process, skill, settings, hand_back
         self._memory = skill.manifest.execute.memory_mb * MIB
-        self._requests: Requests | None = None
+        self._requests: CtxRequests | None = None
         self._deadline = self._lease = math.inf
-        self._used = self._over = self._stopped = self._doomed = False
+        self._used = self._over = self._stopped = False
+        self._limit_passed = False  # the watchdog may be killing the process
 
     async def run(self, job: Job, answer: Answer, turn: large.Turn | None = None) -> Report:
-        """A large result takes `turn`, which the caller ends once it has recorded the result."""
+        """A large result holds `turn`, its share of memory, which the caller releases once it is recorded."""
         if turn is None:
             with large.Turn(job.call_id, "recording") as own:
                 return await self.run(job, answer, own)
@@ -51,8 +62,8 @@ class Runner:
             if self._stopped:
                 return Report("stopped", started=False)
             return Report("lease_lost", started=False, message=_LEASE_LOST)
-        self._used, fit = True, False
-        self._requests = Requests(self._child, answer, self._settings, turn.owner)
+        self._used, reusable = True, False
+        self._requests = CtxRequests(self._process, answer, self._settings, turn.owner)
         try:
             try:
                 secret_arguments = await self._secret_arguments(job, turn.owner)
@@ -60,16 +71,16 @@ class Runner:
                 return Report("crashed", started=False, message=f"its arguments could not be masked: {stop}")
             if self._stopped:
                 return Report("stopped", started=False)
-            report, fit = await self._attempt(job, secret_arguments, self._requests, turn)
-            if not fit:
-                await self._child.end()
-            return replace(report, log=self._child.output.take([*job.secrets.values(), *secret_arguments]))
+            report, reusable = await self._attempt(job, secret_arguments, self._requests, turn)
+            if not reusable:
+                await self._process.end()
+            return replace(report, log=self._process.output.take([*job.secrets.values(), *secret_arguments]))
         finally:
             self._over = True
-            self._hand_back(fit)
+            self._hand_back(reusable)
             await self._requests.close()
-            if not fit:
-                await self._child.end()
+            if not reusable:
+                await self._process.end()
 
     def stop(self) -> None:
         """Kill the job's whole tree at once. No `finally` of the skill's runs."""
@@ -77,7 +88,7 @@ class Runner:
             self._stopped = True
             if self._requests:
                 self._requests.muted = True
-                self._child.kill("stopped")
+                self._process.kill("stopped")
 
     def release(self) -> None:
         if not self._used:
@@ -86,77 +97,78 @@ class Runner:
 
     def renew(self, until: float) -> None:
         if not self._over and self._lease < until:
-            self._child.renew(until)
-            self._doomed |= time.monotonic() >= self._lease
+            self._process.renew(until)
+            self._limit_passed |= time.monotonic() >= self._lease
             self._lease = until
 
     async def _attempt(
-        self, job: Job, secret_arguments: list[str], requests: Requests, turn: large.Turn
+        self, job: Job, secret_arguments: list[str], requests: "CtxRequests", turn: large.Turn
     ) -> tuple[Report, bool]:
         token = self._start(job, secret_arguments)
-        started = not self._child.writer.is_closing()  # else the job could not even be written
+        started = not self._process.writer.is_closing()  # else the job could not even be written
         try:
             limit = max_payload_bytes(self._settings)
             while True:
                 with large.Turn(turn.owner) as for_request:
                     make_room = partial(self._make_room, turn, for_request)
-                    if "report" in (frame := await self._child.receive(token, limit, make_room)).message:
+                    if "report" in (frame := await self._process.receive(token, limit, make_room)).message:
                         break
                     await requests.take(frame)
                     del frame  # or its payload would be kept until the next one came
-            ending = read_ending(frame.message)
-        except (EOFError, Garbled) as error:
+            final = _read_final_message(frame.message)
+        except (EOFError, ProtocolError) as error:
             requests.muted = True
-            death = await self._child.end("garbled" if isinstance(error, Garbled) else "exited")
-            return replace(self._explain(death, job), started=started), False
+            ended = await self._process.end("garbled" if isinstance(error, ProtocolError) else "exited")
+            return replace(self._explain(ended, job), started=started), False
         if self._stopped:
             return Report("stopped"), False
-        fit = self._rest(ending)
+        reusable = self._lift_limits(final)
         await requests.close()
-        if ending.progress:
-            await requests.last_progress(ending.progress)
-        return await self._report(ending, frame.payload, turn.owner), fit
+        if final.progress:
+            await requests.last_progress(final.progress)
+        return await self._report(final, frame.payload, turn.owner), reusable
 
     async def _make_room(
         self, for_result: large.Turn, for_request: large.Turn, message: dict[str, Any], size: int
     ) -> None:
+        """Waits until there is memory for a large request or result."""
         if "report" not in message:
             await for_request.take(size)
             return
         # The skill has ended, so the wait for a turn must not count against its timeout.
-        self._doomed |= time.monotonic() >= self._deadline
+        self._limit_passed |= time.monotonic() >= self._deadline
         self._deadline = math.inf
-        self._child.limit(None, None if self._lease == math.inf else self._lease, self._memory)
+        self._process.limit(None, None if self._lease == math.inf else self._lease, self._memory)
         await for_result.take(size)
 
     def _start(self, job: Job, secret_arguments: list[str]) -> bytes:
         self._deadline = time.monotonic() + job.timeout
         self._lease = job.lease_until if job.rerunnable else math.inf
-        self._child.limit(self._deadline, self._lease, self._memory)
-        self._child.output.take()  # what the import printed, or a thread between calls
+        self._process.limit(self._deadline, self._lease, self._memory)
+        self._process.output.take()  # discards what the import printed, or a thread between calls
         attempt = {name: getattr(job, name) for name in _IDENTITY} | {"secrets": job.secrets}
         message = {"attempt": attempt, "lease_until": job.lease_until, "secret_arguments": secret_arguments}
         token = os.urandom(16)
-        self._child.send(Frame(token, message, job.arguments.encode()))
+        self._process.send(Frame(token, message, job.arguments.encode()))
         return token
 
-    def _rest(self, ending: Ending) -> bool:
-        """Lift the job's limits. Whether the runner can be used again."""
+    def _lift_limits(self, final: "_FinalMessage") -> bool:
+        """Lifts the job's limits, and returns whether the runner can be used again."""
         self._over = True
-        if not ending.fit or ending.peak > self._memory:
-            self._child.kill()
+        if not final.reusable or final.peak > self._memory:
+            self._process.kill()
             return False
-        self._child.limit(None, None, self._memory if ending.threads else None)
+        self._process.limit(None, None, self._memory if final.threads else None)
         # If a limit fell due before it was lifted, the watchdog may be killing the runner right now.
-        return not self._doomed and time.monotonic() < min(self._deadline, self._lease)
+        return not self._limit_passed and time.monotonic() < min(self._deadline, self._lease)
 
-    async def _report(self, ending: Ending, result: bytes, owner: str) -> Report:
-        if ending.kind == "lease_lost":
+    async def _report(self, final: "_FinalMessage", result: bytes, owner: str) -> Report:
+        if final.kind == "lease_lost":
             return Report("lease_lost", started=False, message=_LEASE_LOST)
-        if ending.peak > self._memory:  # between two of the watchdog's rounds
+        if final.peak > self._memory:  # a spike between two of the watchdog's checks
             return self._out_of_memory()
-        if ending.kind != "result":
-            return Report(**ending.model_dump(exclude={"fit", "threads", "peak", "progress"}))
+        if final.kind != "result":
+            return Report(**final.model_dump(exclude={"reusable", "threads", "peak", "progress"}))
         limits = self._settings.max_result_bytes, self._settings.max_nesting
         try:
             changed = await large.run(
@@ -168,8 +180,8 @@ class Runner:
             return Report("invalid_output", message=f"its result could not be checked: {stop}")
         return Report("result", result=(changed or result).decode())
 
-    def _explain(self, death: Death, job: Job) -> Report:
-        match "stopped" if self._stopped else death.reason:
+    def _explain(self, ended: ProcessExit, job: Job) -> Report:
+        match "stopped" if self._stopped else ended.reason:
             case "stopped":
                 return Report("stopped")
             case "timeout":
@@ -182,13 +194,11 @@ class Runner:
                 return Report("crashed", message="The skill's process wrote garbage on its channel.")
             case "unanswered":
                 return Report("crashed", message="The worker failed to answer a ctx request; see its log.")
-        return Report("crashed", message=f"The skill's process {death.describe()}.")
+        return Report("crashed", message=f"The skill's process {ended.describe()}.")
 
     def _out_of_memory(self) -> Report:
-        message = (
-            f"The skill used more than {self._memory // MIB} MB. Raise execute.memory_mb if it needs more."
-        )
-        return Report("out_of_memory", message=message)
+        advice = "Raise execute.memory_mb if it needs more."
+        return Report("out_of_memory", message=f"The skill used more than {self._memory // MIB} MB. {advice}")
 
     async def _secret_arguments(self, job: Job, owner: str) -> list[str]:
         if not (schema := self._skill.input).has_secrets:
@@ -198,3 +208,112 @@ class Runner:
 
 def _secrets_in(arguments: str, schema: InputSchema) -> list[str]:
     return schema.mask(json.loads(arguments))[1]
+
+
+class CtxRequests:
+    """Passes one attempt's `ctx` requests to `answer`, each in a task of its own, and sends the replies."""
+
+    def __init__(self, process: SandboxedProcess, answer: Answer, settings: Settings, owner: str) -> None:
+        self._process, self._answer, self._settings = process, answer, settings
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._owner = owner
+        self._streaming = asyncio.Lock()  # one value at a time, so a slow reader backs up only one piece
+        self.muted = False
+
+    async def take(self, frame: Frame) -> None:
+        number = frame.message.get("request")
+        # The runner enforces the limit. The margin is for answered requests whose tasks have not yet ended.
+        if not isinstance(number, int) or len(self._tasks) >= 2 * MAX_REQUESTS_IN_FLIGHT:
+            raise ProtocolError
+        request = await self._read(frame.payload)
+        if not self.muted:
+            task = asyncio.create_task(self._serve(frame.token, number, request))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    async def close(self) -> None:
+        self.muted = True
+        if self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
+
+    async def last_progress(self, request: dict[str, Any]) -> None:
+        """Records the progress that throttling held back. It may not fail a finished call, or delay it long."""
+        with suppress(Exception):
+            async with asyncio.timeout(1):
+                await self._answer(await self._read(json.dumps({**request, "op": "progress"}).encode()))
+
+    async def _read(self, payload: bytes) -> dict[str, Any]:
+        limits = max_payload_bytes(self._settings), self._settings.max_nesting + ENVELOPE_LEVELS
+        try:
+            if len(payload) <= large.INLINE_BYTES:
+                request = jsonvalues.decode(payload, "request", *limits)[0]
+            else:
+                request = await large.run(
+                    parse_shallow, payload, *limits, owner=self._owner, size=len(payload)
+                )
+        except (Invalid, offload.Stopped):
+            raise ProtocolError from None
+        if not isinstance(request, dict):
+            raise ProtocolError
+        return request
+
+    async def _serve(self, token: bytes, number: int, request: dict[str, Any]) -> None:
+        try:
+            answer = await self._answer(request)
+            for path, pieces in answer.pop("attached", ()):
+                await self._stream(token, {"reply": number, "at": path}, pieces)
+            reply = json.dumps(answer).encode()
+        except Exception:
+            # Kill, not refuse: the skill could catch a refusal and go on, though a child may have started.
+            structlog.get_logger().exception("ctx_request_failed")
+            self._process.kill("unanswered")
+            return
+        if request.get("op") == "progress":
+            await asyncio.sleep(_PROGRESS_SECONDS)  # the runner sends no more progress until this reply
+        await self._send(Frame(token, {"reply": number}, reply))
+
+    async def _stream(self, token: bytes, message: dict[str, Any], pieces: AsyncIterator[bytes]) -> None:
+        async with self._streaming:
+            async for piece in pieces:
+                await self._send(Frame(token, message, piece))
+            await self._send(Frame(token, {**message, "last": True}))
+
+    async def _send(self, frame: Frame) -> None:
+        if not self.muted:
+            self._process.send(frame)
+            with suppress(OSError, RuntimeError):  # it has died, which the reader reports
+                await self._process.writer.drain()
+
+
+class _FinalMessage(BaseModel):
+    """The last message of an attempt. Skill code shares the runner's process, so every field is validated."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    kind: Kind
+    message: str = ""
+    exception_type: str | None = None
+    traceback: str | None = None
+    retry_after: float | None = Field(None, ge=0)
+    child_id: str | None = None
+
+    reusable: bool = False
+    threads: bool = False  # some are still running
+    peak: int = 0  # bytes of memory
+    progress: dict[str, Any] | None = None
+
+
+def _read_final_message(message: dict[str, Any]) -> _FinalMessage:
+    report = message.pop("report")
+    # Only the supervisor may say that an attempt timed out or was stopped.
+    if not isinstance(report, dict) or report.get("kind") in ("timeout", "stopped"):
+        raise ProtocolError
+    fields = {
+        name: jsonvalues.storable(text) if isinstance(text, str) else text for name, text in report.items()
+    }
+    try:
+        return _FinalMessage.model_validate(message | fields)
+    except ValidationError:
+        raise ProtocolError from None

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import psutil
 
-from skillyard_worker.isolation.watchdog import census
-from skillyard_worker.isolation.watchdog.census import STRAY, Census
+from skillyard_worker.isolation import procfs
+from skillyard_worker.isolation.procfs import STRAY, ProcessScanner
 
-# The rest is for what cannot be foreseen, and on a machine also for whatever else runs there.
+# The default budget. The rest is headroom for spikes and, outside a cgroup, for other programs.
 SHARE_OF_CGROUP, SHARE_OF_MACHINE = 0.75, 0.5
 
 
@@ -29,16 +29,16 @@ def default_budget(root: Path = Path("/")) -> int:
 
 
 def spare_on_machine() -> int:
-    """What the machine can still give without being left short. Negative if it is short already."""
+    """The machine's available bytes, less a 5% reserve. Negative if the reserve is already in use."""
     memory = psutil.virtual_memory()
     return int(memory.available - memory.total // 20)
 
 
-def measure(descendants: Census, pids: Collection[int]) -> tuple[int, dict[int, Usage]]:
+def measure(descendants: ProcessScanner, pids: Collection[int]) -> tuple[int, dict[int, Usage]]:
     """The total of this process and all below it, and the share of each of `pids` with what it has started."""
-    members = descendants.take(pids)
-    trees = {pid: sum(map(census.proportional, [pid, *members.get(pid, [])])) for pid in pids}
-    rest = sum(map(census.proportional, [os.getpid(), *members.get(STRAY, [])]))
+    members = descendants.scan(pids)
+    trees = {pid: sum(map(procfs.proportional, [pid, *members.get(pid, [])])) for pid in pids}
+    rest = sum(map(procfs.proportional, [os.getpid(), *members.get(STRAY, [])]))
     usage = {pid: Usage(size, size + _given_back(pid)) for pid, size in trees.items() if size}
     return rest + sum(trees.values()), usage
 
@@ -52,7 +52,7 @@ def _given_back(pid: int) -> int:
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
-    """Of this process's cgroup and those above it. A container sees its own at the top of the mount."""
+    """The memory limits of this process's cgroup and its ancestors. A container's is at the mount's top."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

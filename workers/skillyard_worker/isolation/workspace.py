@@ -70,7 +70,7 @@ class Workspace:
         return folder
 
     def discard(self, folder: Path) -> None:
-        with suppress(RuntimeError):  # no new thread can start, and it is left to one that exists
+        with suppress(RuntimeError):  # if no thread can start, an existing one takes the queued work
             removal = asyncio.get_running_loop().run_in_executor(None, remove_tree, folder)
             self._removing.add(removal)
             removal.add_done_callback(self._removing.discard)

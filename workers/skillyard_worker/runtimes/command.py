@@ -7,9 +7,9 @@ from typing import Any
 from skillyard.errors import Retry, SkillError
 from skillyard.manifest.placeholders import TextTemplate, Values, for_each_item
 from skillyard.sdk.context import Context
-from skillyard_worker.runtimes import BadOutput, Entry
+from skillyard_worker.runtimes import BadOutput
 from skillyard_worker.runtimes.programs import Finished, run_program
-from skillyard_worker.runtimes.tools import Tool, quote, read_json
+from skillyard_worker.runtimes.tools import ExternalTool, fill_env, quote_output, read_json
 
 # Besides an option's `-`: the first characters that make these programs read a file or obey a command.
 _SPECIAL_STARTS = {
@@ -22,20 +22,15 @@ _SPECIAL_STARTS = {
 _WRAPPERS = ("timeout", "env", "nice", "nohup", "stdbuf")  # after these, any word may be the program
 
 
-def load(bundle: str, manifest: dict[str, Any]) -> Entry:
-    return Command(bundle, manifest)
-
-
-class Command(Tool):
+class CommandTool(ExternalTool):
     def run(self, ctx: Context, arguments: dict[str, Any]) -> Any:
         execute = self.execute
         values = self.values(ctx, arguments) | {"folder": self.bundle, "scratch": os.getcwd()}
         argv = list(_argv(execute["argv"], values))
-        variables = {name: TextTemplate(text).text(values) for name, text in execute["env"].items()}
         finished = run_program(
             argv,
             cwd=TextTemplate(execute["cwd"]).text(values) or self.bundle,
-            env={name: text for name, text in variables.items() if text is not None},
+            env=fill_env(execute["env"], values),
             stdin=TextTemplate(execute["stdin"] or "").text(values) or "",
             max_bytes=execute["max_output_bytes"],
         )
@@ -50,11 +45,16 @@ class Command(Tool):
             raise BadOutput(f"{name} ended well, but its output is not JSON ({error}).") from None
 
     def _failure(self, name: str, finished: Finished, values: Values) -> Exception:
-        said = quote(finished.stderr.strip() or finished.stdout.decode(errors="backslashreplace"), values)
+        said = quote_output(
+            finished.stderr.strip() or finished.stdout.decode(errors="backslashreplace"), values
+        )
         message = f"{name} exited with code {finished.code}{f': {said}' if said else '.'}"
         if finished.code in self.execute["retry_codes"]:
             return Retry(message)
         return SkillError(message) if finished.code in self.execute["error_codes"] else self.reported(message)
+
+
+load = CommandTool
 
 
 def _argv(items: list[Any], values: Values) -> Iterator[str]:

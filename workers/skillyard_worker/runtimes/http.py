@@ -1,20 +1,37 @@
-"""The http runtime: one request from a template, and its reply as a result."""
+"""The http runtime: fills a request's template, sends it, and says of each failure whether it may have acted."""
 
-from contextlib import suppress
-from typing import Any
+import re
+import time
+from collections.abc import Collection, Mapping
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlencode
 
+import httpx2
+
+from skillyard.errors import Retry, SkillError
+from skillyard.manifest.placeholders import TextTemplate, Values, as_text, for_each_item
 from skillyard.sdk.context import Context
-from skillyard_worker.runtimes import Entry, media
-from skillyard_worker.runtimes.http_replies import Reply, Sender
-from skillyard_worker.runtimes.http_requests import build_request
-from skillyard_worker.runtimes.tools import Tool, read_json
+from skillyard.sdk.jsonvalues import dumps
+from skillyard.sdk.retry_after import seconds_to_wait
+from skillyard_worker.runtimes import BLOCKED_ADDRESS, BadOutput, ToolFailed, is_blocked_address
+from skillyard_worker.runtimes.tools import ExternalTool, as_content, quote_output, read_json, text_or_none
+
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_CONTENT_TYPES = {
+    "json": "application/json",
+    "form": "application/x-www-form-urlencoded",
+    "text": "text/plain; charset=utf-8",
+}
+_MISSING = object()
+
+_MOST_REDIRECTS = 5
+_CONNECT_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 30
+_ERROR_BYTES = 64 * 1024
 
 
-def load(bundle: str, manifest: dict[str, Any]) -> Entry:
-    return Http(bundle, manifest)
-
-
-class Http(Tool):
+class HttpTool(ExternalTool):
     def __init__(self, bundle: str, manifest: dict[str, Any]) -> None:
         super().__init__(bundle, manifest)
         self._sender = Sender()  # It connects on first use, so runners forked from here share no socket.
@@ -29,10 +46,13 @@ class Http(Tool):
             has_effects=self.effects != "none",
             hosts=self.execute["hosts"] or None,
         )
-        return result_of(reply)
+        return _result_of(reply)
 
 
-def result_of(reply: Reply) -> Any:
+load = HttpTool
+
+
+def _result_of(reply: "HttpReply") -> Any:
     """The request has succeeded, so a body that is not what it claims to be is passed on as it is."""
     if not reply.body:
         return None
@@ -42,6 +62,231 @@ def result_of(reply: Reply) -> Any:
     if reply.media_type.startswith("text/") or reply.media_type.endswith(("json", "xml")):
         return reply.body.decode(reply.charset, errors="backslashreplace").removeprefix("\ufeff")
     is_media = reply.media_type.startswith(("image/", "audio/", "application/pdf"))
-    if not is_media and (text := media.as_text(reply.body)) is not None:
+    if not is_media and (text := text_or_none(reply.body)) is not None:
         return text
-    return media.as_content(reply.body, "reply", reply.media_type)
+    return as_content(reply.body, "reply", reply.media_type)
+
+
+def build_request(template: Mapping[str, Any], values: Values) -> httpx2.Request:
+    """Fills the manifest's request. Each value is encoded for its own place, so it cannot alter another."""
+    url = fill_url(template["url"], values)
+    if query := _pairs(template["query"], values):
+        url += ("&" if "?" in url else "?") + query
+    headers = httpx2.Headers({"User-Agent": "skillyard"}, encoding="utf-8")
+    if (body := _body(template["body"], template["body_format"], values)) is not None:
+        headers["Content-Type"] = _CONTENT_TYPES[template["body_format"]]
+    for name, text in fill_headers(template["headers"], values).items():
+        headers[name] = text
+    try:
+        return httpx2.Request(template["method"], url, headers=headers, content=body)
+    except httpx2.InvalidURL:
+        raise SkillError("The arguments make the address too long. Send less at a time.") from None
+
+
+def fill_url(text: str, values: Values) -> str:
+    template = TextTemplate(text)
+    url = template.literals[0]
+    for name, literal in zip(template.names, template.literals[1:], strict=True):
+        if name not in values:
+            raise SkillError(f"{_shown(name)} must not be null. Give it a value.")
+        value = as_text(values[name])
+        if not url:
+            url = _base(name, value, keep_slash=not literal.startswith("/"))
+        else:
+            if "?" not in url:
+                _check_segment(name, value)
+            url += quote(value, safe="")
+        url += literal
+    return url
+
+
+def fill_headers(templates: Mapping[str, str], values: Values) -> dict[str, str]:
+    def encode(name: str, text: str) -> str:
+        if _CONTROL.search(text):
+            raise SkillError(
+                f"{_shown(name)} goes in a header, so it must hold no line break or control character."
+            )
+        return text
+
+    filled = {name: TextTemplate(text).text(values, encode) for name, text in templates.items()}
+    return {name: text.strip(" \t\n") for name, text in filled.items() if text is not None}
+
+
+def _base(name: str, value: str, *, keep_slash: bool) -> str:
+    """A URL may start with a secret, which the worker's operator sets."""
+    try:
+        url = httpx2.URL(value := value.strip())
+        is_sound = url.scheme in ("http", "https") and url.host and not url.userinfo and "#" not in value
+    except httpx2.InvalidURL:
+        is_sound = False
+    if not is_sound:
+        raise Retry(f"The worker's {name} is not an http or https address without credentials or #.")
+    return value if keep_slash else value.removesuffix("/")
+
+
+def _check_segment(name: str, value: str) -> None:
+    # A slash is encoded, but some servers decode it before they resolve dots.
+    if not value or {".", ".."} & set(re.split(r"[/\\;]", value)):
+        raise SkillError(
+            f"{_shown(name)} goes in the address's path, so it cannot be empty or hold . or .. as a step."
+        )
+
+
+def _pairs(templates: Mapping[str, str], values: Values) -> str:
+    """A list repeats its key, and a missing value leaves it out."""
+    pairs = [
+        (key, text)
+        for key, template in zip(templates, map(TextTemplate, templates.values()), strict=True)
+        for each in for_each_item(template.names, values)
+        if (text := template.text(each)) is not None
+    ]
+    return urlencode(pairs, quote_via=quote)
+
+
+def _body(template: Any, body_format: str, values: Values) -> str | None:
+    if template is None:
+        return None
+    if body_format == "form":
+        return _pairs(template, values)
+    if body_format == "text":
+        return TextTemplate(template).text(values)
+    value = _json(template, values)
+    return None if value is _MISSING else dumps(value)
+
+
+def _json(value: Any, values: Values) -> Any:
+    if isinstance(value, dict):
+        fields = ((key, _json(item, values)) for key, item in value.items())
+        return {key: item for key, item in fields if item is not _MISSING}
+    if isinstance(value, list):
+        return [filled for item in value if (filled := _json(item, values)) is not _MISSING]
+    if not isinstance(value, str):
+        return value
+    template = TextTemplate(value)
+    if not template.is_whole:
+        return _MISSING if (text := template.text(values)) is None else text
+    [name] = template.names
+    # A null that was given is sent: to many services it means "clear this field".
+    is_null = name.startswith("args.") and name.removeprefix("args.") in values.get("args", ())
+    return values.get(name, None if is_null else _MISSING)
+
+
+def _shown(name: str) -> str:
+    return name.removeprefix("args.")
+
+
+class HttpReply(NamedTuple):
+    media_type: str
+    charset: str
+    body: bytes
+
+
+class Sender:
+    """Keeps connections open between calls. It has no cookie jar, since the calls are from different users."""
+
+    def __init__(self) -> None:
+        self._transport = httpx2.HTTPTransport(limits=httpx2.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS))
+
+    def send(
+        self,
+        request: httpx2.Request,
+        values: Values,
+        *,
+        deadline: float,
+        max_bytes: int,
+        has_effects: bool,
+        hosts: Collection[str] | None = None,
+    ) -> HttpReply:
+        """A 2xx reply, or `SkillError`, `Retry`, `ToolFailed` or `BadOutput`.
+
+        With `hosts` it reaches only those, and a redirect may go to any of them. Without, it stays on one host.
+        """
+        if hosts is not None and request.url.host not in hosts:
+            raise SkillError(f"{request.url.host} is not among the hosts that this skill may reach.")
+        may_have_acted = False
+        for _ in range(_MOST_REDIRECTS + 1):
+            try:
+                with closing(self._open(request, deadline)) as response:
+                    if not response.has_redirect_location:
+                        return _read(response, values, max_bytes)
+                    # Only 307 and 308 say that the request itself is still to be made.
+                    may_have_acted |= has_effects and response.status_code < 307
+                    request = _redirected(request, response, hosts or ())
+            except (Retry, SkillError) as failure:
+                if may_have_acted:
+                    raise ToolFailed(f"The request was taken and redirected. {failure}") from None
+                raise
+            except httpx2.RequestError as error:
+                raise ToolFailed(
+                    f"The request was sent, but its reply was lost ({type(error).__name__})."
+                ) from error
+        raise ToolFailed(f"The server redirected more than {_MOST_REDIRECTS} times.")
+
+    def _open(self, request: httpx2.Request, deadline: float) -> httpx2.Response:
+        # Time out before the watchdog would, since only a connect timeout proves that nothing was sent.
+        connect = max(min(_CONNECT_SECONDS, (deadline - time.time()) / 3), 0.001)
+        request.extensions["timeout"] = httpx2.Timeout(None, connect=connect).as_dict()
+        try:
+            response = self._transport.handle_request(request)
+        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
+            if is_blocked_address(error):
+                raise SkillError(BLOCKED_ADDRESS) from None
+            raise Retry(f"The server could not be reached ({error}).") from None
+        response.request = request
+        return response
+
+
+def refusal(status: int, retry_after: str | None, message: str) -> Exception:
+    """The exception for a status other than 2xx."""
+    after = seconds_to_wait(retry_after)
+    if status in (408, 429) or (after is not None and (400 <= status < 500 or status == 503)):
+        return Retry(message, after=after)
+    return SkillError(message) if 400 <= status < 500 else ToolFailed(message, after=after)
+
+
+def _read(response: httpx2.Response, values: Values, max_bytes: int) -> HttpReply:
+    if not response.is_success:
+        try:
+            said = quote_output(_read_body(response, _ERROR_BYTES).decode(errors="replace"), values)
+        except httpx2.RequestError:  # The status is enough.
+            said = ""
+        message = f"The server answered {response.status_code}{f': {said}' if said else '.'}"
+        raise refusal(response.status_code, response.headers.get("Retry-After"), message)
+    if len(body := _read_body(response, max_bytes)) > max_bytes:
+        raise BadOutput(
+            f"The server answered {response.status_code} with more than {max_bytes:,} bytes. Ask for less."
+        )
+    media_type = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+    return HttpReply(media_type, response.encoding or "utf-8", body)
+
+
+def _read_body(response: httpx2.Response, max_bytes: int) -> bytes:
+    """It stops reading once it has more than `max_bytes`."""
+    body = bytearray()
+    for chunk in response.iter_bytes():
+        body += chunk
+        if len(body) > max_bytes:
+            break
+    return bytes(body)
+
+
+def _redirected(request: httpx2.Request, response: httpx2.Response, hosts: Collection[str]) -> httpx2.Request:
+    status, here = response.status_code, request.url
+    try:
+        there = here.join(response.headers["Location"])
+    except (httpx2.InvalidURL, ValueError):
+        raise ToolFailed(f"The server answered {status} with an address that is not valid.") from None
+    is_read = request.method in ("GET", "HEAD")
+    if status < 303 and not is_read:
+        # Browsers go on with a GET, whose success would pass for that of a write that never took place.
+        raise ToolFailed(f"The server answered a {request.method} with {status}, which is not followed.")
+    repeats = status != 303 or is_read
+    method, content = (request.method, request.content) if repeats else ("GET", b"")
+    is_upgrade = (here.scheme, here.port, there.scheme, there.port) == ("http", None, "https", None)
+    if there.host == here.host and ((there.scheme, there.port) == (here.scheme, here.port) or is_upgrade):
+        kept = [(name, text) for name, text in request.headers.raw if name.lower() != b"content-length"]
+        return httpx2.Request(method, there, headers=kept, content=content)
+    if there.host in hosts and there.scheme in (here.scheme, "https") and method in ("GET", "HEAD"):
+        return httpx2.Request(method, there)  # Any header may hold a secret.
+    place = f"{there.scheme}://{there.netloc.decode()}"
+    raise SkillError(f"The server redirected to {place}, which this skill may not reach.")

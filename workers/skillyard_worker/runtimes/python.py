@@ -7,14 +7,12 @@ from types import ModuleType
 from typing import Any
 
 from skillyard.sdk.authoring import bind
-from skillyard_worker.runtimes import Entry
+from skillyard_worker.runtimes import Entry, add_after_stdlib
 
 
 def load(bundle: str, manifest: dict[str, Any]) -> Entry:
     file, _, name = manifest["execute"]["entry"].rpartition(":")
-    # After the standard library: a bundle's calendar.py must not break every library that needs the real one.
-    position = next(index for index, path in enumerate(sys.path) if path.endswith("lib-dynload")) + 1
-    sys.path[position:position] = [bundle, os.path.join(bundle, "lib")]
+    add_after_stdlib(bundle, os.path.join(bundle, "lib"))
     return bind(getattr(_import_file(bundle, file), name))
 
 

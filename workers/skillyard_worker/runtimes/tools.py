@@ -1,22 +1,27 @@
-"""What the runtimes of existing tools share: a call's values, and honest words for a failure."""
+"""What the runtimes of existing tools share: placeholders' values, and results and errors made from output."""
 
 import json
+import mimetypes
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from skillyard.common.excerpts import excerpt
 from skillyard.errors import SkillError
-from skillyard.manifest.placeholders import CONTEXT, Values
+from skillyard.manifest.placeholders import CONTEXT, TextTemplate, Values
+from skillyard.sdk.content import Audio, Content, File, Image
 from skillyard.sdk.context import Context
 from skillyard.sdk.jsonvalues import dumps
-from skillyard_worker.isolation.excerpts import excerpt
 from skillyard_worker.runtimes import ToolFailed
 
 _QUOTED_LENGTH = 1500
 
+# The images that models take; any other is a file.
+_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
-class Tool:
-    """An entry that is all manifest."""
+
+class ExternalTool:
+    """An `Entry` that its manifest defines wholly, with no Python code in the bundle."""
 
     is_async = keeps_state = keeps_processes = False
 
@@ -32,11 +37,12 @@ class Tool:
         raise NotImplementedError
 
     def secrets(self, ctx: Context) -> dict[str, str]:
-        """Those that are set."""
+        """The declared secrets that have a value."""
         names = (*self.execute["secrets"], *self.execute["optional_secrets"])
         return {name: value for name in names if (value := ctx.secret(name))}
 
     def values(self, ctx: Context, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The value of each placeholder that a manifest may use, by name."""
         values = {
             "args": arguments,
             **{f"args.{name}": value for name, value in arguments.items()},
@@ -46,13 +52,19 @@ class Tool:
         return {name: value for name, value in values.items() if value is not None}
 
     def reported(self, message: str) -> Exception:
-        """For a tool that says it failed, but not that it did nothing. That matters only if it has effects."""
+        """The error for a failure that the tool reported. If the tool has effects, it may have acted first."""
         return SkillError(message) if self.effects == "none" else ToolFailed(message)
 
 
-def quote(text: str, values: Values) -> str:
-    """A tool's own words, cut short. Any of the values may be secret, so none is cut through."""
+def quote_output(text: str, values: Values) -> str:
+    """A tool's output, shortened for a message. No value is cut in two, since scrubbing would miss half a secret."""
     return excerpt(text.strip(), _QUOTED_LENGTH, _texts(dict(values)))
+
+
+def fill_env(templates: dict[str, str], values: Values) -> dict[str, str]:
+    """A variable whose placeholder has no value is left out."""
+    filled = {name: TextTemplate(text).text(values) for name, text in templates.items()}
+    return {name: text for name, text in filled.items() if text is not None}
 
 
 def read_json(data: bytes) -> Any:
@@ -71,3 +83,17 @@ def _texts(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts(item)
+
+
+def text_or_none(data: bytes) -> str | None:
+    try:
+        return None if b"\0" in data else data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return None
+
+
+def as_content(data: bytes, name: str, media_type: str | None = None) -> Content:
+    media_type = media_type or mimetypes.guess_type(name)[0] or "application/octet-stream"
+    if media_type in _IMAGES:
+        return Image(data, media_type)
+    return Audio(data, media_type) if media_type.startswith("audio/") else File(data, media_type, name)

@@ -1,6 +1,6 @@
 """The workflow runtime: an interpreter that is a parent like any other, replayed from the top.
 
-It keeps nothing. Every step is worked out from the arguments and from its children's recorded results.
+It keeps no state. Every step is worked out from the arguments and from its children's recorded results.
 """
 
 import asyncio
@@ -8,15 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from skillyard.errors import CallFailed, Code, Invalid, SkillError
+from skillyard.errors import CallFailed, Code, Invalid, SkillError, SkillyardError
 from skillyard.manifest.placeholders import CONTEXT
 from skillyard.manifest.workflow import expressions, requests, steps
 from skillyard.manifest.workflow.expressions import render
 from skillyard.manifest.workflow.steps import Step
 from skillyard.sdk.context import AsyncContext, Child
+from skillyard.sdk.jsonvalues import dumps
 from skillyard.sdk.undo import ResultPart, Undo
-from skillyard_worker.runtimes import Entry
-from skillyard_worker.runtimes.workflow_tests import TestRun
 
 Scope = dict[str, Any]
 
@@ -26,17 +25,18 @@ _NO_FALLBACK = {
     *(Code.BUDGET_EXCEEDED, Code.UNRESOLVED_OUTCOME),
 }
 
-
-def load(bundle: str, manifest: dict[str, Any]) -> Entry:
-    return Workflow(manifest["execute"])
+MAX_NOTES = 1000
+MAX_NOTE_LENGTH = 64 * 1024
+# The orchestrator reads all of a run's notes at once.
+MAX_TOTAL_LENGTH = 2 * 1024 * 1024
 
 
 class Workflow:
     is_async = True
     keeps_state = keeps_processes = False
 
-    def __init__(self, execute: dict[str, Any]) -> None:
-        self._steps, self._test_run = execute["steps"], execute["test_run"]
+    def __init__(self, bundle: str, manifest: dict[str, Any]) -> None:
+        self._steps, self._test_run = manifest["execute"]["steps"], manifest["execute"]["test_run"]
 
     def prepare(self, arguments: dict[str, Any]) -> Callable[[AsyncContext], Any]:
         return partial(self._run, arguments)
@@ -55,6 +55,9 @@ class Workflow:
         return None
 
 
+load = Workflow
+
+
 class _Returned(Exception):
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -63,7 +66,7 @@ class _Returned(Exception):
 class _Run:
     """`rounds` holds the index of each loop around a step, as in `[2][0]`."""
 
-    def __init__(self, ctx: AsyncContext, test: TestRun | None) -> None:
+    def __init__(self, ctx: AsyncContext, test: "TestRun | None") -> None:
         self._ctx, self._test = ctx, test
 
     async def steps(self, written: list[Step], scope: Scope, rounds: str) -> None:
@@ -121,7 +124,7 @@ class _Run:
         try:
             return await self._act(step, step["id"], scope, rounds)
         except CallFailed as failure:
-            # A failure that left effects behind is not as if nothing had been tried.
+            # No fallback after a failure that had effects, or may have had them.
             is_clean = failure.status != "outcome_unknown" and not failure.details.get("effects")
             if "fallback" not in step or not is_clean or failure.code in _NO_FALLBACK:
                 raise
@@ -155,7 +158,7 @@ def _expect(step: Step, key: str, scope: Scope, kind: type, words: str) -> Any:
 
 
 def _undo(undo: Step, scope: Scope) -> Undo:
-    """Its arguments are worked out before the step runs, but for those that the platform takes from the result."""
+    """An undo's arguments are computed before its step runs, except those taken from the step's result."""
 
     def fill(value: Any) -> Any:
         if isinstance(value, dict):
@@ -168,3 +171,48 @@ def _undo(undo: Step, scope: Scope) -> Undo:
         return ResultPart(path[1:]) if path and path[0] == "result" else render(value, scope)
 
     return Undo(steps.skill_name(undo["call"]), **fill(undo.get("with", {})))
+
+
+class TestRun:
+    """A draft's test run: some steps are answered by fakes, and each step's outcome is recorded."""
+
+    def __init__(self, ctx: AsyncContext, plan: dict[str, Any]) -> None:
+        self._ctx = ctx
+        self._fakes: dict[str, dict[str, Any]] = plan["fakes"]
+        self._has_real_effects: bool = plan["real_effects"]
+        self._notes = self._length = 0
+
+    async def call(self, child: Child, name: str, rounds: str) -> Any:
+        seen = {"arguments": child.arguments, "faked": name in self._fakes}
+        try:
+            result = await self._answer(child, self._fakes.get(name))
+        except CallFailed as failure:
+            error = {"code": failure.code, "message": failure.message}
+            await self.note(name, rounds, seen | {"error": error})
+            raise
+        await self.note(name, rounds, seen | {"result": result})
+        return result
+
+    async def note(self, name: str, rounds: str, outcome: dict[str, Any]) -> None:
+        """Records a step's outcome in the call's journal, which outlasts a failure, a timeout and a replay."""
+        self._notes += 1
+        if self._notes > MAX_NOTES:
+            return
+        head = {"number": self._notes, "step": name, "rounds": rounds}
+        without_values = {key: value for key, value in outcome.items() if key not in ("arguments", "result")}
+        if (length := len(dumps(outcome))) <= min(MAX_NOTE_LENGTH, MAX_TOTAL_LENGTH - self._length):
+            self._length += length
+            try:
+                await self._ctx.step(name + rounds, lambda: head | outcome)
+                return
+            except SkillyardError:  # it holds a secret
+                pass
+        await self._ctx.step(name + rounds, lambda: head | without_values | {"withheld": True})
+
+    async def _answer(self, child: Child, fake: dict[str, Any] | None) -> Any:
+        if fake is None:
+            child = child if self._has_real_effects else child._replace(undo=None)
+            return (await self._ctx.gather([child]))[0]
+        if "error" in fake:
+            raise CallFailed(Code.SKILL_ERROR, fake["error"])
+        return fake["result"]

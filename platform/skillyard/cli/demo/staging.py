@@ -17,7 +17,7 @@ from skillyard.common.settings import Settings, load_settings
 from skillyard.common.shipped import shipped
 from skillyard.packs import load_builds
 from skillyard.stack.local import LocalStack
-from skillyard_worker.preflight import can_confine, require_sandbox
+from skillyard_worker.isolation.preflight import can_confine, require_sandbox
 
 PACKS = ("meetings", "mishaps")
 

@@ -13,10 +13,9 @@ from skillyard.manifest import bundle
 from skillyard.manifest.model import Manifest
 from skillyard.manifest.runtimes.mcp import McpExecute
 from skillyard.manifest.version import SkillVersion
-from skillyard_worker.isolation.jobs import Job, Report
-from skillyard_worker.isolation.pool import Runners
-from skillyard_worker.isolation.secrets import read_secrets
-from skillyard_worker.preflight import confines_or_warns
+from skillyard_worker.isolation.jobs import Job, Report, read_secrets
+from skillyard_worker.isolation.pool import RunnerPool
+from skillyard_worker.isolation.preflight import confines_or_warns
 
 _SECONDS = 300  # The server's first start may download it.
 _LOG_LINES = 15
@@ -64,7 +63,7 @@ async def _ask(section: McpExecute, secrets: dict[str, str], settings: Settings)
         }
     )
     skill = SkillVersion(0, manifest.name, manifest.version, manifest, bundle.digest(_BUNDLE), None)
-    async with Runners(settings, fetch) as runners:
+    async with RunnerPool(settings, fetch) as runners:
         runner = await runners.acquire(skill)
         job = Job(
             call_id="import",

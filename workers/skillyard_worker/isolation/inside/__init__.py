@@ -1,1 +1,1 @@
-"""Runs inside the sandbox, beside the skill. It imports little, and the worker trusts none of it."""
+"""The code that runs in the sandbox with the skill. It imports little, and the worker trusts none of it."""

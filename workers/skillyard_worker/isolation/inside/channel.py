@@ -1,4 +1,8 @@
-"""A runner's one socket, and the line that `ctx` has on it during an attempt."""
+"""A runner's socket to the supervisor. It carries jobs in, reports out, and `ctx` requests and their replies.
+
+`ctx` calls `ChannelLink.ask`, which sends a numbered frame. `CtxRequests` in `isolation/runner.py` answers it,
+and `Channel` routes the reply back to the link.
+"""
 
 import itertools
 import json
@@ -24,7 +28,7 @@ _ENDED = "This call has ended, so its ctx can no longer be used."
 
 
 class Channel:
-    """The main thread reads it until a skill first asks for something; from then on a thread does."""
+    """Read by the main thread until a skill's first `ctx` request, and by a listener thread from then on."""
 
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
@@ -33,7 +37,7 @@ class Channel:
         self._input = self._socket.makefile("rb")
         self._jobs: SimpleQueue[Frame] = SimpleQueue()
         self.listener: threading.Thread | None = None
-        self.line: Line | None = None
+        self.link: ChannelLink | None = None
 
     def send(self, frame: Frame) -> None:
         self._socket.sendall(frame.pack())
@@ -56,11 +60,11 @@ class Channel:
                 frame = self._read()
                 if "reply" not in frame.message:
                     self._jobs.put(frame)
-                elif (line := self.line) and line.token == frame.token:
+                elif (link := self.link) and link.token == frame.token:
                     if "at" in frame.message:
-                        line.attach(frame)
+                        link.attach(frame)
                     else:
-                        line.deliver(frame.message["reply"], json.loads(frame.payload))
+                        link.deliver(frame.message["reply"], json.loads(frame.payload))
         finally:
             os._exit(1)
 
@@ -72,8 +76,8 @@ class Channel:
         return Frame(token, json.loads(self._input.read(message)), self._input.read(payload))
 
 
-class Line:
-    """Closed when its attempt ends, so that a thread left over from one call cannot speak in the next."""
+class ChannelLink:
+    """One attempt's `SupervisorLink`. It is closed at the end, so a leftover thread cannot use the next call's."""
 
     def __init__(self, channel: Channel, token: bytes, max_request_bytes: int) -> None:
         self.token = token
@@ -105,7 +109,7 @@ class Line:
             self._send_waiting()
 
     def progress(self, request: Message) -> None:
-        """One is in flight at a time, and the worker sets the pace by when it replies."""
+        """Keeps one report in flight at most. The supervisor throttles reports by delaying its reply."""
         if os.getpid() == self._pid:
             with self._lock:
                 self._unsent_progress = request
@@ -113,13 +117,12 @@ class Line:
                     self._send_progress()
 
     def attach(self, frame: Frame) -> None:
-        """Takes a piece of a large value, which comes ahead of the reply that it belongs in."""
+        """Collects a piece of a large value. The pieces come before the reply that the value belongs in."""
         self._pieces += frame.payload
         if frame.message.get("last"):
             text, self._pieces = self._pieces.decode(), bytearray()
-            self._attached.setdefault(frame.message["reply"], []).append(
-                (frame.message["at"], json.loads(text))
-            )
+            values = self._attached.setdefault(frame.message["reply"], [])
+            values.append((frame.message["at"], json.loads(text)))
 
     def deliver(self, number: int, reply: Message) -> None:
         for path, value in self._attached.pop(number, ()):
@@ -130,7 +133,7 @@ class Line:
                 self._send_waiting()
 
     def close(self) -> Message | None:
-        """Gives the last progress, if it has not been sent and is small enough to go with the report."""
+        """Refuses open requests. Returns the last unsent progress, if it is small enough to go with the report."""
         with self._lock:
             self._closed = True
             for on_reply in [*self._asked.values(), *(on_reply for _, on_reply in self._waiting)]:

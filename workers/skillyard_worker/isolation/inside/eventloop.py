@@ -22,12 +22,12 @@ class EventLoop:
         return self._loop.run_until_complete(call())
 
     def settle(self) -> bool:
-        """Cancel what the call left running. Whether all of it ended."""
+        """Cancels the tasks that the call left running, and returns whether they all ended."""
         if tasks := asyncio.all_tasks(self._loop):
             for task in tasks:
                 task.cancel()
             self._loop.run_until_complete(asyncio.wait(tasks, timeout=_GRACE_SECONDS))
-        # Idle threads of `to_thread` and of DNS look-ups would count as leftovers and cost the runner.
+        # Idle threads of `to_thread` and of DNS look-ups would otherwise prevent the runner's reuse.
         if threads := self._executor._threads:
             self._executor.shutdown(wait=False, cancel_futures=True)
             give_up = time.monotonic() + _GRACE_SECONDS

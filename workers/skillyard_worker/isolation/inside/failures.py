@@ -1,17 +1,18 @@
 """Turns what a skill raised into the fields of a report."""
 
+import errno
 import os
+import socket
 import traceback
 from collections.abc import Collection
 from typing import Any
 
 import skillyard
 import skillyard_worker
+from skillyard.common.excerpts import excerpt
 from skillyard.errors import CallFailed, Invalid, Retry, SkillError, SkillyardError
-from skillyard_worker.isolation.excerpts import excerpt
-from skillyard_worker.isolation.sandbox import refusals
-from skillyard_worker.isolation.sandbox.landlock import Policy
-from skillyard_worker.runtimes import BadOutput, ToolFailed
+from skillyard_worker.isolation.sandbox.landlock import SandboxPolicy
+from skillyard_worker.runtimes import BLOCKED_ADDRESS, BadOutput, ToolFailed, causes, is_blocked_address
 
 _MESSAGE_LENGTH, _TRACEBACK_LENGTH = 8_000, 32_000
 _PLUMBING = (
@@ -21,7 +22,7 @@ _PLUMBING = (
 )
 
 
-def describe(error: BaseException, policy: Policy | None, secrets: Collection[str]) -> dict[str, Any]:
+def describe(error: BaseException, policy: SandboxPolicy | None, secrets: Collection[str]) -> dict[str, Any]:
     report = _classify(error, policy)
     report["message"] = excerpt(report.get("message", ""), _MESSAGE_LENGTH, secrets)
     report["traceback"] = excerpt(_traceback(error), _TRACEBACK_LENGTH, secrets)
@@ -29,16 +30,16 @@ def describe(error: BaseException, policy: Policy | None, secrets: Collection[st
     return report
 
 
-def describe_load(error: BaseException, policy: Policy | None) -> dict[str, Any]:
+def describe_load(error: BaseException, policy: SandboxPolicy | None) -> dict[str, Any]:
     report = describe(error, policy, ())
-    advice = refusals.explain(error, policy)
+    advice = _explain_refusal(error, policy)
     if isinstance(error, ModuleNotFoundError) and error.name:
         advice = f"There is no module {error.name[:200]}; add its package to execute.requirements."
     report["message"] = f"Loading the skill raised {report['exception_type']}. {advice}".strip()
     return report
 
 
-def _classify(error: BaseException, policy: Policy | None) -> dict[str, Any]:
+def _classify(error: BaseException, policy: SandboxPolicy | None) -> dict[str, Any]:
     leaves = _leaves(error)
     if len(failures := [leaf for leaf in leaves if isinstance(leaf, CallFailed)]) == len(leaves):
         first = min(failures, key=lambda failure: failure.status != "outcome_unknown")
@@ -48,7 +49,7 @@ def _classify(error: BaseException, policy: Policy | None) -> dict[str, Any]:
         return {"kind": "skill_error", "message": _text(error)}
     if isinstance(error, Retry):
         return {"kind": "retry", "message": _text(error), "retry_after": _seconds(error.after)}
-    if isinstance(error, Invalid) or type(error) is SkillyardError:  # `ctx` would not do as it was asked
+    if isinstance(error, Invalid) or type(error) is SkillyardError:  # `ctx` refused a request
         return {"kind": "refused", "message": _text(error)}
     if isinstance(error, ToolFailed):
         return {"kind": "exception", "message": _text(error), "retry_after": _seconds(error.after)}
@@ -59,7 +60,7 @@ def _classify(error: BaseException, policy: Policy | None) -> dict[str, Any]:
     if isinstance(error, SystemExit):
         status = error.code if isinstance(error.code, int) else int(error.code is not None)
         return {"kind": "crashed", "message": f"The skill called sys.exit with status {status}."}
-    return {"kind": "exception", "message": refusals.explain(error, policy)}
+    return {"kind": "exception", "message": _explain_refusal(error, policy)}
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
@@ -89,3 +90,33 @@ def _traceback(error: BaseException) -> str:
     while frames and frames.tb_frame.f_code.co_filename.startswith(_PLUMBING):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _explain_refusal(error: BaseException, policy: SandboxPolicy | None) -> str:
+    """If the sandbox caused `error`, says which manifest key would allow it. Callers see this, so it names no path."""
+    if policy is not None and is_blocked_address(error):
+        return BLOCKED_ADDRESS
+    if policy is None or not policy["abi"]:
+        return ""
+    for cause in causes(error):
+        denied = isinstance(cause, OSError) and cause.errno == errno.EACCES
+        if denied and (path := getattr(cause, "filename", None)):
+            return _about_file(path)
+        if not policy["network"] and (denied or isinstance(cause, socket.gaierror)):
+            return "The sandbox refused a connection. Set execute.network to true to allow it."
+        if denied:
+            return "The sandbox refused a Unix socket. Add its path to execute.write_paths to allow it."
+    return ""
+
+
+def _about_file(path: str) -> str:
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except PermissionError:
+        return (
+            "The sandbox refused a path. Add it to execute.read_paths to read it, "
+            "or to execute.write_paths to write it."
+        )
+    except (OSError, TypeError, ValueError):
+        pass
+    return "The sandbox refused a write. Use the scratch directory, or add the folder to execute.write_paths."

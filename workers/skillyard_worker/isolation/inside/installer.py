@@ -1,4 +1,4 @@
-"""Becomes uv, inside a sandbox, because installing a package can run its build script."""
+"""Enters a sandbox and executes uv, because installing a package can run its build script."""
 
 import os
 import sys
@@ -12,9 +12,7 @@ from skillyard_worker.isolation.sandbox.landlock import confine
 
 def main() -> NoReturn:
     watchdog, guard_descriptor, descriptor = map(int, sys.argv[1:])
-    kernel.die_with_parent(watchdog)
-    kernel.adopt_orphans()
-    os.setsid()
+    kernel.lead_process_tree(watchdog)
     channel = Channel(descriptor)
     plan = channel.receive().message
     os.chdir(plan["folder"])

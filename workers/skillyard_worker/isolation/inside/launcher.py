@@ -12,21 +12,21 @@ from skillyard_worker.isolation import kernel
 from skillyard_worker.isolation.sandbox import guard
 from skillyard_worker.isolation.sandbox.landlock import confine
 from skillyard_worker.isolation.sandbox.shared_memory import SharedMemory
-from skillyard_worker.isolation.watchdog.wards import kill_descendants
+from skillyard_worker.isolation.watchdog.trees import kill_descendants
 
 
 def main() -> NoReturn:
     plan, launcher = json.load(sys.stdin), os.getpid()
     kernel.adopt_orphans()
-    shared, (line, their_line) = SharedMemory(), socket.socketpair()
+    shared, (connection, their_end) = SharedMemory(), socket.socketpair()
     if (child := os.fork()) == 0:
         kernel.die_with_parent(launcher)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        guard.enter(their_line.detach(), plan["guard"], plan["folder"])
+        guard.enter(their_end.detach(), plan["guard"], plan["folder"])
         confine(plan["policy"], [plan["folder"]])
         os.execv(plan["command"][0], plan["command"])
-    their_line.close()
-    threading.Thread(target=guard.serve, args=(line, child, shared), daemon=True).start()
+    their_end.close()
+    threading.Thread(target=guard.serve, args=(connection, child, shared), daemon=True).start()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -1,5 +1,6 @@
 """A template: enters the sandbox, imports one version of a skill, and then does nothing but fork runners."""
 
+import _thread
 import faulthandler
 import gc
 import os
@@ -12,13 +13,13 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from skillyard_worker.isolation import kernel
-from skillyard_worker.isolation.inside import failures, leftovers
+from skillyard_worker.isolation.inside import failures
 from skillyard_worker.isolation.inside.channel import Channel
-from skillyard_worker.isolation.inside.runner import Runner
+from skillyard_worker.isolation.inside.runner import JobLoop, has_children, move_into
 from skillyard_worker.isolation.sandbox import guard
 from skillyard_worker.isolation.sandbox.landlock import confine
 from skillyard_worker.isolation.wire import FORK, LOADING, ORDER, Frame
-from skillyard_worker.runtimes import Entry, load_entry
+from skillyard_worker.runtimes import Entry, add_after_stdlib, load_entry
 
 Plan = dict[str, Any]
 
@@ -26,7 +27,7 @@ Plan = dict[str, Any]
 def main() -> NoReturn:
     watchdog, guard_descriptor, channel_descriptor, orders_descriptor = map(int, sys.argv[1:])
     del sys.argv[1:]
-    _detach(watchdog)
+    kernel.lead_process_tree(watchdog)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     kernel.volunteer_for_oom_killer()
     faulthandler.enable()
@@ -39,28 +40,30 @@ def main() -> NoReturn:
         confine(plan["policy"], [plan["folder"]])
     _use_environment(plan["environment"])
 
-    entry, before = None, leftovers.open_files()
+    entry, before = None, _open_files()
     if plan["preload"]:
         entry = _load(channel, plan, plan["import_folder"])
-    forkable = not (leftovers.has_threads() or leftovers.has_children() or leftovers.open_files() != before)
-    kernel.adopt_orphans(False)  # what a dead runner leaves must fall to the watchdog
+    forkable = not (_has_threads() or has_children() or _open_files() != before)
+    kernel.adopt_orphans(False)  # a dead runner's orphans must be reparented to the watchdog
     gc.freeze()  # or each runner's first collection would copy every page
     channel.send(Frame(LOADING, {"forkable": forkable}))
     _fork_on_order(orders, channel, plan, entry)
 
 
-def _detach(parent: int) -> None:
-    kernel.die_with_parent(parent)
-    kernel.adopt_orphans()
-    os.setsid()
+def _open_files() -> set[str]:
+    return set(os.listdir("/proc/self/fd" if kernel.LINUX else "/dev/fd"))
+
+
+def _has_threads() -> bool:
+    """Counts native libraries' threads too, since a fork would lose them as well."""
+    return len(os.listdir("/proc/self/task")) > 1 if kernel.LINUX else _thread._count() > 0
 
 
 def _use_environment(folder: str | None) -> None:
     """The skill's requirements come before the platform's own packages, in its subprocesses too."""
     programs = [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
     if folder:
-        position = next(index for index, path in enumerate(sys.path) if path.endswith("lib-dynload")) + 1
-        sys.path.insert(position, folder)
+        add_after_stdlib(folder)
         site.addsitedir(folder)
         os.environ["PYTHONPATH"] = folder
         programs.insert(0, os.path.join(folder, "bin"))
@@ -68,7 +71,7 @@ def _use_environment(folder: str | None) -> None:
 
 
 def _load(channel: Channel, plan: Plan, folder: str) -> Entry:
-    leftovers.move_into(folder)
+    move_into(folder)
     try:
         entry = load_entry(plan["bundle"], plan["manifest"])
     except BaseException as error:
@@ -87,7 +90,7 @@ def _fork_on_order(orders: socket.socket, channel: Channel, plan: Plan, entry: E
             os._exit(0)
         with suppress(OSError):  # a failed fork closes the new channel, and the worker reports that
             if (pid := ORDER.unpack(order)[0]) != FORK:
-                # Only on order: until then the pid cannot be reused, and the watchdog can read its status.
+                # Reaped only when told: until then the pid is not reused, and the watchdog can read its status.
                 os.waitpid(pid, os.WNOHANG)
             elif os.fork() == 0:
                 try:
@@ -103,7 +106,7 @@ def _fork_on_order(orders: socket.socket, channel: Channel, plan: Plan, entry: E
 
 
 def _become_runner(template: int, plan: Plan, entry: Entry | None, log: int, descriptor: int) -> NoReturn:
-    _detach(template)
+    kernel.lead_process_tree(template)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
@@ -115,6 +118,6 @@ def _become_runner(template: int, plan: Plan, entry: Entry | None, log: int, des
     entry = entry or _load(channel, plan, folders["import_folder"])
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()  # unlike `random`, it would repeat the same numbers in every fork
-    runner = Runner(channel, entry, plan, folders["scratch"])
+    runner = JobLoop(channel, entry, plan, folders["scratch"])
     channel.send(Frame(LOADING, {}))
     runner.serve()

@@ -1,1 +1,1 @@
-"""What a runner may touch. The worker draws up the policy, and Landlock and a seccomp filter enforce it."""
+"""What a runner may touch. The worker builds the policy, and Landlock and a seccomp filter enforce it."""

@@ -67,7 +67,7 @@ def change_attribute(call: Syscall, may_write: MayWrite) -> int:
     follows = not is_named or (change.follows_links and not flags & _AT_SYMLINK_NOFOLLOW)
     with _opened(call.path(change.folder, change.path), 0 if follows else os.O_NOFOLLOW) as file:
         real = os.readlink(file)
-        # Pipes, sockets and deleted files have no path, and are nobody else's.
+        # Pipes, sockets and deleted files have no path, and may always be changed.
         if real.startswith("/") and os.stat(file).st_nlink and not may_write(real):
             raise failure(errno.EACCES)
         call.check_waiting()
@@ -118,7 +118,7 @@ def _apply(call: Syscall, kind: str, file: bytes, first: int) -> int:
 
 @contextmanager
 def _opened(path: str, flags: int) -> Iterator[str]:
-    """A path that goes on meaning the same file, whatever is renamed."""
+    """Opens `path`, and yields a /proc path that names the same file even if something is renamed."""
     descriptor = os.open(path, os.O_PATH | flags)
     try:
         yield f"/proc/self/fd/{descriptor}"

@@ -1,6 +1,6 @@
 """The half of the sandbox that Landlock has no rules for: addresses, files' attributes and shared memory.
 
-A template installs a seccomp filter that holds the system calls concerned, and a thread of the watchdog
+A template installs a seccomp filter that suspends the system calls concerned, and a thread of the watchdog
 answers them, for the template and everything that descends from it.
 """
 
@@ -20,8 +20,16 @@ from typing import TypedDict
 
 from skillyard_worker.isolation import kernel
 from skillyard_worker.isolation.sandbox import addresses, files, seccomp, shared_memory
-from skillyard_worker.isolation.sandbox.refusals import BLOCKED_ADDRESS
-from skillyard_worker.isolation.sandbox.seccomp import EQUALS, FAIL, HAS_BITS, NOTIFY, Rule, Syscall, Test
+from skillyard_worker.isolation.sandbox.seccomp import (
+    EQUALS,
+    FAIL,
+    HAS_BITS,
+    NOTIFY,
+    ArgumentTest,
+    Rule,
+    Syscall,
+)
+from skillyard_worker.runtimes import BLOCKED_ADDRESS
 
 _NETWORK_CALLS = ("connect", "sendto", "sendmsg", "sendmmsg")
 # The positions of the folder and the path of the name that each may create.
@@ -33,19 +41,11 @@ _CREATING_CALLS: dict[str, tuple[int | None, int]] = {
 _PID_CALLS = ("prlimit64", "sched_setaffinity", "sched_setattr", "sched_setparam", "sched_setscheduler")
 _PRIORITY_CALLS = {"setpriority": 2, "ioprio_set": 3}  # with the first argument that means "a whole user"
 # System V's objects and message queues outlive their process, and any of the same user's can be opened.
-# The others would do unseen what the filter holds. Programs fall back on older calls.
+# The last four would bypass the filter. Programs fall back on older calls when these are missing.
 _ABSENT_CALLS = (
     *("shmget", "shmat", "shmctl", "semget", "semop", "semctl", "semtimedop", "mq_open", "mq_unlink"),
-    *(
-        "msgget",
-        "msgsnd",
-        "msgrcv",
-        "msgctl",
-        "io_uring_setup",
-        "setxattrat",
-        "removexattrat",
-        "file_setattr",
-    ),
+    *("msgget", "msgsnd", "msgrcv", "msgctl"),
+    *("io_uring_setup", "setxattrat", "removexattrat", "file_setattr"),
 )
 _PR_SET_DUMPABLE, _FS_IOC_SETFLAGS, _FS_IOC_FSSETXATTR = 4, 0x40086602, 0x401C5820
 _MMSGHDR_BYTES, _MAX_MESSAGES, _MAX_SOCKADDR_BYTES = 64, 1024, 128
@@ -54,18 +54,19 @@ _FILTER = {
     **dict.fromkeys(
         [*_NETWORK_CALLS, *_CREATING_CALLS, *files.ATTRIBUTE_CALLS, *_PRIORITY_CALLS], Rule(NOTIFY)
     ),
-    **dict.fromkeys(_PID_CALLS, Rule(NOTIFY, [Test(0, HAS_BITS)])),
+    **dict.fromkeys(_PID_CALLS, Rule(NOTIFY, [ArgumentTest(0, HAS_BITS)])),
     **dict.fromkeys(_ABSENT_CALLS, Rule(FAIL | errno.ENOSYS)),
-    "sendto": Rule(NOTIFY, [Test(4, HAS_BITS), Test(4, HAS_BITS, upper_half=True)]),
-    "open": Rule(NOTIFY, [Test(1, HAS_BITS, os.O_CREAT)]),
-    "openat": Rule(NOTIFY, [Test(2, HAS_BITS, os.O_CREAT)]),
+    "sendto": Rule(NOTIFY, [ArgumentTest(4, HAS_BITS), ArgumentTest(4, HAS_BITS, upper_half=True)]),
+    "open": Rule(NOTIFY, [ArgumentTest(1, HAS_BITS, os.O_CREAT)]),
+    "openat": Rule(NOTIFY, [ArgumentTest(2, HAS_BITS, os.O_CREAT)]),
     "ioctl": Rule(
-        FAIL | errno.ENOTTY, [Test(1, EQUALS, _FS_IOC_SETFLAGS), Test(1, EQUALS, _FS_IOC_FSSETXATTR)]
+        FAIL | errno.ENOTTY,
+        [ArgumentTest(1, EQUALS, _FS_IOC_SETFLAGS), ArgumentTest(1, EQUALS, _FS_IOC_FSSETXATTR)],
     ),
-    "prctl": Rule(NOTIFY, [Test(0, EQUALS, shared_memory.PRCTL_OPTION)]),
+    "prctl": Rule(NOTIFY, [ArgumentTest(0, EQUALS, shared_memory.PRCTL_OPTION)]),
 }
 # Succeeds and does nothing: the arguments of a process that is not dumpable could not be read.
-_STAY_READABLE = ("prctl", Rule(FAIL | 0, [Test(0, EQUALS, _PR_SET_DUMPABLE)]))
+_STAY_READABLE = ("prctl", Rule(FAIL | 0, [ArgumentTest(0, EQUALS, _PR_SET_DUMPABLE)]))
 
 
 class Rules(TypedDict):
@@ -76,30 +77,32 @@ class Rules(TypedDict):
 
 
 def enter(descriptor: int, rules: Rules | None, folder: str) -> None:
-    """Bind this process and all that it starts. `descriptor` leads to `serve`, and `folder` is writable too."""
-    with socket.socket(fileno=descriptor) as line:
+    """Filters this process and its descendants. `descriptor` is a socket to `serve`; `folder` is writable too."""
+    with socket.socket(fileno=descriptor) as connection:
         if rules is None:
             return
-        # The filter holds sendmsg, so the listener is sent by a thread that was started before it.
+        # The filter suspends sendmsg, so the listener is sent by a thread that was started before it.
         with ThreadPoolExecutor(1) as thread:
             sender = thread.submit(threading.get_native_id).result()
             listener = seccomp.install([*_FILTER.items(), _STAY_READABLE])
-            thread.submit(socket.send_fds, line, [b" "], [listener]).result()
+            thread.submit(socket.send_fds, connection, [b" "], [listener]).result()
         os.close(listener)
-        line.sendall(json.dumps({**rules, "writable": [*rules["writable"], folder]}).encode())
-    while os.path.exists(f"/proc/self/task/{sender}"):  # or it would pass for a thread that the skill left
+        connection.sendall(json.dumps({**rules, "writable": [*rules["writable"], folder]}).encode())
+    while os.path.exists(f"/proc/self/task/{sender}"):  # or it would be taken for the skill's thread
         time.sleep(0)
 
 
-def serve(line: socket.socket, root: int, shared: shared_memory.SharedMemory) -> None:
+def serve(connection: socket.socket, root: int, shared: shared_memory.SharedMemory) -> None:
     """Answer for the process `root` and its descendants until all have ended. It needs a thread of its own."""
-    with line, line.makefile("rb") as rest:
-        _, attached, _, _ = line.recvmsg(1, socket.CMSG_SPACE(4), getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+    with connection, connection.makefile("rb") as rest:
+        _, attached, _, _ = connection.recvmsg(
+            1, socket.CMSG_SPACE(4), getattr(socket, "MSG_CMSG_CLOEXEC", 0)
+        )
         if not attached:
             return
         [listener], rules = struct.unpack("i", attached[0][2]), rest.read()
     try:
-        kernel.drop_privileges()  # this thread's alone, so that it can do no more than the skill could
+        kernel.drop_privileges()  # for this thread only, so that it can do no more than the skill could
         guard = _Guard(json.loads(rules), root, shared)
         for call in seccomp.notifications(listener):
             try:
@@ -110,7 +113,7 @@ def serve(line: socket.socket, root: int, shared: shared_memory.SharedMemory) ->
                 traceback.print_exc()
                 call.answer(0, errno.EPERM)
     finally:
-        os.close(listener)  # from here on, every call that the filter holds fails
+        os.close(listener)  # from here on, every call that the filter suspends fails
 
 
 class _Guard:

@@ -33,7 +33,7 @@ _GAPS = {
 }
 
 
-class Policy(TypedDict):
+class SandboxPolicy(TypedDict):
     paths: list[tuple[str, int]]
     network: bool
     abi: int
@@ -49,8 +49,8 @@ def gaps(version: int) -> list[str]:
     return [gap for needed, gap in _GAPS.items() if version < needed]
 
 
-def confine(policy: Policy, writable: list[str]) -> None:
-    """Bind this process and all that it starts. A second call can only narrow the first."""
+def confine(policy: SandboxPolicy, writable: list[str]) -> None:
+    """Confines this process and its descendants. A second call can only narrow the first."""
     drop_privileges()
     if not policy["abi"]:
         return

@@ -13,7 +13,7 @@ from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.sandbox import landlock, seccomp, shared_memory
 from skillyard_worker.isolation.sandbox.addresses import METADATA_NETWORKS
 from skillyard_worker.isolation.sandbox.guard import Rules
-from skillyard_worker.isolation.sandbox.landlock import CONNECT, LIST, READ, WRITE, Policy
+from skillyard_worker.isolation.sandbox.landlock import CONNECT, LIST, READ, WRITE, SandboxPolicy
 
 # Never all of /etc or /usr: root owns /etc/shadow even without capabilities, and apps live in /usr/src.
 _SYSTEM = """
@@ -30,22 +30,11 @@ _SYSTEM = """
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 _RESOLVERS = ("/run/nscd", "/run/systemd/resolve")
 _USE_FILE = landlock.READ_FILE | landlock.WRITE_FILE | landlock.TRUNCATE | landlock.IOCTL
-# Behind multiprocessing's locks. Without the right to list it, other programs' random names stay unknown.
+# multiprocessing's locks need /dev/shm. Without the right to list it, other programs' random names stay unknown.
 _SHARED_MEMORY = (shared_memory.FOLDER, _USE_FILE | landlock.MAKE_FILE | landlock.REMOVE_FILE)
-_WITHOUT_SECCOMP = (
-    "blocked addresses, the modes and times of files, and /dev/shm "
-    "(needs seccomp notifications on x86-64 or ARM64, and kernel.yama.ptrace_scope below 2)"
-)
 
 
-def unenforced(settings: Settings) -> list[str]:
-    """What the sandbox does not enforce on this machine, one sentence each."""
-    if not settings.sandbox:
-        return ["everything: SKILLYARD_SANDBOX is off"]
-    return landlock.gaps(landlock.abi()) + ([] if seccomp.is_available() else [_WITHOUT_SECCOMP])
-
-
-class Policies:
+class PolicyBuilder:
     def __init__(self, settings: Settings, cache: Path) -> None:
         self._enabled = settings.sandbox
         self._blocked = settings.blocked_networks.split()
@@ -60,7 +49,7 @@ class Policies:
         self._shared = _outermost(_existing([*system, *":".join(certificates).split(":")]))
         self._shared += _outermost(self._python)
 
-    def for_skill(self, execute: Execute, own: Iterable[Path]) -> Policy | None:
+    def for_skill(self, execute: Execute, own: Iterable[Path]) -> SandboxPolicy | None:
         """`own` is the skill's bundle and environment."""
         if not self._enabled:
             return None
@@ -73,9 +62,11 @@ class Policies:
         paths += [(str(path), WRITE) for path in write]
         # A subprocess finds the platform's packages by listing the folder that holds them.
         paths += [(str(path.parent), LIST) for path in PACKAGES if not _inside(path.parent, private)]
-        return Policy(paths=paths + _devices(execute.network), network=execute.network, abi=landlock.abi())
+        return SandboxPolicy(
+            paths=paths + _devices(execute.network), network=execute.network, abi=landlock.abi()
+        )
 
-    def for_installer(self, readable: Iterable[str]) -> Policy | None:
+    def for_installer(self, readable: Iterable[str]) -> SandboxPolicy | None:
         """A package's build script runs under this, so it adds only `readable` to what every skill may read."""
         if not self._enabled:
             return None
@@ -83,9 +74,11 @@ class Policies:
         private = _env_files(added) | self._find_private()
         added = [path for path in added if not any(map(path.is_relative_to, private))]
         rules = [rule for path in [*self._shared, *added] for rule in _carve(path, private)]
-        return Policy(paths=[*rules, *_devices(True)], network=True, abi=landlock.abi())
+        return SandboxPolicy(paths=[*rules, *_devices(True)], network=True, abi=landlock.abi())
 
-    def guard(self, policy: Policy | None, execute: Execute, *, metadata_only: bool = False) -> Rules | None:
+    def guard(
+        self, policy: SandboxPolicy | None, execute: Execute, *, metadata_only: bool = False
+    ) -> Rules | None:
         """What the seccomp filter adds to `policy`."""
         if policy is None or not seccomp.is_available():
             return None
@@ -103,7 +96,7 @@ class Policies:
 
     def _writable(self, given: str, private: dict[Path, str]) -> Path:
         path = _declared(given, "write_paths", private, create=True)
-        # Landlock only grants: a folder cannot take new files while something beneath it stays shut.
+        # Landlock only grants: it cannot make a folder writable and keep something beneath it closed.
         guarded = private | dict.fromkeys(self._python, "the worker's own code")
         for other, what in guarded.items():
             if other.is_relative_to(path) or path.is_relative_to(other):
@@ -163,20 +156,14 @@ def _inside(folder: Path, paths: Iterable[Path]) -> bool:
 
 def _devices(network: bool) -> list[tuple[str, int]]:
     resolvers = [(str(path), READ | CONNECT) for path in _existing(_RESOLVERS if network else ())]
-    return [
-        *((path, _USE_FILE) for path in _DEVICES),
-        _SHARED_MEMORY,
-        *resolvers,
-    ]
+    return [*((path, _USE_FILE) for path in _DEVICES), _SHARED_MEMORY, *resolvers]
 
 
 def _installation() -> list[Path]:
-    """Not the prefix itself, since a virtual environment may have been made at the top of a project."""
+    """Python's own folders. Not the whole prefix, since a virtual environment may be at a project's top."""
     parts = ("bin", "lib", "lib64", "include", "share", "ssl", "pyvenv.cfg")
-    return [
-        Path(sys.executable),
-        *(Path(top, part) for top in (sys.prefix, sys.base_prefix) for part in parts),
-    ]
+    folders = (Path(top, part) for top in (sys.prefix, sys.base_prefix) for part in parts)
+    return [Path(sys.executable), *folders]
 
 
 def _existing(paths: Iterable[str | Path]) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Seccomp filters, and the notifications by which another process answers the system calls that they hold."""
+"""Seccomp filters, and the notifications by which another process answers the system calls that they suspend."""
 
 import ctypes
 import errno
@@ -48,8 +48,8 @@ _NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 _PATH_MAX = 4096
 
 
-class Test(NamedTuple):
-    """Of one half of an argument, since a filter reads 32 bits at a time."""
+class ArgumentTest(NamedTuple):
+    """A test of one half of an argument, since a filter reads 32 bits at a time."""
 
     argument: int
     operator: int
@@ -59,7 +59,7 @@ class Test(NamedTuple):
 
 class Rule(NamedTuple):
     action: int
-    tests: Sequence[Test] = ()  # the action is taken if any passes, or if there is none
+    tests: Sequence[ArgumentTest] = ()  # the action is taken if any passes, or if there is none
 
 
 @cache
@@ -78,7 +78,7 @@ def is_available() -> bool:
 
 
 def install(rules: Sequence[tuple[str, Rule]]) -> int:
-    """Bind this thread and all that it starts. Gives the descriptor on which its notifications arrive."""
+    """Filters this thread and all that it starts. Returns the descriptor on which notifications arrive."""
     drop_privileges()
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in _compile(rules)))
     program = struct.pack("HP", len(code) // 8, ctypes.addressof(code))

@@ -9,8 +9,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from skillyard_worker.isolation import kernel
-from skillyard_worker.isolation.watchdog import census
+from skillyard_worker.isolation import kernel, procfs
 
 FOLDER = os.path.realpath("/dev/shm")
 PRCTL_OPTION = 0x534B5944  # unknown to the kernel: the filter hands it to the watchdog
@@ -19,20 +18,20 @@ _CREATION_SECONDS = 10  # a name is noted just before its file is made
 
 class _File(NamedTuple):
     owner: int  # the pid of a runner, or of the template for what the import made
-    root: int  # the template's
+    root: int  # the template's pid
     noted_at: float
     is_kept: bool = False  # until its owner ends
 
 
 class SharedMemory:
-    """The watchdog's record, which several of its threads use."""
+    """The watchdog's record of those files. Thread-safe."""
 
     def __init__(self) -> None:
         self._files: dict[str, _File] = {}
         self._lock = threading.Lock()
 
     def add(self, path: str, maker: int, root: int) -> None:
-        file = _File(census.branch(maker, root), root, time.monotonic())
+        file = _File(procfs.branch(maker, root), root, time.monotonic())
         with self._lock:
             self._files[path] = file
 
@@ -47,16 +46,14 @@ class SharedMemory:
                 try:
                     found.append(os.lstat(path))
                 except OSError:
+                    is_overdue = time.monotonic() > file.noted_at + _CREATION_SECONDS
                     with self._lock:
-                        if (
-                            time.monotonic() > file.noted_at + _CREATION_SECONDS
-                            and self._files.get(path) is file
-                        ):
+                        if is_overdue and self._files.get(path) is file:
                             del self._files[path]
         return found
 
     def settle(self, owner: int, *, keep: bool) -> int:
-        """Keep or remove what a runner has made since it last asked. Gives the KiB removed."""
+        """Keep or remove what a runner has made since it last asked. Returns the KiB removed."""
         removed = 0
         with self._lock:
             for path, file in list(self._files.items()):
@@ -89,7 +86,7 @@ def resolve(path: str) -> str | None:
 
 
 def settle(*, keep: bool) -> int:
-    """A runner's request for `SharedMemory.settle`. Gives the bytes removed."""
+    """A runner's request for `SharedMemory.settle`. Returns the bytes removed."""
     return max(kernel.libc.prctl(PRCTL_OPTION, int(keep), 0, 0, 0), 0) * 1024 if kernel.LINUX else 0
 
 

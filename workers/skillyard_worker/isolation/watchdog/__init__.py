@@ -1,1 +1,1 @@
-"""The process that kills runners on time, even when the worker is frozen or dead, and the line to it."""
+"""The process that kills runners on time, even when the worker is frozen or dead, and the worker's end of it."""

@@ -22,7 +22,7 @@ _REASONS = {
 }
 
 
-class Death(NamedTuple):
+class ProcessExit(NamedTuple):
     """The end of a whole process tree."""
 
     reason: str  # timeout, lease_lost, out_of_memory, exited, one of _REASONS, or what `kill` was given
@@ -42,7 +42,7 @@ class Death(NamedTuple):
 
 
 class Watchdog:
-    """Orders are written before they return, so they hold even if the worker freezes the next instant."""
+    """`order` writes synchronously, so a limit holds even if the worker freezes right afterwards."""
 
     def __init__(self, workspace: Path, lock: int) -> None:
         self._orders, their_orders = socket.socketpair()
@@ -60,20 +60,20 @@ class Watchdog:
             )
         self._orders.settimeout(_STUCK_SECONDS)
         self._numbers = itertools.count(1)
-        self._deaths: dict[int, asyncio.Future[Death]] = {}
+        self._exits: dict[int, asyncio.Future[ProcessExit]] = {}
         self.gone = asyncio.create_task(self._listen(events))
 
-    def enrol(self) -> tuple[int, asyncio.Future[Death]]:
-        """A number for a new ward, and the news of its death."""
-        number, death = next(self._numbers), asyncio.get_running_loop().create_future()
+    def register(self) -> tuple[int, asyncio.Future[ProcessExit]]:
+        """An id for a new process tree, and a future that is set when the whole tree has ended."""
+        number, ended = next(self._numbers), asyncio.get_running_loop().create_future()
         if self.gone.done():
-            death.set_result(Death("abandoned"))
+            ended.set_result(ProcessExit("abandoned"))
         else:
-            self._deaths[number] = death
-        return number, death
+            self._exits[number] = ended
+        return number, ended
 
-    def order(self, name: str, ward: int, *details: object, descriptors: Sequence[int] = ()) -> None:
-        line = json.dumps([name, ward, *details]).encode() + b"\n"
+    def order(self, name: str, tree_id: int, *details: object, descriptors: Sequence[int] = ()) -> None:
+        line = json.dumps([name, tree_id, *details]).encode() + b"\n"
         try:
             sent = socket.send_fds(self._orders, [line], descriptors) if descriptors else 0
             if sent < len(line):
@@ -82,10 +82,10 @@ class Watchdog:
             self._orders.close()
             self._process.send_signal(signal.SIGKILL)
         except OSError:
-            self._orders.close()  # without its orders it cannot be trusted to guard; this ends it
+            self._orders.close()  # a watchdog that missed an order is unsafe, and closing this ends it
 
     async def close(self) -> None:
-        """Returns when every ward is dead."""
+        """Returns when every watched process has ended."""
         self._orders.close()
         await asyncio.shield(self.gone)
 
@@ -96,9 +96,11 @@ class Watchdog:
             async for line in reader:
                 if line.endswith(b"\n"):
                     event = json.loads(line)
-                    self._deaths.pop(event["ward"]).set_result(Death(event["reason"], event["wait_status"]))
+                    self._exits.pop(event["tree"]).set_result(
+                        ProcessExit(event["reason"], event["wait_status"])
+                    )
             await asyncio.to_thread(self._process.wait)
         finally:
             writer.close()
-            while self._deaths:
-                self._deaths.popitem()[1].set_result(Death("abandoned"))
+            while self._exits:
+                self._exits.popitem()[1].set_result(ProcessExit("abandoned"))

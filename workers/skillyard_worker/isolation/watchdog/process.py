@@ -17,7 +17,7 @@ from skillyard_worker.isolation import kernel
 from skillyard_worker.isolation.folders import remove_tree
 from skillyard_worker.isolation.sandbox import guard
 from skillyard_worker.isolation.sandbox.shared_memory import SharedMemory
-from skillyard_worker.isolation.watchdog.wards import Quota, Wards, kill_descendants
+from skillyard_worker.isolation.watchdog.trees import TreeQuota, WatchedTrees, kill_descendants
 
 # Every call sets and lifts its limits. Reading those orders in batches saves two wake-ups a call.
 _NAP_SECONDS = 0.01
@@ -31,53 +31,53 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)  # the worker may be draining; unlike SIG_IGN, not inherited
     kernel.adopt_orphans()
-    keeper_gone, _held_by_keeper = os.pipe()
+    parent_gone, _held_by_parent = os.pipe()
     shared = SharedMemory()
     try:
         if inner := os.fork():
             os.close(orders)
             os.waitpid(inner, 0)
         else:
-            os.close(_held_by_keeper)
+            os.close(_held_by_parent)
             os.setsid()
             kernel.adopt_orphans()
             with suppress(ConnectionError):
                 sockets = socket.socket(fileno=orders), socket.socket(fileno=os.dup(events))
-                _Watch(*sockets, shared).serve(keeper_gone)
+                _OrderLoop(*sockets, shared).serve(parent_gone)
     finally:
         kill_descendants()
         shared.release()
         remove_tree(sys.argv[4])
 
 
-class _Watch:
+class _OrderLoop:
     def __init__(self, orders: socket.socket, events: socket.socket, shared: SharedMemory) -> None:
         self._orders, self._events, self._shared = orders, events, shared
         orders.setblocking(False)
         events.setblocking(False)
         self._unread, self._unsent = b"", bytearray()
         self._descriptors: deque[int] = deque()
-        self._wards = Wards(shared)
+        self._trees = WatchedTrees(shared)
         self._heard: set[str] = set()
 
-    def serve(self, keeper_gone: int) -> None:
+    def serve(self, parent_gone: int) -> None:
         poll = select.poll()
         poll.register(self._orders, select.POLLIN)
-        poll.register(keeper_gone, select.POLLIN)
+        poll.register(parent_gone, select.POLLIN)
         while True:
-            wait = min(self._wards.due() - time.monotonic(), 0.01 if self._unsent else 3600)
-            if keeper_gone in dict(poll.poll(max(wait, 0) * 1000)):
+            wait = min(self._trees.due() - time.monotonic(), 0.01 if self._unsent else 3600)
+            if parent_gone in dict(poll.poll(max(wait, 0) * 1000)):
                 return
             # The time first, then the orders: a limit that was lifted before it fell due is never enforced.
             now = time.monotonic()
             self._take_orders()
-            for event in self._wards.tend(now):
+            for event in self._trees.enforce(now):
                 self._tell(event)
             if self._unsent:
                 with suppress(BlockingIOError):
                     del self._unsent[: self._events.send(self._unsent)]
             elif self._heard == {"limit"}:
-                time.sleep(max(0, min(_NAP_SECONDS, self._wards.due() - now)))
+                time.sleep(max(0, min(_NAP_SECONDS, self._trees.due() - now)))
             self._heard.clear()
 
     def _take_orders(self) -> None:
@@ -93,42 +93,42 @@ class _Watch:
             self._descriptors += descriptors
             *lines, self._unread = (self._unread + data).split(b"\n")
             for line in lines:
-                self._obey(*json.loads(line))
+                self._apply(*json.loads(line))
 
-    def _obey(self, order: str, number: int, *details: Any) -> None:
+    def _apply(self, order: str, number: int, *details: Any) -> None:
         self._heard.add(order)
         if order == "spawn":
             self._spawn(number, *details)
         elif order == "adopt":
-            pid, template = details[0], self._wards.get(details[1])
-            if not (template and self._wards.add(number, pid, template.pid)):
-                self._tell({"ward": number, "reason": "exited", "wait_status": None})
-        elif ward := self._wards.get(number):
+            pid, template = details[0], self._trees.get(details[1])
+            if not (template and self._trees.add(number, pid, template.pid)):
+                self._tell({"tree": number, "reason": "exited", "wait_status": None})
+        elif tree := self._trees.get(number):
             if order == "kill":
-                self._wards.kill(ward, *details)
+                self._trees.kill(tree, *details)
             elif order == "quota":
-                ward.quota = Quota(*details)
+                tree.quota = TreeQuota(*details)
             elif order == "renew":
-                self._wards.limit(ward, ward.deadline, details[0], ward.memory)
+                self._trees.limit(tree, tree.deadline, details[0], tree.memory)
             else:
-                self._wards.limit(ward, *(math.inf if limit is None else limit for limit in details))
+                self._trees.limit(tree, *(math.inf if limit is None else limit for limit in details))
 
     def _spawn(self, number: int, command: list[str], count: int) -> None:
         log, *kept = (self._descriptors.popleft() for _ in range(count))
-        line, their_line = socket.socketpair()
-        kept.insert(0, their_line.detach())
+        guard_end, their_end = socket.socketpair()
+        kept.insert(0, their_end.detach())
         for descriptor in kept:
             os.set_inheritable(descriptor, True)
         output = [(os.POSIX_SPAWN_DUP2, log, 1), (os.POSIX_SPAWN_DUP2, log, 2)]
         arguments = [*command, *map(str, (os.getpid(), *kept))]
         try:
             pid = os.posix_spawn(command[0], arguments, os.environ, file_actions=output)
-            threading.Thread(target=guard.serve, args=(line, pid, self._shared), daemon=True).start()
-            self._wards.add(number, pid, os.getpid())
+            threading.Thread(target=guard.serve, args=(guard_end, pid, self._shared), daemon=True).start()
+            self._trees.add(number, pid, os.getpid())
         except (OSError, RuntimeError) as error:  # no process or no thread could be started
-            line.close()
+            guard_end.close()
             os.write(log, f"{error}\n".encode())
-            self._tell({"ward": number, "reason": "exited", "wait_status": None})
+            self._tell({"tree": number, "reason": "exited", "wait_status": None})
         finally:
             for descriptor in (log, *kept):
                 os.close(descriptor)

@@ -19,29 +19,29 @@ _LONGEST_REST = 1.0
 Files = dict[tuple[int, int], int]  # bytes, by device and inode
 
 
-class Subject(NamedTuple):
-    pids: Sequence[int]  # the ward's first
+class MeteredTree(NamedTuple):
+    pids: Sequence[int]  # the root's first
     own_folder: str | None
     import_folder: str | None
 
 
-class Usage(NamedTuple):
+class StorageUsage(NamedTuple):
     scratch: int
     imported: int  # the part of `scratch` that all of a template's runners share
     in_memory: Files
 
 
-class Meter:
+class StorageMeter:
     """Takes one batch at a time. Each subject has a key, under which its usage comes back."""
 
     def __init__(self, shared: SharedMemory) -> None:
         self._shared = shared
-        self._batches: SimpleQueue[dict[object, Subject]] = SimpleQueue()
+        self._batches: SimpleQueue[dict[object, MeteredTree]] = SimpleQueue()
         self.is_idle = True
-        self.latest: dict[object, Usage] = {}
+        self.latest: dict[object, StorageUsage] = {}
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def start(self, batch: dict[object, Subject]) -> None:
+    def start(self, batch: dict[object, MeteredTree]) -> None:
         self.is_idle = False
         self._batches.put(batch)
 
@@ -52,7 +52,7 @@ class Meter:
             time.sleep(min((time.thread_time() - began) * _REST_PER_WORK, _LONGEST_REST))
             self.is_idle = True
 
-    def _measure(self, subject: Subject) -> Usage:
+    def _measure(self, subject: MeteredTree) -> StorageUsage:
         folders = tuple(f"{folder}/" for folder in (subject.own_folder, subject.import_folder) if folder)
         own, imported = _sizes(_walk(subject.own_folder)), _sizes(_walk(subject.import_folder))
         in_memory = _sizes(self._shared.of(subject.pids[0]))
@@ -61,7 +61,7 @@ class Meter:
                 own |= _sizes([found])
             elif path.startswith((f"{shared_memory.FOLDER}/", "/memfd:")):
                 in_memory |= _sizes([found])
-        return Usage(sum((own | imported).values()), sum(imported.values()), in_memory)
+        return StorageUsage(sum((own | imported).values()), sum(imported.values()), in_memory)
 
 
 def _sizes(files: Iterable[os.stat_result]) -> Files:

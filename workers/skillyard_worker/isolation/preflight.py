@@ -5,11 +5,23 @@ from functools import cache
 
 from skillyard.common.settings import Settings
 from skillyard.errors import SkillyardError
-from skillyard_worker.isolation.sandbox import landlock
+from skillyard_worker.isolation.sandbox import landlock, seccomp
+
+_WITHOUT_SECCOMP = (
+    "blocked addresses, the modes and times of files, and /dev/shm "
+    "(needs seccomp notifications on x86-64 or ARM64, and kernel.yama.ptrace_scope below 2)"
+)
 
 
 def can_confine() -> bool:
     return landlock.abi() > 0
+
+
+def unenforced(settings: Settings) -> list[str]:
+    """What the sandbox does not enforce on this machine, one sentence each."""
+    if not settings.sandbox:
+        return ["everything: SKILLYARD_SANDBOX is off"]
+    return landlock.gaps(landlock.abi()) + ([] if seccomp.is_available() else [_WITHOUT_SECCOMP])
 
 
 def require_sandbox(settings: Settings) -> None:

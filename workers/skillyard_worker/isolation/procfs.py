@@ -1,4 +1,4 @@
-"""Which processes descend from this one, under which ward, and how much memory they hold.
+"""Which processes descend from this one, which watched tree each is in, and how much memory they hold.
 
 It reads /proc directly: this runs twenty times a second over hundreds of runners, and psutil costs several
 times as much. Other systems fall back on psutil.
@@ -12,40 +12,43 @@ from typing import NamedTuple
 
 from skillyard_worker.isolation.kernel import LINUX
 
-STRAY, _FOREIGN = 0, -1
+if not LINUX:
+    import psutil
+
+STRAY, _FOREIGN = 0, -1  # a descendant that is under no root, and a process that is no descendant
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
-class Status(NamedTuple):
+class ProcessStatus(NamedTuple):
     parent: int
     born: float  # tells a process from a later one with the same pid
     dead: bool
     wait_status: int | None
 
 
-class Census:
-    """Remembers each process's ward, so that a count reads only the processes that are new."""
+class ProcessScanner:
+    """Remembers each process's root, so that a scan reads only the processes that are new."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, int], int] = {}
 
-    def take(self, wards: Collection[int]) -> dict[int, list[int]]:
-        """Descendants by the pid of the nearest ward above them, or under STRAY. Wards are left out."""
+    def scan(self, roots: Collection[int]) -> dict[int, list[int]]:
+        """Descendants by the pid of the nearest root above them, or under STRAY. The roots are left out."""
         members: dict[int, list[int]] = defaultdict(list)
         known = {}
         for identity in _identities():
             pid = identity[0]
-            if pid in wards:
+            if pid in roots:
                 continue
             owner = self._known.get(identity)
-            owner = known[identity] = _owner(pid, wards) if owner is None else owner
+            owner = known[identity] = _owner(pid, roots) if owner is None else owner
             if owner != _FOREIGN:
-                members[owner if owner in wards else STRAY].append(pid)
+                members[owner if owner in roots else STRAY].append(pid)
         self._known = known if LINUX else {}
         return members
 
 
-def status(pid: int) -> Status | None:
+def status(pid: int) -> ProcessStatus | None:
     if not LINUX:
         return _portable_status(pid)
     fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
@@ -53,7 +56,7 @@ def status(pid: int) -> Status | None:
         return None
     # A zombie whose other threads still run is not dead.
     dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
-    return Status(int(fields[1]), int(fields[19]), dead, int(fields[49]))
+    return ProcessStatus(int(fields[1]), int(fields[19]), dead, int(fields[49]))
 
 
 def resident(pid: int) -> int:
@@ -100,16 +103,16 @@ def branch(thread: int, root: int) -> int:
     return root
 
 
-def _owner(pid: int, wards: Collection[int]) -> int:
+def _owner(pid: int, roots: Collection[int]) -> int:
     ancestor, lost = pid, None
     while True:
         found = status(ancestor)
         if found is None:
             if ancestor in (pid, lost):
                 return _FOREIGN
-            # An ancestor ended while we climbed, so the line has a new parent: climb again.
+            # An ancestor ended while we climbed, so its descendants have a new parent: climb again.
             ancestor, lost = pid, ancestor
-        elif found.parent in wards:
+        elif found.parent in roots:
             return found.parent
         elif found.parent == os.getpid():
             return STRAY
@@ -121,8 +124,6 @@ def _owner(pid: int, wards: Collection[int]) -> int:
 
 def _identities() -> list[tuple[int, int]]:
     if not LINUX:
-        import psutil
-
         return [(pid, 0) for pid in psutil.pids()]
     # A reused pid gets a new inode.
     return [(int(entry.name), entry.inode()) for entry in os.scandir("/proc") if entry.name.isdigit()]
@@ -139,19 +140,17 @@ def _read(path: str) -> bytes:
         return b""
 
 
-def _portable_status(pid: int) -> Status | None:
-    import psutil
-
+def _portable_status(pid: int) -> ProcessStatus | None:
     try:
         process = psutil.Process(pid)
-        return Status(process.ppid(), process.create_time(), process.status() == psutil.STATUS_ZOMBIE, None)
+        return ProcessStatus(
+            process.ppid(), process.create_time(), process.status() == psutil.STATUS_ZOMBIE, None
+        )
     except psutil.Error:
         return None
 
 
 def _portable_resident(pid: int) -> int:
-    import psutil
-
     try:
         return int(psutil.Process(pid).memory_info().rss)
     except psutil.Error:
