@@ -116,7 +116,7 @@ def _dump_models(value: Any, model: Any, levels: int) -> Any:
         return {key: _dump_models(item, model, levels - 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_dump_models(item, model, levels - 1) for item in value]
-    return value.model_dump_models(mode="json", by_alias=True) if isinstance(value, model) else value
+    return value.model_dump(mode="json", by_alias=True) if isinstance(value, model) else value
 
 
 def _is_plain(items: Iterable[Any], levels: int) -> bool:
