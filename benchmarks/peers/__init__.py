@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from skillyard.stack.part import Part
+from skillyard.stack.parts import Part
 from skillyard.testing.cluster import Servers
 
 IN_FLIGHT = 32

@@ -10,7 +10,7 @@ import pytest
 from skillyard.common.settings import Settings
 from skillyard.errors import Invalid
 from skillyard.packs import load_builds
-from skillyard.stack.commands import SKILLYARD
+from skillyard.stack.parts import SKILLYARD
 from skillyard_worker.isolation.sandbox import landlock
 from support.processes import taken_port
 from support.runners import is_dead

@@ -9,8 +9,8 @@ import psycopg
 import pytest
 
 from skillyard.common.settings import Settings
-from skillyard.stack.commands import SKILLYARD
 from skillyard.stack.local import LocalStack
+from skillyard.stack.parts import SKILLYARD
 from skillyard.testing.cluster import Cluster
 from support.calls import Ledger, Skills, ended, outcome, start, submit
 

@@ -14,7 +14,7 @@ import psycopg
 import pytest
 
 from skillyard.stack.binaries import server_binaries
-from skillyard.stack.part import wait_ready
+from skillyard.stack.parts import wait_ready
 from skillyard.stack.ports import free_port
 from skillyard.stack.servers import Postgres
 from skillyard.testing.cluster import wait_until

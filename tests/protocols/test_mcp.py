@@ -12,7 +12,7 @@ from mcp import Client, StdioServerParameters
 from mcp.shared.exceptions import MCPError
 
 from skillyard.protocols.mcp.resends import TOGETHER_SECONDS
-from skillyard.stack.commands import SKILLYARD
+from skillyard.stack.parts import SKILLYARD
 from skillyard.stack.ports import free_port
 from skillyard.testing.cluster import wait_until
 from support.calls import Skills, until_past

@@ -4,8 +4,8 @@ import httpx2
 import pytest
 
 from skillyard.errors import Invalid
-from skillyard.stack.commands import Command
 from skillyard.stack.flower import Login
+from skillyard.stack.parts import Command
 from skillyard.stack.ports import free_port
 from skillyard.testing.cluster import wait_until
 from support.processes import listening_hosts, taken_port

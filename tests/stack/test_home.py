@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from skillyard.errors import SkillyardError
-from skillyard.stack import logs
+from skillyard.stack import supervision
 from skillyard.stack.home import StackHome
 from skillyard.testing.cluster import wait_until
 
@@ -60,12 +60,12 @@ def test_the_addresses_of_a_starting_stack_are_given_once_it_is_ready(tmp_path):
 
 
 def test_a_full_log_is_set_aside_and_its_writer_and_reader_go_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(logs, "MAX_LOG_BYTES", 10)
+    monkeypatch.setattr(supervision, "MAX_LOG_BYTES", 10)
     log, shown = tmp_path / "worker.log", []
-    with log.open("ab", buffering=0) as writer, logs.follow({log: 0}, shown.append):
+    with log.open("ab", buffering=0) as writer, supervision.follow({log: 0}, shown.append):
         writer.write(b"more than ten bytes\n")
         wait_until(lambda: shown)
-        logs.rotate(log)
+        supervision.rotate(log)
         writer.write(b"next\n")
 
     assert shown == ["worker | more than ten bytes", "worker | next"]

@@ -2,7 +2,7 @@ import os
 import re
 
 from skillyard.stack import supervision
-from skillyard.stack.part import Part
+from skillyard.stack.parts import Part
 from skillyard.testing.cluster import wait_until
 from support.processes import descendants, survivors
 

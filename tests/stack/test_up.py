@@ -14,7 +14,7 @@ import psycopg
 import pytest
 
 from skillyard import Client
-from skillyard.stack.commands import SKILLYARD, Command
+from skillyard.stack.parts import SKILLYARD, Command
 from skillyard.testing.cluster import wait_until
 from skillyard_worker.isolation.preflight import can_confine
 from support.console import Visitor

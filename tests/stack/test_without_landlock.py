@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from skillyard.stack.commands import SKILLYARD
+from skillyard.stack.parts import SKILLYARD
 from support.without_landlock import WITHOUT_LANDLOCK
 
 CHECKOUT = Path(__file__).parents[2]

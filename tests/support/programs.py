@@ -10,7 +10,7 @@ import rattler
 
 from skillyard.stack.binaries import server_binaries
 from skillyard.stack.files import lock
-from skillyard.stack.part import Part
+from skillyard.stack.parts import Part
 
 
 def installed(package):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from skillyard.stack.commands import SKILLYARD, Worker
+from skillyard.stack.parts import SKILLYARD, Worker
 from skillyard.testing.cluster import wait_until
 from skillyard_worker.health import Health
 from support.calls import Ledger, Skills, ended, outcome, reread, start, submit, tree

@@ -3,21 +3,24 @@
 import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from skillyard.cli.advice import Strict, advice_for
-from skillyard.cli.options import AsJson, Home, print_json
+from skillyard.cli.common import AsJson, Home, exit_with_json, print_json
+from skillyard.cli.drafts import published_skills
 from skillyard.cli.terminal import visible
-from skillyard.cli.workflows import published_skills
+from skillyard.common.settings import load_settings
 from skillyard.errors import Invalid
 
 if TYPE_CHECKING:
     from skillyard.packs.loading import Loaded
     from skillyard.packs.problems import Problem
+    from skillyard.search.advice import Recommendation
 
 app = typer.Typer()
+
+Strict = Annotated[bool, typer.Option("--strict", help="Fail on warnings and advice too.")]
 
 
 @app.command()
@@ -33,8 +36,7 @@ def new(
 
     scaffold.create(name)
     if as_json:
-        print_json({"name": name.name, "path": str(name.resolve())})
-        return
+        exit_with_json({"name": name.name, "path": str(name.resolve())})
     path = visible(shlex.quote(str(name)))
     print(f"Created {path}. Edit its skill.yaml and run.py, then:\n")
     print(f"  skillyard check {path}\n  skillyard publish {path}\n  skillyard call {name.name}")
@@ -48,7 +50,6 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Validate and lint skills and advise on their descriptions, without publishing them."""
-    from skillyard.common.settings import load_settings
     from skillyard.packs import lint, loading
     from skillyard.packs.problems import Problem, Problems
 
@@ -91,8 +92,35 @@ def _report(skills: list["Loaded"], problems: list["Problem"], warnings: list["P
         }
         for skill in skills
     ]
-    return {
-        "skills": described,
-        "problems": located(problems),
-        "warnings": located(warnings),
-    }
+    return {"skills": described, "problems": located(problems), "warnings": located(warnings)}
+
+
+class Advice(NamedTuple):
+    """A recommendation about a skill's description, with its place in the author's file."""
+
+    problem: "Problem"
+    finding: "Recommendation"
+
+    @property
+    def json(self) -> dict[str, Any]:
+        said = {name: getattr(self.finding, name) for name in ("skill", "rule", "message", "fix")}
+        return {"file": self.problem.shown_file, "line": self.problem.line, **said}
+
+
+def advice_for(skills: list["Loaded"]) -> list[Advice]:
+    from skillyard.search.advice import advise
+
+    documents = {skill.build.manifest.name: skill.document for skill in skills}
+    found = (
+        Advice(documents[one.skill].problem(one.place, f"{one.skill}: {one.message}. Fix: {one.fix}"), one)
+        for one in advise([skill.build.manifest for skill in skills])
+    )
+    return sorted(found, key=lambda advice: advice.problem)
+
+
+def strict_problems(skills: list["Loaded"]) -> list["Problem"]:
+    """All that `--strict` refuses."""
+    from skillyard.packs import lint
+
+    warnings = [warning for skill in skills for warning in lint.warnings(skill)]
+    return warnings + [advice.problem for advice in advice_for(skills)]

@@ -1,15 +1,23 @@
-"""Commands that run calls and inspect them."""
+"""Commands that run and inspect calls, and by which a person stops, approves, denies or settles one."""
 
 import shlex
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 from uuid import uuid4
 
 import typer
 
-from skillyard.cli.json_input import read_arguments
-from skillyard.cli.options import AsJson, Home, print_json
-from skillyard.cli.server import connect
+from skillyard.cli.common import (
+    AsJson,
+    Home,
+    connect,
+    exit_with_json,
+    print_json,
+    print_reply,
+    read_arguments,
+    read_json,
+)
 from skillyard.cli.terminal import draw, visible
 from skillyard.errors import Forbidden, Invalid, NotFound
 from skillyard.sdk.statuses import Status
@@ -17,9 +25,7 @@ from skillyard.sdk.statuses import Status
 if TYPE_CHECKING:
     from skillyard.client import Call, Client, Tree
 
-EXIT_FAILED = 1
-EXIT_NOT_ENDED = 3
-EXIT_INTERRUPTED = 130
+EXIT_FAILED, EXIT_NOT_ENDED, EXIT_INTERRUPTED = 1, 3, 130
 
 app = typer.Typer()
 
@@ -63,14 +69,9 @@ def call(
     arguments = {} if args is None else read_arguments(args)
     key = str(uuid4()) if idempotency_key is None else idempotency_key
     with connect(home) as client:
-        scope = (
-            client.reopen_session(session)
-            if session
-            else client.reopen_request(request)
-            if request
-            else client
-        )
-        way_back = f"To find it again, repeat the command with --idempotency-key {shlex.quote(key)}"
+        outer = client.reopen_session(session) if session else client
+        scope = client.reopen_request(request) if request else outer
+        hint = f"To find it again, repeat the command with --idempotency-key {shlex.quote(key)}"
         try:
             made = scope.submit(
                 name,
@@ -81,11 +82,11 @@ def call(
                 max_calls=max_calls,
                 max_depth=max_depth,
             )
-            way_back = f"To stop it: skillyard cancel {made.id}"
+            hint = f"To stop it: skillyard cancel {made.id}"
             if not made.ended and wait != 0:
                 made = client.wait(made.id, wait, through_approval=wait is not None)
         except KeyboardInterrupt:
-            _note(f"Stopped waiting, but the call may go on. {way_back}")
+            _note(f"Stopped waiting, but the call may go on. {hint}")
             raise typer.Exit(EXIT_INTERRUPTED) from None
     if as_json or made.status == "succeeded":
         print_json(made.raw if as_json else made.result)
@@ -104,9 +105,8 @@ def tree(
     with connect(home) as client:
         request = _find_tree(client, identifier).raw
     if as_json:
-        print_json(request)
-    else:
-        draw(draw_request(request, ids=True))
+        exit_with_json(request)
+    draw(draw_request(request, ids=True))
 
 
 @app.command()
@@ -157,26 +157,20 @@ def show(call_id: CallId, as_json: AsJson = False, home: Home = None) -> None:
             _note(f"Attempts, logs and tracebacks are left out. {refusal}")
             attempts = None
     if as_json:
-        print_json({"call": found, "attempts": attempts})
-    else:
-        draw(draw_call(found, attempts or []))
+        exit_with_json({"call": found, "attempts": attempts})
+    draw(draw_call(found, attempts or []))
 
 
 def _find_tree(client: "Client", identifier: str) -> "Tree":
-    try:
+    with suppress(NotFound):
         return client.tree(identifier)
-    except NotFound:
-        pass
-    try:
+    with suppress(NotFound):
         return client.tree(client.get(identifier).request_id)
-    except NotFound:
-        raise NotFound(
-            f"This key sees no request or call {identifier}. `skillyard calls` lists them."
-        ) from None
+    raise NotFound(f"This key sees no request or call {identifier}. `skillyard calls` lists them.")
 
 
 def _explain(made: "Call") -> int:
-    """Says on stderr what a bare result does not, and gives the exit code."""
+    """Prints warnings, errors and next steps on stderr, and returns the exit code."""
     if made.status == "succeeded":
         if made.stale:
             _note(
@@ -201,3 +195,54 @@ def _explain(made: "Call") -> int:
 
 def _note(text: str) -> None:
     print(visible(text), file=sys.stderr)
+
+
+@app.command()
+def cancel(call_id: CallId, as_json: AsJson = False, home: Home = None) -> None:
+    """Stop a call and all the calls below it."""
+    with connect(home) as client:
+        _print_decided(client.cancel(call_id), as_json)
+
+
+@app.command()
+def approve(call_id: CallId, args: Arguments = None, as_json: AsJson = False, home: Home = None) -> None:
+    """Let a call that awaits approval run, with its own arguments or with yours."""
+    arguments = None if args is None else read_arguments(args)
+    with connect(home) as client:
+        _print_decided(client.approve(call_id, arguments), as_json)
+
+
+@app.command()
+def deny(
+    call_id: CallId,
+    reason: Annotated[str | None, typer.Option(help="Why not. It reaches the model.")] = None,
+    as_json: AsJson = False,
+    home: Home = None,
+) -> None:
+    """Reject a call that awaits approval."""
+    with connect(home) as client:
+        _print_decided(client.deny(call_id, reason), as_json)
+
+
+@app.command()
+def resolve(
+    call_id: CallId,
+    happened: Annotated[
+        bool, typer.Option("--happened/--not-happened", help="Whether its effect took place.")
+    ],
+    result: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Its result: JSON, @FILE, or - for stdin.")
+    ] = None,
+    as_json: AsJson = False,
+    home: Home = None,
+) -> None:
+    """Settle a call whose outcome is unknown, after looking at the system that it acts on."""
+    if result is not None and not happened:
+        raise Invalid("A call that did not happen has no result: leave --result out, or say --happened.")
+    value = None if result is None else read_json("--result", result)
+    with connect(home) as client:
+        _print_decided(client.resolve(call_id, happened=happened, result=value), as_json)
+
+
+def _print_decided(decided: "Call", as_json: bool) -> None:
+    print_reply(decided.raw, as_json, f"Call {decided.id} of {decided.skill} is {decided.status}.")

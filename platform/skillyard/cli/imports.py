@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from skillyard.cli.options import AsJson, Home, print_json
-from skillyard.cli.terminal import one_line
-from skillyard.sdk.jsonvalues import shorten
+from skillyard.cli.common import AsJson, Home, print_json
+from skillyard.cli.terminal import brief, one_line
+from skillyard.common.settings import load_settings
 
 if TYPE_CHECKING:
     from skillyard.packs.importing.manifests import Imported
@@ -20,6 +20,7 @@ app.add_typer(imports, name="import")
 
 Texts = list[str] | None
 Paths = list[Path] | None
+_OUT = Path("imported")
 
 
 class Effects(StrEnum):
@@ -33,9 +34,7 @@ class Effects(StrEnum):
 def mcp(
     command: Annotated[Texts, typer.Argument(metavar="[-- COMMAND...]", help="A stdio server.")] = None,
     url: Annotated[str | None, typer.Option(help="A Streamable HTTP server.")] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where each tool gets a folder.")] = Path(
-        "imported"
-    ),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where each tool gets a folder.")] = _OUT,
     tool: Annotated[Texts, typer.Option(metavar="NAME", help="Only this tool. Repeatable.")] = None,
     prefix: Annotated[str, typer.Option(help="Put before each skill's name.")] = "",
     secret: Annotated[
@@ -55,7 +54,6 @@ def mcp(
     home: Home = None,
 ) -> None:
     """Write a manifest for each tool of an MCP server."""
-    from skillyard.common.settings import load_settings
     from skillyard.manifest import semver
     from skillyard.packs.importing import listing, manifests, servers
 
@@ -90,9 +88,7 @@ def mcp(
 def _print_tools(tools: list[dict[str, Any]]) -> None:
     width = max(len(tool["name"]) for tool in tools)
     for tool in tools:
-        print(
-            one_line(f"{tool['name']:{width}}  {shorten(' '.join(tool.get('description', '').split()), 80)}")
-        )
+        print(one_line(f"{tool['name']:{width}}  {brief(tool.get('description', ''), 80)}"))
 
 
 def _print_skills(skills: list["Imported"], execute: dict[str, Any], out: Path) -> None:

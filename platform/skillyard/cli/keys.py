@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from skillyard.cli.options import AsJson, Home, print_json
-from skillyard.cli.server import connect
+from skillyard.cli.common import AsJson, Home, exit_with_json, in_database, send
 from skillyard.cli.terminal import one_line, print_table
+from skillyard.common.settings import load_settings
 
 if TYPE_CHECKING:
     from skillyard.auth.keys import Keys
@@ -51,10 +51,9 @@ def create(
     body = {"name": name, "roles": roles or ["call"], "actions": actions, "secrets": secrets or []}
     made = _ask(home, directly, "POST", "/v1/keys", body)
     if as_json:
-        print_json(made)
-    else:
-        print(made["api_key"])
-        print(one_line(f"Keep this key of {name}: it cannot be shown again."), file=sys.stderr)
+        exit_with_json(made)
+    print(made["api_key"])
+    print(one_line(f"Keep this key of {name}: it cannot be shown again."), file=sys.stderr)
 
 
 @app.command("list")
@@ -66,8 +65,7 @@ def list_keys(as_json: AsJson = False, home: Home = None) -> None:
 
     listed = _ask(home, directly, "GET", "/v1/keys")
     if as_json:
-        print_json(listed)
-        return
+        exit_with_json(listed)
     rows = [
         (
             key["caller"],
@@ -99,8 +97,7 @@ def revoke(
 
     done = _ask(home, directly, "POST", "/v1/keys/revoke", {"key": which})
     if as_json:
-        print_json(done)
-        return
+        exit_with_json(done)
     for key in done["revoked"]:
         print(one_line(f"Revoked {key['prefix']} of {key['caller']}."))
 
@@ -108,26 +105,10 @@ def revoke(
 def _ask(
     home: Path | None, directly: Callable[["Keys"], Awaitable[Any]], method: str, path: str, body: Any = None
 ) -> Any:
-    from skillyard.common.settings import load_settings
 
     settings = load_settings(home=home)
     if settings.database_url and not (settings.url and settings.api_key):
-        return _in_database(settings.database_url, directly)
+        from skillyard.auth.keys import Keys
 
-    with connect(home) as client:
-        return client.send(method, path, json=body)
-
-
-def _in_database(url: str, directly: Callable[["Keys"], Awaitable[Any]]) -> Any:
-    import asyncio
-
-    from skillyard.auth.keys import Keys
-    from skillyard.store.database import Database
-    from skillyard.store.schema import require_current_schema
-
-    async def run() -> Any:
-        async with Database(url, connections=1) as database:
-            return await directly(Keys(database))
-
-    require_current_schema(url)
-    return asyncio.run(run())
+        return in_database(settings.database_url, lambda database: directly(Keys(database)))
+    return send(home, method, path, body)

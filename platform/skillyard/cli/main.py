@@ -7,20 +7,16 @@ import typer
 
 from skillyard.cli import (
     authoring,
-    backups,
     calls,
-    console,
-    decisions,
+    drafts,
     imports,
     keys,
     mcp,
     operations,
     parts,
     registry,
-    routes,
     search,
     stack,
-    workflows,
 )
 from skillyard.cli.demo import command as demo
 from skillyard.cli.terminal import visible
@@ -32,22 +28,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.add_typer(demo.app)
-app.add_typer(stack.app)
-app.add_typer(console.app)
-app.add_typer(parts.app)
-app.add_typer(authoring.app)
-app.add_typer(imports.app)
-app.add_typer(registry.app)
-app.add_typer(calls.app)
-app.add_typer(decisions.app)
-app.add_typer(search.app)
-app.add_typer(routes.app)
-app.add_typer(keys.app)
-app.add_typer(workflows.app)
-app.add_typer(mcp.app)
-app.add_typer(operations.app)
-app.add_typer(backups.app)
+# In the order of `skillyard --help`.
+for module in demo, stack, parts, authoring, imports, registry, calls, search, keys, drafts, mcp, operations:
+    app.add_typer(module.app)
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from uuid import UUID
 
 import typer
 
-from skillyard.cli.options import Home
+from skillyard.cli.common import Home
 
 app = typer.Typer()
 

@@ -1,17 +1,21 @@
-"""`stats`, `prune`, `doctor` and `reader`."""
+"""`stats`, `prune`, `doctor`, `reader`, `backup` and `restore`."""
 
+import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import timedelta
-from typing import Annotated, Any
+from pathlib import Path
+from typing import IO, Annotated, Any
 
 import typer
 
-from skillyard.cli import server
-from skillyard.cli.options import AsJson, Home, print_json
+from skillyard.cli.common import AsJson, Home, exit_with_json, in_database, print_json, send
 from skillyard.cli.terminal import one_line, print_table
-from skillyard.errors import Invalid
+from skillyard.common.settings import load_settings
+from skillyard.errors import Conflict, Invalid
 
 app = typer.Typer()
 
@@ -28,15 +32,12 @@ def stats(
     home: Home = None,
 ) -> None:
     """Show each version's calls, success and speed; each SLA; and each rollout's two versions."""
-
     if not (window := _age("--since", since)):
         raise Invalid("--since must be more than 0.")
     query = {"window_seconds": window.total_seconds()} | ({"skill": skill} if skill else {})
-    with server.connect(home) as client:
-        report = client.send("GET", "/v1/stats", params=query)
+    report = send(home, "GET", "/v1/stats", params=query)
     if as_json:
-        print_json(report)
-        return
+        exit_with_json(report)
     if versions := report["versions"]:
         rows = [(one["skill"] or "(unknown)", one["version"] or "-", *_figures(one)) for one in versions]
         print_table(("skill", "version", *_FIGURES), rows)
@@ -44,9 +45,8 @@ def stats(
         print(one_line(f"No call ended in the last {since}."))
     if report["slas"]:
         print()
-        print_table(
-            ("SLA of", "owner", "state", "window", "calls", "success", "p95"), map(_sla, report["slas"])
-        )
+        headings = ("SLA of", "owner", "state", "window", "calls", "success", "p95")
+        print_table(headings, map(_sla, report["slas"]))
     for rollout in report["rollouts"]:
         _print_rollout(rollout)
 
@@ -58,24 +58,12 @@ def prune(
     home: Home = None,
 ) -> None:
     """Delete requests that ended longer ago than AGE, with all their calls. It is safe under load."""
-    import asyncio
-
-    from skillyard.common.settings import load_settings
     from skillyard.store import pruning
-    from skillyard.store.database import Database
-    from skillyard.store.schema import require_current_schema
 
     age, url = _age("--older-than", older_than), load_settings(home=home).address("database_url")
-
-    async def run() -> dict[str, int]:
-        async with Database(url, connections=1) as database:
-            return await pruning.prune(database, age)
-
-    require_current_schema(url)
-    deleted = asyncio.run(run())
+    deleted = in_database(url, lambda database: pruning.prune(database, age))
     if as_json:
-        print_json(deleted)
-        return
+        exit_with_json(deleted)
     print(f"Deleted {', '.join(f'{name}: {count:,}' for name, count in deleted.items())}.")
     if age < pruning.GRACE:
         print("Sessions, opened requests and calls whose idempotency key guards an effect stay for a day.")
@@ -90,7 +78,6 @@ def doctor(
     home: Home = None,
 ) -> None:
     """Check the connections, the schema, each queue's workers and the sandbox. Exits 1 if a check fails."""
-    from skillyard.common.settings import load_settings
     from skillyard.monitoring.doctor import diagnose, diagnose_own_worker
 
     checks = (diagnose_own_worker if this_worker else diagnose)(load_settings(home=home))
@@ -112,7 +99,6 @@ def reader(
     """Make a Postgres login that can read the `history` views and nothing else, and print its URL once."""
     from urllib.parse import quote
 
-    from skillyard.common.settings import load_settings
     from skillyard.store import readers
     from skillyard.store.schema import connect, require_current_schema
 
@@ -168,7 +154,7 @@ def _sla(one: dict[str, Any]) -> tuple[str, ...]:
 def _share(rate: float | None) -> str:
     if rate is None:
         return "-"
-    # Some failures are never shown as none.
+    # Never round up to 100% when something failed.
     return f"{rate if rate == 1 else min(rate, 0.9999):.2%}"
 
 
@@ -176,3 +162,72 @@ def _time(ms: float | None) -> str:
     if ms is None:
         return "-"
     return f"{ms:.3g} ms" if ms < 999.5 else f"{ms / 1000:,.2f} s"
+
+
+@app.command()
+def backup(
+    file: Annotated[str, typer.Argument(help="A new file, or - for standard output.")], home: Home = None
+) -> None:
+    """Save everything of record in one file, whether or not the stack is running."""
+    from skillyard.stack.maintenance import client_programs, database_of
+    from skillyard.store.backups import dump
+
+    settings = load_settings(home=home)
+    with _written_whole(file) as output, database_of(settings) as url:
+        dump(url, client_programs(url), output)
+    print("Saved. It holds callers' arguments and results: keep it private.", file=sys.stderr)
+
+
+@app.command()
+def restore(
+    file: Annotated[str, typer.Argument(help="A file from `skillyard backup`, or - for standard input.")],
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="The original never ran after this backup, so its open calls may."),
+    ] = False,
+    home: Home = None,
+) -> None:
+    """Restore a backup into a new home, or an empty database."""
+    from skillyard.stack.maintenance import client_programs, database_of
+    from skillyard.store import backups
+
+    settings = load_settings(home=home)
+    with _opened(file) as source, database_of(settings, may_be_new=True) as url:
+        found = backups.restore(url, client_programs(url), source, resume=resume)
+    print("Restored. Start the stack when you are ready.")
+    if found["stopped"]:
+        print(f"Open calls that may have run since the backup, and will not run again: {found['stopped']:,}.")
+    if found["awaiting_approval"] and not resume:
+        print(f"Calls awaiting approval, which may have been decided since: {found['awaiting_approval']:,}.")
+
+
+def _opened(name: str) -> IO[bytes]:
+    try:
+        return sys.stdin.buffer if name == "-" else open(name, "rb")
+    except OSError as error:
+        raise Invalid(one_line(f"Cannot read {name}: {error.strerror}.")) from None
+
+
+@contextmanager
+def _written_whole(name: str) -> Iterator[IO[bytes]]:
+    """Only its owner can read the file, and it has its name only once it is complete."""
+    from tempfile import NamedTemporaryFile
+
+    if name == "-":
+        if sys.stdout.isatty():
+            raise Invalid("A backup is not for a terminal. Redirect it, as in `skillyard backup - > FILE`.")
+        yield sys.stdout.buffer
+        return
+    if (path := Path(name)).exists():
+        raise Conflict(one_line(f"{name} exists already. Name a new file."))
+    try:
+        draft = NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False)  # noqa: SIM115
+    except OSError as error:
+        raise Invalid(one_line(f"Cannot write {name}: {error.strerror}.")) from None
+    try:
+        with draft:
+            yield draft
+            os.fsync(draft.fileno())
+        os.replace(draft.name, path)
+    finally:
+        Path(draft.name).unlink(missing_ok=True)

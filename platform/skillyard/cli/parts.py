@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from skillyard.cli.options import Home
+from skillyard.cli.common import Home
 from skillyard.common.settings import load_settings
 from skillyard.errors import Invalid
 

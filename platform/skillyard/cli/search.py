@@ -1,16 +1,28 @@
-"""Commands that try a search, and measure searches against labelled queries."""
+"""Commands that try a search, measure searches against labelled queries, and read the routing log."""
 
+import json
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
+from uuid import UUID
 
 import typer
 
-from skillyard.cli.options import AsJson, Home, print_json
-from skillyard.cli.server import connect
-from skillyard.cli.terminal import one_line
+from skillyard.cli.common import (
+    AsJson,
+    Home,
+    connect,
+    exit_with_json,
+    print_json,
+    print_reply,
+    send_patiently,
+)
+from skillyard.cli.terminal import brief, one_line
+from skillyard.common.settings import load_settings
 from skillyard.common.suggestions import nearest
 from skillyard.errors import Invalid, SkillyardError
 from skillyard.sdk.jsonvalues import abridge, shorten, storable
@@ -22,6 +34,13 @@ Skills = Annotated[
 ]
 _SHOWN_MISSES = 50
 _WARM_UP_SECONDS = 900
+
+routes = typer.Typer(help="See what searches offered and what was then called.", no_args_is_help=True)
+app.add_typer(routes, name="routes")
+
+_PAGE = 1000
+_PROPOSED_EXAMPLES = 10
+_EXAMPLE_CHARACTERS = 200
 
 
 class Searcher(NamedTuple):
@@ -50,8 +69,7 @@ def search(
     with _searcher(skills, home) as searcher:
         reply = searcher.search(query, limit, category)
     if as_json:
-        print_json(reply)
-        return
+        exit_with_json(reply)
     width = max((len(one["skill"]) for one in reply["skills"]), default=0)
     for one in reply["skills"]:
         purpose = shorten(sentences(one["description"])[0], 100)
@@ -106,7 +124,6 @@ def evaluate(
 @contextmanager
 def _searcher(folder: Path | None, home: Path | None) -> Iterator[Searcher]:
     if folder:
-        from skillyard.common.settings import load_settings
         from skillyard.packs import load_builds
         from skillyard.search.offline import searching
 
@@ -135,16 +152,14 @@ def _warn_of_unknown(expected: set[str], names: list[str]) -> None:
     for name in sorted(expected.difference(names))[:20]:
         meant = nearest(name, names)
         hint = f"; did you mean {meant}?" if meant else "."
-        print(
-            one_line(f"warning: no skill is named {shorten(name, 64)!r}, so it is missed{hint}"),
-            file=sys.stderr,
-        )
+        warning = f"warning: no skill is named {shorten(name, 64)!r}, so it is missed{hint}"
+        print(one_line(warning), file=sys.stderr)
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
     misses = summary["misses"]
     for miss in misses[:_SHOWN_MISSES]:
-        print(one_line(f"miss, line {miss['line']}: {shorten(' '.join(miss['query'].split()), 200)}"))
+        print(one_line(f"miss, line {miss['line']}: {brief(miss['query'], 200)}"))
         print(one_line(f"  expected  {', '.join(miss['expected'])}"))
         print(one_line(f"  found     {', '.join(miss['found']) or 'nothing'}"))
     if len(misses) > _SHOWN_MISSES:
@@ -153,3 +168,121 @@ def _print_summary(summary: dict[str, Any]) -> None:
     print(f"{figures}  ({len(misses):,} missed of {summary['cases']:,})")
     for note in summary["notes"]:
         print(one_line(f"note, for {summary['lexical']:,} of the queries: {note}"), file=sys.stderr)
+
+
+class Export(StrEnum):
+    CASES = "cases"
+    EXAMPLES = "examples"
+
+
+@routes.command("list")
+def list_routes(
+    limit: Annotated[int, typer.Option(min=1, max=_PAGE)] = 20, as_json: AsJson = False, home: Home = None
+) -> None:
+    """List recent searches, newest first."""
+    listed = send_patiently(home, "GET", "/v1/routes", params={"limit": limit})
+    if as_json:
+        exit_with_json(listed)
+    for route in listed["routes"]:
+        verdict = {True: "  (correct)", False: "  (incorrect)", None: ""}[route["correct"]]
+        called = ", ".join(route["called"]) or "no call"
+        print(one_line(f"{route['id']}  {_quoted(route['query'])} -> {called}{verdict}"))
+    if not listed["routes"]:
+        print("No searches are on record. GET /v1/tools?query= makes one.", file=sys.stderr)
+
+
+@routes.command()
+def report(
+    days: Annotated[float, typer.Option(help="How far back to look.")] = 7,
+    limit: Annotated[int, typer.Option(min=1, max=1000, help="Rows in each list.")] = 20,
+    as_json: AsJson = False,
+    home: Home = None,
+) -> None:
+    """Show skills offered but never chosen, queries that led to no call, and pairs that get confused."""
+    found = send_patiently(home, "GET", "/v1/routes/report", params={"days": days, "limit": limit})
+    if as_json:
+        exit_with_json(found)
+    totals = "Searches: {routes:,}; led to a call: {led_to_a_call:,}; correct: {correct:,}; incorrect: {incorrect:,}"
+    print(totals.format(**found))
+    sections = {
+        "Offered but never chosen": [f"{one['offered']:6}  {one['skill']}" for one in found["never_chosen"]],
+        "Led to no call": [f"{one['count']:6}  {_quoted(one['query'])}" for one in found["no_call"]],
+        "Confused": [
+            f"{one['count']:6}  {one['instead']} in place of {one['wanted']}, as for {_quoted(one['query'])}"
+            for one in found["confused"]
+        ],
+    }
+    for heading, lines in sections.items():
+        print(f"\n{heading}", *map(one_line, lines or ["  none"]), sep="\n")
+
+
+@routes.command()
+def feedback(
+    route_id: UUID,
+    correct: Annotated[
+        bool, typer.Option("--correct/--incorrect", help="Whether it led to the right skills.")
+    ],
+    expected: Annotated[
+        list[str] | None, typer.Option(metavar="SKILL", help="A skill that was right.")
+    ] = None,
+    comment: str | None = None,
+    as_json: AsJson = False,
+    home: Home = None,
+) -> None:
+    """Say whether a search led to the right skills."""
+    body = {"correct": correct, "expected": expected, "comment": comment}
+    route = send_patiently(home, "POST", f"/v1/routes/{route_id}/feedback", json=body)
+    print_reply(
+        route, as_json, f"Recorded. The right skills: {', '.join(route['expected'] or ['not known'])}"
+    )
+
+
+@routes.command()
+def export(
+    kind: Annotated[
+        Export, typer.Argument(help="Cases for `eval`, or proposed `examples` by skill.")
+    ] = Export.CASES,
+    as_json: AsJson = False,
+    home: Home = None,
+) -> None:
+    """Print the searches whose right skills were confirmed. They are users' words: read them before sharing."""
+    latest: dict[str, dict[str, Any]] = {}
+    for route in _confirmed(home):
+        latest.setdefault(route["query"], route)
+    confirmed = list(latest.values())
+    if not confirmed:
+        print("No search is confirmed yet. See `skillyard routes feedback`.", file=sys.stderr)
+    cases = [{"query": route["query"], "expected": route["expected"]} for route in confirmed]
+    if as_json:
+        print_json(cases if kind == Export.CASES else _proposals(confirmed))
+    elif kind == Export.CASES:
+        for case in cases:
+            print(_json_line(case))
+    else:
+        for name, examples in _proposals(confirmed).items():
+            print(f"{_json_line(name)}:\n  examples:")
+            print(*(f"    - {_json_line(one)}" for one in examples), sep="\n")
+
+
+def _confirmed(home: Path | None) -> Iterator[dict[str, Any]]:
+    params: dict[str, Any] = {"confirmed": True, "limit": _PAGE}
+    while page := send_patiently(home, "GET", "/v1/routes", params=params)["routes"]:
+        yield from page
+        params["before"] = page[-1]["id"]
+
+
+def _proposals(confirmed: list[dict[str, Any]]) -> dict[str, list[str]]:
+    """Short queries that needed one skill. Those for which it was not ranked first help most, so they come first."""
+    examples = defaultdict(list)
+    for route in sorted(confirmed, key=lambda route: route["offered"][:1] == route["expected"]):
+        if len(route["expected"]) == 1 and len(route["query"]) <= _EXAMPLE_CHARACTERS:
+            examples[route["expected"][0]].append(route["query"])
+    return {name: examples[name][:_PROPOSED_EXAMPLES] for name in sorted(examples)}
+
+
+def _json_line(value: Any) -> str:
+    return one_line(json.dumps(value, ensure_ascii=False))
+
+
+def _quoted(query: str) -> str:
+    return f'"{brief(query, 80)}"'

@@ -1,4 +1,4 @@
-"""`up`, `env`, `flower` and `migrate`."""
+"""`up`, `env`, `flower`, `migrate` and `console`."""
 
 import os
 import shlex
@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from skillyard.cli.console import sign_in_link
-from skillyard.cli.options import AsJson, Home, print_json
+from skillyard.cli.common import AsJson, Home, exit_with_json, print_reply
 from skillyard.cli.terminal import visible
+from skillyard.common.settings import load_settings
 
 app = typer.Typer()
 
@@ -27,9 +27,8 @@ def up(
     home: Home = None,
 ) -> None:
     """Run the whole stack on this machine, until Ctrl-C."""
-    from skillyard.common.settings import load_settings
     from skillyard.stack.local import LocalStack
-    from skillyard.stack.logs import follow
+    from skillyard.stack.supervision import follow
 
     settings = load_settings(home=home)
     stack = LocalStack(settings, skills=skills, port=port, workers=workers, concurrency=concurrency)
@@ -48,15 +47,13 @@ def up(
 @app.command()
 def env(as_json: AsJson = False, home: Home = None) -> None:
     """Print the running stack's addresses and credentials: eval "$(skillyard env)"."""
-    from skillyard.common.settings import load_settings
     from skillyard.stack.home import StackHome
 
     addresses = StackHome(load_settings(home=home).home).running_addresses()
     if as_json:
-        print_json(addresses)
-    else:
-        for name, value in addresses.items():
-            print(f"export SKILLYARD_{name.upper()}={shlex.quote(value)}")
+        exit_with_json(addresses)
+    for name, value in addresses.items():
+        print(f"export SKILLYARD_{name.upper()}={shlex.quote(value)}")
 
 
 @app.command()
@@ -68,7 +65,6 @@ def flower(
     home: Home = None,
 ) -> None:
     """Run Flower, read-only, behind the user and password in SKILLYARD_FLOWER_URL or generated ones."""
-    from skillyard.common.settings import load_settings
     from skillyard.stack.flower import DEFAULT_PORT, Login, run_flower
     from skillyard.stack.home import StackHome
 
@@ -89,7 +85,6 @@ def flower(
 @app.command()
 def migrate(home: Home = None) -> None:
     """Bring the database's schema up to date."""
-    from skillyard.common.settings import load_settings
     from skillyard.store import migrate as schema
 
     schema.migrate(load_settings(home=home).address("database_url"))
@@ -97,5 +92,21 @@ def migrate(home: Home = None) -> None:
 
 
 def _show(line: str) -> None:
-    # Past `sys.stderr`, whose lock a stalled write would still hold when Python exits.
+    # Bypasses `sys.stderr`, whose lock a stalled write would still hold when Python exits.
     os.write(sys.stderr.fileno(), f"{visible(line)}\n".encode(errors="replace"))
+
+
+@app.command()
+def console(as_json: AsJson = False, home: Home = None) -> None:
+    """Print a link that signs a browser in to the console, as your key. It works once."""
+    link = sign_in_link(home=home)
+    print_reply({"url": link}, as_json, link)
+
+
+def sign_in_link(url: str | None = None, api_key: str | None = None, *, home: Path | None = None) -> str:
+    from skillyard.client import Client
+    from skillyard.client.address import locate
+
+    server, api_key = locate(url, api_key, home)
+    with Client(str(server), api_key) as client:
+        return f"{str(server).rstrip('/')}{client.send('POST', '/v1/console-links')['path']}"

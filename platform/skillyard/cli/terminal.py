@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from skillyard.sdk.jsonvalues import shorten
+
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
@@ -25,6 +27,10 @@ def visible(text: str, *, keep: str = "\n\t") -> str:
 def one_line(value: object) -> str:
     """For a field among others, where a line break could forge the next field."""
     return visible(str(value), keep="")
+
+
+def brief(text: str, length: int) -> str:
+    return shorten(" ".join(text.split()), length)
 
 
 def draw(renderable: "RenderableType") -> None:

@@ -31,7 +31,7 @@ def draw_request(request: Json, *, ids: bool = False) -> RenderableType:
     limits = f"  {request['calls_used']} of {request['max_calls']} calls, depth limit {request['max_depth']}"
     root = Tree(Text.assemble((f"request {request['id']}", "bold"), (limits, "dim")), guide_style="dim")
     nodes: dict[str, Tree] = {}
-    for call in sorted(request["calls"], key=lambda call: (call["depth"], _moment(call["created_at"]))):
+    for call in sorted(request["calls"], key=lambda c: (c["depth"], datetime.fromisoformat(c["created_at"]))):
         nodes[call["id"]] = nodes.get(call["parent_id"], root).add(_node(call, ids))
     return root
 
@@ -122,7 +122,7 @@ def _progress(progress: Json) -> str:
 
 
 def _section(heading: str, body: str) -> Text:
-    """The body is indented, so that it cannot pass for a heading."""
+    """The body is indented, so that it cannot be mistaken for a heading."""
     lines = visible(body.replace("\r\n", "\n")).rstrip("\n").split("\n")
     return Text.assemble("\n", (one_line(heading), "bold"), "".join(f"\n  {line}" for line in lines))
 
@@ -135,18 +135,15 @@ def _pretty(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, indent=2)
 
 
-def _moment(timestamp: str) -> datetime:
-    return datetime.fromisoformat(timestamp)
-
-
 def _local(timestamp: str) -> str:
-    return f"{_moment(timestamp).astimezone():%Y-%m-%d %H:%M:%S}"
+    return f"{datetime.fromisoformat(timestamp).astimezone():%Y-%m-%d %H:%M:%S}"
 
 
 def _took(span: Json) -> str:
     if not (span["started_at"] and span["finished_at"]):
         return ""
-    seconds = (_moment(span["finished_at"]) - _moment(span["started_at"])).total_seconds()
+    started, finished = (datetime.fromisoformat(span[name]) for name in ("started_at", "finished_at"))
+    seconds = (finished - started).total_seconds()
     if seconds < 1:
         return f"{seconds * 1000:.1f} ms"
     return f"{seconds:.1f} s" if seconds < 600 else f"{seconds / 60:.0f} min"

@@ -33,7 +33,7 @@ def server_binaries() -> Path:
 
 
 def _is_installed(prefix: Path) -> bool:
-    # Packages have their prefix written into them, so a cache that was moved is no install.
+    # Packages have their prefix written into them, so a cache that was moved must be installed again.
     marker = prefix / "installed"
     return marker.exists() and Path(os.fsdecode(marker.read_bytes())).resolve() == prefix.resolve()
 

@@ -1,4 +1,4 @@
-"""Private files and locks that stay right when their process is killed."""
+"""Private files and locks that are safe if their process is killed."""
 
 import fcntl
 import os
@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 
 def write_private(path: Path, text: str) -> None:
-    """Readers see the old text or the new, and only the owner is a reader."""
+    """Replaces the file atomically. Only its owner can read it."""
     draft = path.with_name(f"{path.name}.new")
     with open(draft, "w", encoding="utf-8", opener=_private) as file:
         file.write(text)

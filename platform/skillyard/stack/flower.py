@@ -49,21 +49,21 @@ class _Metrics(monitor.Metrics):  # type: ignore[misc]
 
 
 class _Events(Events):  # type: ignore[misc]
-    """Events are not kept for a late listener, so Flower answers no request until it hears them."""
+    """Delays the start until a probe event arrives, since events sent before Flower subscribes are lost."""
 
-    _hears = threading.Event()
+    _subscribed = threading.Event()
 
     def start(self) -> None:
         super().start()
         with suppress(OperationalError, RedisError), self.capp.events.default_dispatcher() as dispatcher:
             for _ in range(100):
                 dispatcher.send(_PROBE)
-                if self._hears.wait(0.05):
+                if self._subscribed.wait(0.05):
                     return
 
     def on_event(self, event: dict[str, Any]) -> None:
         if event.get("type") == _PROBE:
-            self._hears.set()
+            self._subscribed.set()
         else:
             super().on_event(event)
 
@@ -72,7 +72,7 @@ def run_flower(broker_url: str, login: Login, *, host: str, port: int) -> None:
     options.address, options.port = host, port
     options.basic_auth = [f"{login.user}:{login.password}"]
     options.read_only = True
-    # It warns once for each question that no worker answers, as when it starts before them.
+    # It warns once for each inspection that no worker answers, as when it starts before them.
     logging.getLogger("flower.inspector").setLevel(logging.ERROR)
     celery, loop = celery_app(broker_url), IOLoop.current()
     events = _Events(celery, loop, enable_events=False, max_tasks_in_memory=options.max_tasks)

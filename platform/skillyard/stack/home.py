@@ -38,10 +38,10 @@ class StackHome:
 
     @contextmanager
     def occupy(self) -> Iterator[BinaryIO]:
-        """Makes this process the home's one stack. Closing the file that it gives says the stack is ready."""
+        """Locks the home for this process's stack. Close the yielded file to say that the stack is ready."""
         self.prepare()
         try:
-            # The short wait lets a look by `skillyard env` pass.
+            # Wait briefly, since `skillyard env` takes this lock for a moment to see if a stack runs.
             running = lock(self._running, timeout=0.5)
         except TimeoutError:
             raise Conflict(
@@ -95,7 +95,7 @@ class StackHome:
         return False
 
     def _keep_private(self) -> None:
-        """A folder that holds someone's other files keeps its mode, and git still sees those files."""
+        """Hides the home from other users and git. If it holds other files too, only ours are hidden."""
         ignored = [f"/{path.name}" for path in (self.state, self.logs, self._addresses)]
         if self.path.name == Settings.model_fields["home"].default.name or not any(self.path.iterdir()):
             ignored = ["*"]

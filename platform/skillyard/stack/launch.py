@@ -1,4 +1,4 @@
-"""Becomes a part of the stack: `launch.py PARENT_PID SIGNAL FOLDER COMMAND...`.
+"""Prepares a process of the stack, and executes it: `launch.py PARENT_PID SIGNAL FOLDER COMMAND...`.
 
 The part gets SIGNAL when its parent dies. Where FOLDER is not empty, the command refuses to run as root and
 must own that folder. This is a script because such steps are unsafe between `fork` and `exec` in a parent
@@ -48,7 +48,7 @@ def leave_root(folder: str) -> None:
 
 
 def become_nobody(folder: str) -> None:
-    """Keeps one of root's powers, to pass through closed folders such as /root, so that none is opened."""
+    """Keeps CAP_DAC_OVERRIDE, to pass through folders such as /root without changing their modes."""
     hand_over(folder, NOBODY)
     # Without this, changing user drops the capability, and access(2) ignores it.
     prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP)
@@ -62,7 +62,7 @@ def become_nobody(folder: str) -> None:
 
 
 def appear_as_nobody() -> None:
-    """In a user namespace of its own, root and root's files go by another id."""
+    """Enters a user namespace in which root, and root's files, have nobody's id."""
     maps = {"setgroups": "deny", "uid_map": f"{NOBODY} 0 1", "gid_map": f"{NOBODY} {os.getegid()} 1"}
     check(libc.unshare(CLONE_NEWUSER))
     for name, text in maps.items():

@@ -12,10 +12,9 @@ from typing import Self
 from skillyard.auth.keys import Keys
 from skillyard.common.settings import Settings
 from skillyard.errors import Conflict, Invalid, Unauthenticated
-from skillyard.stack.commands import Command, Flower, Orchestrator, Worker
 from skillyard.stack.files import write_private
 from skillyard.stack.home import StackHome
-from skillyard.stack.part import wait_ready
+from skillyard.stack.parts import Command, Flower, Orchestrator, Worker, wait_ready
 from skillyard.stack.ports import free_port, why_unusable
 from skillyard.stack.servers import Postgres, Valkey, is_embedded
 from skillyard.stack.supervision import Supervision
@@ -110,31 +109,31 @@ class LocalStack:
                 f"Cannot listen on port {self._port} ({reason}). Free it, or choose another with --port."
             )
 
-    def _foreign(self, url: str | None) -> str | None:
-        """After `eval "$(skillyard env)"` a shell names this home's own servers, which we must start."""
+    def _external(self, url: str | None) -> str | None:
+        """`url`, unless it names one of this home's own servers, as after `eval "$(skillyard env)"`."""
         return None if url is None or is_embedded(url, self.home.state) else url
 
     def _start_database(self) -> str:
-        return self._foreign(self._settings.database_url) or self._embed(Postgres, "postgres")
+        return self._external(self._settings.database_url) or self._embed(Postgres)
 
     def _start_broker(self) -> str:
-        if url := self._foreign(self._settings.broker_url):
+        if url := self._external(self._settings.broker_url):
             from skillyard.messaging.broker import check_broker  # Celery is slow to import
 
             check_broker(url)
             return url
-        return self._embed(Valkey, "valkey")
+        return self._embed(Valkey)
 
-    def _embed(self, kind: type[Postgres] | type[Valkey], name: str) -> str:
-        server = kind(self.home.state, self.home.logs, self.home.kept_ports().get(name))
-        self.home.keep_ports({name: server.port})
+    def _embed(self, kind: type[Postgres] | type[Valkey]) -> str:
+        server = kind(self.home.state, self.home.logs, self.home.kept_ports().get(kind.name))
+        self.home.keep_ports({kind.name: server.port})
         self._supervision.spawn(server)
         return server.url()
 
     async def _admin_key(self, database_url: str) -> str:
         """The key from the last start on this database, unless it was revoked."""
-        foreign = self._foreign(database_url)
-        suffix = f"-{hashlib.sha256(foreign.encode()).hexdigest()[:8]}" if foreign else ""
+        external = self._external(database_url)
+        suffix = f"-{hashlib.sha256(external.encode()).hexdigest()[:8]}" if external else ""
         file = self.home.state / f"admin-key{suffix}"
         async with Database(database_url, connections=1) as database:
             keys = Keys(database)

@@ -14,7 +14,7 @@ import redis
 from skillyard.errors import SkillyardError
 from skillyard.stack.binaries import server_binaries
 from skillyard.stack.files import kept_password, lock, write_private
-from skillyard.stack.part import Part
+from skillyard.stack.parts import Part
 from skillyard.stack.ports import HOST, free_port
 
 VALKEY_DATABASES = 1024
@@ -31,17 +31,17 @@ def is_embedded(url: str, parent: Path) -> bool:
 class Server(Part):
     """Keeps its files in `parent/name`. It takes `port` if that is free, and then keeps it over restarts."""
 
-    def __init__(self, name: str, parent: Path, logs: Path, port: int | None) -> None:
-        super().__init__(name, logs / f"{name}.log")
+    def __init__(self, parent: Path, logs: Path, port: int | None = None) -> None:
+        super().__init__(self.name, logs / f"{self.name}.log")
         self._binaries = server_binaries()
-        self.directory = parent.absolute() / name
+        self.directory = parent.absolute() / self.name
         self.directory.mkdir(mode=0o700, exist_ok=True)
         self._password = kept_password(self.directory / "password")
         with self._claim_directory():
             self.port = free_port(port)
 
     def _claim_directory(self) -> BinaryIO:
-        """Every process of the server inherits this lock, so to hold it is to know that they are all gone."""
+        """Every process of the server inherits this lock, so getting it proves that they have all ended."""
         try:
             return lock(self.directory / "lock", timeout=_LEFTOVER_SECONDS)
         except TimeoutError:
@@ -51,12 +51,9 @@ class Server(Part):
 
 
 class Postgres(Server):
+    name = "postgres"
     stop_signal = signal.SIGINT  # does not wait for clients to leave
     death_signal = signal.SIGQUIT  # stops at once, and takes its backends and shared memory along
-
-    def __init__(self, parent: Path, logs: Path, port: int | None = None) -> None:
-        super().__init__("postgres", parent, logs, port)
-        self._data = self.directory / "data"
 
     def url(self, database: str = "postgres") -> str:
         return f"postgresql://skillyard:{self._password}@{HOST}:{self.port}/{database}"
@@ -73,12 +70,13 @@ class Postgres(Server):
             "log_min_error_statement": "panic",
             "log_error_verbosity": "terse",
         }
+        data = self.directory / "data"
         with self._claim_directory() as claim:
-            if not self._data.exists():
-                self._initialise(claim)
-            # Postgres would mistake a zombie, or a stranger with the old process id, for a live server.
-            (self._data / "postmaster.pid").unlink(missing_ok=True)
-            self._run("postgres", self._data, claim, *(f"--{key}={value}" for key, value in settings.items()))
+            if not data.exists():
+                self._initialise(data, claim)
+            # Postgres would mistake a zombie, or another program with the old process id, for a live server.
+            (data / "postmaster.pid").unlink(missing_ok=True)
+            self._run("postgres", data, claim, *(f"--{key}={value}" for key, value in settings.items()))
 
     def is_ready(self) -> bool:
         try:
@@ -100,14 +98,14 @@ class Postgres(Server):
     def _signal_all(self, number: signal.Signals) -> None:
         if not self.is_running:
             return
-        # Held still, it starts no backend that the list would miss.
+        # Stop the postmaster first, so that it starts no backend that the list would miss.
         self.send(signal.SIGSTOP)
         for backend in psutil.Process(self.pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 backend.send_signal(number)
         self.send(number)
 
-    def _initialise(self, claim: BinaryIO) -> None:
+    def _initialise(self, data: Path, claim: BinaryIO) -> None:
         draft = self.directory / "data.new"
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(mode=0o700)
@@ -116,7 +114,7 @@ class Postgres(Server):
         self._run("initdb", draft, claim, *access, *text)
         if self.wait() != 0:
             raise self.failure("could not make its data folder")
-        draft.rename(self._data)
+        draft.rename(data)
 
     def _run(self, program: str, data: Path, claim: BinaryIO, *options: str) -> None:
         self._launch(
@@ -131,8 +129,7 @@ class Postgres(Server):
 class Valkey(Server):
     """Saves nothing: whatever it loses is sent again from Postgres."""
 
-    def __init__(self, parent: Path, logs: Path, port: int | None = None) -> None:
-        super().__init__("valkey", parent, logs, port)
+    name = "valkey"
 
     def url(self, database: int = 0) -> str:
         return f"redis://:{self._password}@{HOST}:{self.port}/{database}"

@@ -1,19 +1,20 @@
-"""Keeps parts running, and stops them in order."""
+"""Keeps parts running, stops them in order, and rotates and follows their logs."""
 
+import os
+import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from skillyard.common.settings import MIB
 from skillyard.errors import SkillyardError
-from skillyard.stack.commands import Worker
 from skillyard.stack.files import append_private
-from skillyard.stack.logs import rotate
-from skillyard.stack.part import Part
+from skillyard.stack.parts import Part, Worker
 from skillyard.stack.servers import Server
 
 DRAIN_SECONDS = 30
@@ -24,12 +25,14 @@ STEADY_SECONDS = 30
 # `timeout`, `uv run` and the like pass on a signal that the whole group has just been sent.
 ECHO_SECONDS = 0.3
 
+MAX_LOG_BYTES = 16 * MIB
+
 
 class Supervision:
     def __init__(self, log_file: Path) -> None:
         self.log_file = log_file
         self.parts: list[Part] = []
-        self._keepers: list[threading.Thread] = []
+        self._monitors: list[threading.Thread] = []
         self._stopping = threading.Event()
         self._interrupted_at: float | None = None
         self._hurry = False
@@ -41,9 +44,9 @@ class Supervision:
 
     def keep_running(self) -> None:
         for part in self.parts:
-            keeper = threading.Thread(target=self._keep, args=[part], daemon=True)
-            keeper.start()
-            self._keepers.append(keeper)
+            monitor = threading.Thread(target=self._restart_on_exit, args=[part], daemon=True)
+            monitor.start()
+            self._monitors.append(monitor)
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:
@@ -62,8 +65,8 @@ class Supervision:
     def stop(self) -> None:
         """Workers go first, while callers can still collect their results and Postgres can record them."""
         self._stopping.set()
-        for keeper in self._keepers:
-            keeper.join()
+        for monitor in self._monitors:
+            monitor.join()
         workers = [part for part in self.parts if isinstance(part, Worker)]
         servers = [part for part in self.parts if isinstance(part, Server)]
         self._note(f"Stopping. Running calls have {DRAIN_SECONDS} s to end; Ctrl-C again does not wait.")
@@ -80,7 +83,7 @@ class Supervision:
             return
         self._hurry = True
 
-    def _keep(self, part: Part) -> None:
+    def _restart_on_exit(self, part: Part) -> None:
         pause, started = FIRST_PAUSE_SECONDS, time.monotonic()
         while not self._stopping.wait(0.1):
             rotate(part.log_file)
@@ -108,21 +111,21 @@ class Supervision:
 
 def _stop(parts: Sequence[Part], seconds: float, give_up: Callable[[], bool]) -> None:
     """Returns when the parts, and the processes that they had started, are gone."""
-    offspring = _offspring(parts)
+    descendants = _descendants(parts)
     for part in parts:
         part.terminate()
         part.thaw()
     _wait(lambda: give_up() or not any(part.is_running for part in parts), seconds)
-    offspring += _offspring(parts)
+    descendants += _descendants(parts)
     for part in parts:
         part.kill()
-    _wait(lambda: not any(map(_is_alive, offspring)), STOP_SECONDS)
-    for process in offspring:
+    _wait(lambda: not any(map(_is_alive, descendants)), STOP_SECONDS)
+    for process in descendants:
         with suppress(psutil.Error):
             process.kill()
 
 
-def _offspring(parts: Sequence[Part]) -> list[psutil.Process]:
+def _descendants(parts: Sequence[Part]) -> list[psutil.Process]:
     running = [psutil.Process(part.pid) for part in parts if part.is_running]
     return [child for process in running for child in process.children(recursive=True)]
 
@@ -138,3 +141,45 @@ def _wait(condition: Callable[[], bool], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
+
+
+def rotate(log: Path) -> None:
+    """Copies and empties a full log, because its writer keeps it open."""
+    with suppress(OSError):
+        if log.stat().st_size > MAX_LOG_BYTES:
+            with log.open("rb") as full, append_private(log.with_suffix(".log.1")) as older:
+                older.truncate(0)
+                shutil.copyfileobj(full, older)
+            os.truncate(log, 0)
+
+
+@contextmanager
+def follow(logs: Mapping[Path, int], show: Callable[[str], None]) -> Iterator[None]:
+    """Shows each line past the given offsets, on a thread: a stalled terminal must not block the stack."""
+    offsets = dict(logs)
+    done = threading.Event()
+
+    def relay() -> None:
+        is_last = False
+        while not is_last:
+            is_last = done.wait(0.1)
+            for log in offsets:
+                with suppress(OSError):
+                    lines, offsets[log] = _whole_lines(log, offsets[log])
+                    for line in lines:
+                        show(f"{log.stem} | {line.decode(errors='replace')}")
+
+    thread = threading.Thread(target=relay, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(0.5)
+
+
+def _whole_lines(log: Path, offset: int) -> tuple[list[bytes], int]:
+    with log.open("rb") as file:
+        file.seek(offset if offset <= log.stat().st_size else 0)
+        *lines, unfinished = file.read().split(b"\n")
+        return lines, file.tell() - len(unfinished)

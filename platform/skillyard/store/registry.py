@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
+from typing import Any
 from weakref import WeakKeyDictionary
 
+from psycopg import Connection
 from sqlalchemy import any_, bindparam, func, null, select
 
 from skillyard.sdk.jsonvalues import dumps
@@ -76,6 +78,12 @@ async def publications(queries: Queries, name: str, revision: int) -> list[Row]:
     when = func.to_json(_version.published_at).label("published_at")
     found = select(*_version["version", "digest", "published_by"], when).order_by(_version.id.desc())
     return await queries.fetch(found.where(_version.skill == name, _version.revision <= revision))
+
+
+def skill_queues(connection: Connection[Any]) -> list[tuple[str, str | None]]:
+    """Each published version's skill and queue. It blocks, since a test may be inside an event loop already."""
+    query = "SELECT skill, manifest::json #>> '{execute,queue}' FROM skillyard.skill_versions"
+    return connection.execute(query).fetchall()
 
 
 async def bundle(queries: Queries, digest: str) -> bytes | None:

@@ -17,8 +17,7 @@ import httpx2
 import psycopg
 from psycopg.rows import dict_row
 
-from skillyard.stack.commands import SKILLYARD, Flower, Orchestrator, Worker
-from skillyard.stack.part import Part
+from skillyard.stack.parts import SKILLYARD, Flower, Orchestrator, Part, Worker
 from skillyard.stack.ports import free_port
 from skillyard.stack.servers import VALKEY_DATABASES, Postgres, Valkey
 from skillyard.store.database import Database, Parameters, Row

@@ -1,4 +1,4 @@
-"""The pytest plugin. It is loaded in every run of a project's tests, so each fixture imports its own needs."""
+"""The pytest plugin. It is loaded in every run of a project's tests, so the fixtures import lazily."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -24,13 +24,13 @@ def skillyard_skill(
 
     with ExitStack() as opened:
 
-        def load(target: Any, name: str | None = None, **circumstances: Any) -> OfflineSkill:
+        def load(target: Any, name: str | None = None, **options: Any) -> OfflineSkill:
             if isinstance(target, str | Path):
                 code = from_path(pytestconfig.rootpath / target, name, tmp_path_factory.mktemp("bundle"))
             else:
                 code = from_object(target)
             opened.callback(code.close)
-            return OfflineSkill(code, **circumstances)
+            return OfflineSkill(code, **options)
 
         yield load
 

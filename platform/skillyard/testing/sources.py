@@ -18,11 +18,11 @@ from skillyard.packs import contents, introspection, manifests, yamlfile
 from skillyard.packs.discovery import Source, discover
 from skillyard.packs.problems import Problem, Problems
 from skillyard.sdk.authoring import BaseSkill, bind, options_of
-from skillyard_worker.runtimes import Entry, load_entry
+from skillyard_worker.runtimes import Entry, add_after_stdlib, load_entry
 
 
 class SkillCode:
-    """Every pack has a `lib` and every folder a `run`, so a bundle is importable only while its skill runs."""
+    """A loaded skill. Bundles share module names (`lib`, `run`), so each is importable only while it runs."""
 
     def __init__(self, manifest: Manifest, source: Entry | Path) -> None:
         self.manifest = manifest
@@ -45,20 +45,17 @@ class SkillCode:
         }
         path = list(sys.path)
         sys.modules.update(self.modules)
-        place = next(index for index, folder in enumerate(path) if folder.endswith("lib-dynload")) + 1
-        sys.path[place:place] = map(str, self._folders)
+        add_after_stdlib(*map(str, self._folders))
         try:
             yield
         finally:
-            own = [
-                name for name in list(sys.modules) if name.partition(".")[0].removeprefix("skill_") in names
-            ]
+            own = [n for n in list(sys.modules) if n.partition(".")[0].removeprefix("skill_") in names]
             self.modules.update({name: sys.modules.pop(name) for name in own})
             sys.modules.update(hidden)
             sys.path[:] = path
 
     def finish(self, start: Callable[[], Awaitable[Any]]) -> Any:
-        """On one loop for all calls, as in a runner, and in a thread, since the test may have a loop too."""
+        """Runs a coroutine on the skill's one event loop, in a thread, since the test may have a loop too."""
         loop = self._loop = self._loop or asyncio.new_event_loop()
         done: Future[Any] = Future()
 
@@ -105,7 +102,7 @@ def from_path(path: Path, name: str | None, bundle: Path) -> SkillCode:
 
 
 def _read(path: Path, settings: Settings) -> Iterator[tuple[Manifest, contents.Files]]:
-    """As for publishing, but that requirements are not locked: the test's own packages serve."""
+    """Reads skills as `publish` does, but locks no requirements: the test's own packages are used."""
     unconfined = settings.model_copy(update={"sandbox": False})  # The test imports this code itself.
     for source in discover(path, settings.home):
         if not isinstance(source, Source):

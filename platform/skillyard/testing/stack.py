@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Self
 
 from skillyard.errors import Invalid
-from skillyard.stack.commands import Command
 from skillyard.stack.files import write_private
-from skillyard.stack.part import wait_ready
+from skillyard.stack.parts import Command, wait_ready
+from skillyard.store import registry, schema
 from skillyard.testing.cluster import Cluster
 from skillyard_worker.isolation.preflight import can_confine
 
@@ -28,7 +28,7 @@ class Stack:
         if not paths:
             raise Invalid('Name the skills to publish, as in skillyard_stack("skills").')
         self._cluster, self._paths, self._secrets = cluster, paths, secrets
-        self._order = cluster.directory / "crash.json"
+        self._crash_file = cluster.directory / "crash.json"
         self._skills: set[str] = set()
         self.client, self.sql = cluster.client(), cluster.sql
 
@@ -42,13 +42,14 @@ class Stack:
         cluster.start_orchestrator()
         for path in self._paths:
             cluster.publish(path)
-        published = cluster.sql(
-            "SELECT skill, manifest::json #>> '{execute,queue}' AS queue FROM skill_versions"
-        )
-        self._skills = {row["skill"] for row in published}
-        queues = ",".join(sorted({row["queue"] or "default" for row in published}))
+        with schema.connect(cluster.database_url) as connection:
+            published = registry.skill_queues(connection)
+        self._skills = {skill for skill, _ in published}
+        queues = ",".join(sorted({queue or "default" for _, queue in published}))
         secrets = {f"SKILLYARD_SECRET_{name}": value for name, value in self._secrets.items()}
-        self._worker = _Worker("worker", cluster.directory, cluster.env | secrets, [str(self._order), queues])
+        self._worker = _Worker(
+            "worker", cluster.directory, cluster.env | secrets, [str(self._crash_file), queues]
+        )
         self._worker.spawn()
         try:
             wait_ready([self._worker])
@@ -71,15 +72,15 @@ class Stack:
             raise Invalid(f"There is no skill {skill} here. Name one of {', '.join(sorted(self._skills))}.")
         if after_child is not None and after_child < 1:
             raise Invalid("after_child counts from 1.")
-        write_private(self._order, json.dumps([skill, after_child]))
+        write_private(self._crash_file, json.dumps([skill, after_child]))
         is_over = threading.Event()
         with ThreadPoolExecutor(1) as thread:
             replaced = thread.submit(self._replace_worker, is_over)
             try:
                 yield
             finally:
-                was_reached = not self._order.exists()
-                self._order.unlink(missing_ok=True)
+                was_reached = not self._crash_file.exists()
+                self._crash_file.unlink(missing_ok=True)
                 is_over.set()
             replaced.result()
         if not was_reached:
@@ -94,9 +95,8 @@ class Stack:
 
 class _Worker(Command):
     def spawn(self) -> None:
-        self._launch(
-            [sys.executable, "-P", "-m", "skillyard.testing.crashing_worker", *self.arguments], self.env
-        )
+        command = [sys.executable, "-P", "-m", "skillyard.testing.crashing_worker", *self.arguments]
+        self._launch(command, self.env)
 
     def is_ready(self) -> bool:
         return "worker_ready" in self.log_since_start()

@@ -1,4 +1,4 @@
-"""`demo`."""
+"""The `demo` command."""
 
 from datetime import datetime
 from pathlib import Path
@@ -36,6 +36,6 @@ def demo(
 
     meeting = read_meeting(transcript, day.date() if day else None, timezone)
 
-    from skillyard.cli.demo.staging import run_demo
+    from skillyard.cli.demo.tour import run_demo
 
     run_demo(meeting, home=home, keep=keep)

@@ -37,9 +37,8 @@ class Screen:
 
     def command(self, line: str, purpose: str) -> None:
         """Never wrapped, so that it can be copied."""
-        self._console.print(
-            Text.assemble((f"   {one_line(line):33}", "bold"), (f" # {purpose}", "dim")), soft_wrap=True
-        )
+        text = Text.assemble((f"   {one_line(line):33}", "bold"), (f" # {purpose}", "dim"))
+        self._console.print(text, soft_wrap=True)
 
     def show(self, renderable: RenderableType) -> None:
         self._console.print()

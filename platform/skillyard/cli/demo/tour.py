@@ -1,19 +1,34 @@
-"""The demo's scenes. Each checks what it is about to claim, so a broken platform fails the demo."""
+"""The demo: its stack and its scenes."""
 
+import os
+import shlex
+import time
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import asdict
 from datetime import datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import psycopg
 
 from skillyard.cli.demo.meeting import Meeting
 from skillyard.cli.demo.screen import Screen
+from skillyard.cli.registry import upload_of
+from skillyard.cli.stack import sign_in_link
 from skillyard.cli.trees import draw_request
 from skillyard.client import Client
 from skillyard.client.records import Call
 from skillyard.client.scopes import Request
+from skillyard.common.settings import Settings, load_settings
+from skillyard.common.shipped import shipped
 from skillyard.errors import SkillyardError
+from skillyard.packs import load_builds
+from skillyard.stack.local import LocalStack
+from skillyard_worker.isolation.preflight import can_confine, require_sandbox
+
+PACKS = ("meetings", "mishaps")
 
 USER = "demo"
 WAIT_SECONDS = 120
@@ -24,7 +39,67 @@ FROM history.calls WHERE session_id = %s
 GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2"""
 
 
+def run_demo(meeting: Meeting, *, home: Path | None, keep: bool) -> None:
+    """Starts a stack of the demo's own, publishes the example packs, and runs the tour."""
+    screen = Screen()
+    with ExitStack() as held:
+        if home or keep:
+            home = load_settings(home=home).home
+        _forget_other_stacks()
+        # A stack that is thrown away runs only the demo's skills. One that is kept may run anyone's.
+        settings = load_settings(
+            home=home or held.enter_context(TemporaryDirectory(prefix="skillyard-demo-")),
+            sandbox=None if home or can_confine() else False,
+        )
+        require_sandbox(settings)
+        screen.heading("Skillyard", numbered=False)
+        if not settings.sandbox:
+            reason = "SKILLYARD_SANDBOX is off" if can_confine() else "This machine has no Landlock"
+            screen.say(f"{reason}, so the demo's skills run unconfined.", "yellow")
+        screen.say("Starting Postgres, Valkey, an orchestrator, a worker and Flower…")
+        began = time.monotonic()
+        stack = held.enter_context(LocalStack(settings))
+        client = held.enter_context(Client(stack.addresses["url"], stack.addresses["api_key"]))
+        published = _publish(client, settings)
+        screen.say(f"Ready in {time.monotonic() - began:.1f} s, with {published} skills published.")
+        request_id = Tour(screen, client, stack.addresses["database_url"], meeting).run()
+        if keep:
+            _invite(screen, stack, settings.home, request_id)
+            stack.wait()
+    if not keep:
+        screen.heading("Next", numbered=False)
+        screen.command("skillyard demo --transcript FILE", "the same on a meeting of your own")
+        screen.command("skillyard demo --keep", "leave the stack running, to look around")
+        screen.command("skillyard new NAME", "write a skill")
+
+
+def _forget_other_stacks() -> None:
+    """The shell may name a real database or webhook. The demo crashes things and approves its own message."""
+    for name in [name for name in os.environ if name.upper().startswith("SKILLYARD_")]:
+        if name.upper() != "SKILLYARD_SANDBOX":
+            del os.environ[name]
+
+
+def _publish(client: Client, settings: Settings) -> int:
+    uploads = [
+        upload_of(build) for pack in PACKS for build in load_builds(shipped("skills") / pack, settings)
+    ]
+    return len(client.send("POST", "/v1/skills", json={"skills": uploads})["skills"])
+
+
+def _invite(screen: Screen, stack: LocalStack, home: Path, request_id: str) -> None:
+    option = "" if home == Settings.model_fields["home"].default else f" --home {shlex.quote(str(home))}"
+    screen.heading(f"The stack is running at {stack.addresses['url']}. Ctrl-C stops it.", numbered=False)
+    link = sign_in_link(stack.addresses["url"], stack.addresses["api_key"])
+    screen.command(link, "the console; works once")
+    screen.command(f"skillyard console{option}", "a new link")
+    screen.command(f"skillyard tree {request_id}{option}", "the meeting's calls")
+    screen.command(f"skillyard env{option}", "its key, its database and Flower")
+
+
 class Tour:
+    """The demo's scenes. Each checks what it is about to claim, so a broken platform fails the demo."""
+
     def __init__(self, screen: Screen, client: Client, database_url: str, meeting: Meeting) -> None:
         self._screen = screen
         self._client = client
@@ -34,7 +109,7 @@ class Tour:
         self._requests: list[Request] = []
 
     def run(self) -> str:
-        """Gives the id of the meeting's request."""
+        """Returns the id of the meeting's request."""
         self._follow_up()
         self._bad_argument()
         self._runaway()
@@ -147,6 +222,5 @@ def _when(item: dict[str, Any]) -> str:
     if not item["date"]:
         return ""
     moment = datetime.fromisoformat(item["at"] or item["date"])
-    return (
-        f"{'by ' if item['deadline'] else ''}{moment:%a %Y-%m-%d}{f' {moment:%H:%M}' if item['at'] else ''}"
-    )
+    hour = f" {moment:%H:%M}" if item["at"] else ""
+    return f"{'by ' if item['deadline'] else ''}{moment:%a %Y-%m-%d}{hour}"

@@ -93,7 +93,7 @@ def _traceback(error: BaseException) -> str:
 
 
 def _explain_refusal(error: BaseException, policy: SandboxPolicy | None) -> str:
-    """If the sandbox caused `error`, says which manifest key would allow it. Callers see this, so it names no path."""
+    """Names the manifest key that would allow what the sandbox refused. Callers see this, so it has no path."""
     if policy is not None and is_blocked_address(error):
         return BLOCKED_ADDRESS
     if policy is None or not policy["abi"]:

@@ -1,4 +1,4 @@
-"""One process of a stack. It writes to a log, and does not outlive the process that started it."""
+"""The processes that make up a stack."""
 
 import os
 import signal
@@ -11,17 +11,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+import httpx2
+
 from skillyard.errors import SkillyardError
 from skillyard.stack.files import append_private
+from skillyard.stack.ports import HOST
 
 START_SECONDS = 120
 _LAUNCH = Path(__file__).with_name("launch.py")
 
-# Linux sends the death signal when the *thread* that started a process ends. This one lasts as long as we do.
+# Linux sends the death signal when the *thread* that started a process ends. This one lasts until exit.
 _lasting_thread = ThreadPoolExecutor(1, thread_name_prefix="skillyard-parts")
+
+# -P: a file in the working folder, such as the user's `celery.py`, must not stand in for a library.
+SKILLYARD = [sys.executable, "-P", "-m", "skillyard"]
 
 
 class Part:
+    """One process of a stack. It writes to a log, and does not outlive the process that started it."""
+
     stop_signal = signal.SIGTERM
     death_signal = signal.SIGKILL
 
@@ -112,12 +120,12 @@ class Part:
         keep_open: Sequence[int] = (),
         unprivileged_in: Path | None = None,
     ) -> None:
-        tether = [str(os.getpid()), str(self.death_signal.value), unprivileged_in or ""]
-        arguments = [sys.executable, "-I", "-S", _LAUNCH, *tether, *command]
+        launch_options = [str(os.getpid()), str(self.death_signal.value), unprivileged_in or ""]
+        arguments = [sys.executable, "-I", "-S", _LAUNCH, *launch_options, *command]
         with append_private(self.log_file) as log:
             self.log_start = log.tell()
 
-            def launch() -> None:
+            def launch() -> None:  # assigns on that thread, so that Ctrl-C here cannot lose the process
                 self._process = subprocess.Popen(
                     arguments,
                     env=env,
@@ -126,8 +134,7 @@ class Part:
                     stdout=log,
                     stderr=log,
                     pass_fds=keep_open,
-                    # Ctrl-C must reach only the parent, which stops the parts in order.
-                    process_group=0,
+                    process_group=0,  # Ctrl-C must reach only the parent, which stops the parts in order
                 )
 
             _lasting_thread.submit(launch).result()
@@ -147,3 +154,60 @@ def wait_ready(parts: Sequence[Part]) -> None:
             raise pending[0].failure(f"was not ready in {START_SECONDS} s")
         else:
             time.sleep(0.03)
+
+
+class Command(Part):
+    """A part that is a `skillyard` command. Credentials reach it in the environment."""
+
+    def __init__(self, name: str, logs: Path, env: Mapping[str, str], arguments: Sequence[str]) -> None:
+        super().__init__(name, logs / f"{name}.log")
+        self.env = {**env, "PYTHONUNBUFFERED": "1"}
+        self.arguments = list(arguments)
+
+    def spawn(self) -> None:
+        self._launch([*SKILLYARD, *self.arguments], self.env)
+
+    def failure(self, what: str) -> SkillyardError:
+        """Quotes the command's own `error:` line if it printed one, and otherwise the end of its log."""
+        _, says, message = f"\n{self.log_since_start()}".partition("\nerror: ")
+        return SkillyardError(f"{self.name} {what}: {message.rstrip()}") if says else super().failure(what)
+
+
+class Orchestrator(Command):
+    def __init__(
+        self, name: str, logs: Path, env: Mapping[str, str], *, port: int, skills: Path | None = None
+    ) -> None:
+        watch = ["--skills", str(skills)] if skills else []
+        super().__init__(name, logs, env, ["serve", "--host", HOST, "--port", str(port), *watch])
+        self.url = f"http://{HOST}:{port}"
+
+    def is_ready(self) -> bool:
+        return _answers(f"{self.url}/readyz")
+
+
+class Worker(Command):
+    def __init__(
+        self, name: str, logs: Path, env: Mapping[str, str], *, concurrency: int, queues: str | None = None
+    ) -> None:
+        chosen = ["--queues", queues] if queues else []
+        super().__init__(name, logs, env, ["worker", "--concurrency", str(concurrency), *chosen])
+
+    def is_ready(self) -> bool:
+        return "worker_ready" in self.log_since_start()
+
+
+class Flower(Command):
+    def __init__(self, name: str, logs: Path, env: Mapping[str, str], *, port: int, password: str) -> None:
+        self.url = f"http://skillyard:{password}@{HOST}:{port}"
+        super().__init__(name, logs, {**env, "SKILLYARD_FLOWER_URL": self.url}, ["flower"])
+
+    def is_ready(self) -> bool:
+        return _answers(f"{self.url}/healthcheck")
+
+
+def _answers(url: str) -> bool:
+    try:
+        # Plain HTTP on loopback: no proxy, and no certificates to load at every poll.
+        return httpx2.get(url, timeout=2, trust_env=False, verify=False).is_success
+    except httpx2.TransportError:
+        return False

@@ -6,9 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from skillyard.cli.json_input import read_arguments, read_json
-from skillyard.cli.options import AsJson, Home, print_json
-from skillyard.cli.server import connect
+from skillyard.cli.common import (
+    AsJson,
+    Home,
+    exit_with_json,
+    print_json,
+    print_reply,
+    read_arguments,
+    read_json,
+    send,
+)
 from skillyard.cli.terminal import one_line, print_table, visible
 from skillyard.errors import Conflict, Invalid, NotFound, SkillyardError
 from skillyard.sdk.jsonvalues import dumps, shorten
@@ -23,10 +30,9 @@ Document = dict[str, Any]
 @app.command("list")
 def list_drafts(as_json: AsJson = False, home: Home = None) -> None:
     """List your drafts, or everyone's with a publish key."""
-    listed = _send(home, "GET", "/v1/drafts")
+    listed = send(home, "GET", "/v1/drafts")
     if as_json:
-        print_json(listed)
-        return
+        exit_with_json(listed)
     columns = ("name", "status", "author", "id", "comment")
     print_table(columns, ([draft[column] or "" for column in columns] for draft in listed["drafts"]))
 
@@ -34,17 +40,16 @@ def list_drafts(as_json: AsJson = False, home: Home = None) -> None:
 @app.command()
 def show(which: Which, as_json: AsJson = False, home: Home = None) -> None:
     """Print a draft's YAML."""
-    draft = _send(home, "GET", _path(home, which))
+    draft = send(home, "GET", _path(home, which))
     if as_json:
-        print_json(draft)
-    else:
-        print(visible(draft["source"]), end="")
+        exit_with_json(draft)
+    print(visible(draft["source"]), end="")
 
 
 @app.command()
 def check(file: File, as_json: AsJson = False, home: Home = None) -> None:
     """Check a workflow against the published skills and your key's grants."""
-    checked = _send(home, "POST", "/v1/workflows/check", {"source": _read(file)})
+    checked = send(home, "POST", "/v1/workflows/check", {"source": _read(file)})
     if as_json:
         print_json(checked)
     elif checked["ok"]:
@@ -66,9 +71,9 @@ def test(
     """Run a workflow without publishing it, and show what each step gave."""
     body = {"source": _read(file), "arguments": read_arguments(args), "real_effects": real_effects, "wait": 0}
     body |= {"results": read_json("--results", results), "errors": read_json("--errors", errors)}
-    run = _send(home, "POST", "/v1/workflows/test-runs", body)
+    run = send(home, "POST", "/v1/workflows/test-runs", body)
     while not (run["call"]["finished_at"] or run["call"]["needs_approval"]):
-        run = _send(home, "GET", f"/v1/workflows/test-runs/{run['call']['id']}?wait=5")
+        run = send(home, "GET", f"/v1/workflows/test-runs/{run['call']['id']}?wait=5")
     call = run["call"]
     if as_json:
         print_json(run)
@@ -85,37 +90,36 @@ def test(
 def save(file: File, as_json: AsJson = False, home: Home = None) -> None:
     """Save a file as a draft, over your draft of the same name if you have one."""
     source = _read(file)
-    document = _send(home, "POST", "/v1/workflows/check", {"source": source})["document"]
+    document = send(home, "POST", "/v1/workflows/check", {"source": source})["document"]
     name = document.get("name") if isinstance(document, dict) else None
-    drafts = _send(home, "GET", "/v1/drafts")["drafts"]
+    drafts = send(home, "GET", "/v1/drafts")["drafts"]
     if mine := next((one for one in drafts if name and one["name"] == name and one["is_yours"]), None):
-        draft = _send(
+        draft = send(
             home, "PUT", f"/v1/drafts/{mine['id']}", {"source": source, "revision": mine["revision"]}
         )
     else:
-        draft = _send(home, "POST", "/v1/drafts", {"source": source})
-    _say(draft, "Saved", as_json)
+        draft = send(home, "POST", "/v1/drafts", {"source": source})
+    _report(draft, "Saved", as_json)
 
 
 @app.command()
 def submit(which: Which, as_json: AsJson = False, home: Home = None) -> None:
     """Ask for a review of a draft as it now is."""
-    _say(_send(home, "POST", f"{_path(home, which)}/submit"), "Submitted", as_json)
+    _report(send(home, "POST", f"{_path(home, which)}/submit"), "Submitted", as_json)
 
 
 @app.command()
 def delete(which: Which, as_json: AsJson = False, home: Home = None) -> None:
     """Delete a draft. What was published from it stays."""
-    _say({"name": which, **_send(home, "DELETE", _path(home, which))}, "Deleted", as_json)
+    _report({"name": which, **send(home, "DELETE", _path(home, which))}, "Deleted", as_json)
 
 
 @app.command()
 def review(which: Which, as_json: AsJson = False, home: Home = None) -> None:
     """Show what was submitted, and all that it can reach."""
-    found = _send(home, "GET", f"{_path(home, which)}/review")
+    found = send(home, "GET", f"{_path(home, which)}/review")
     if as_json:
-        print_json(found)
-        return
+        exit_with_json(found)
     print(visible(found["source"]))
     if reach := found["reach"]:
         _print_reach(found["author"], reach)
@@ -133,7 +137,7 @@ def publish(
     home: Home = None,
 ) -> None:
     """Publish what you reviewed."""
-    _say(_send(home, "POST", f"{_path(home, which)}/publish", {"digest": digest}), "Published", as_json)
+    _report(send(home, "POST", f"{_path(home, which)}/publish", {"digest": digest}), "Published", as_json)
 
 
 @app.command("send-back")
@@ -144,7 +148,7 @@ def send_back(
     home: Home = None,
 ) -> None:
     """Return a submitted draft to its author."""
-    _say(_send(home, "POST", f"{_path(home, which)}/send-back", {"comment": comment}), "Sent back", as_json)
+    _report(send(home, "POST", f"{_path(home, which)}/send-back", {"comment": comment}), "Sent back", as_json)
 
 
 def _print_reach(author: str, reach: Document) -> None:
@@ -155,13 +159,10 @@ def _print_reach(author: str, reach: Document) -> None:
     rows = [(f"{one['name']}@{one['version']}", one) for one in reach["skills"]]
     rows += [(f"{one['method']} {one['url']}", one) for one in reach["requests"]]
     print()
-    print_table(
-        ("reaches", "effects", "actions", "secrets"),
-        (
-            (what, one["effects"], " ".join(one.get("actions", ())), " ".join(one["secrets"]))
-            for what, one in rows
-        ),
+    cells = (
+        (at, one["effects"], " ".join(one.get("actions", ())), " ".join(one["secrets"])) for at, one in rows
     )
+    print_table(("reaches", "effects", "actions", "secrets"), cells)
 
 
 def _step_row(name: str, note: Document) -> tuple[str, str, str]:
@@ -171,11 +172,8 @@ def _step_row(name: str, note: Document) -> tuple[str, str, str]:
     return name + note["rounds"], marks, f"{gave} {note.get('warning') or ''}".strip()
 
 
-def _say(draft: Document, done: str, as_json: bool) -> None:
-    if as_json:
-        print_json(draft)
-    else:
-        print(one_line(f"{done} {draft['name'] or 'a draft with no name'} ({draft['id']})."))
+def _report(draft: Document, done: str, as_json: bool) -> None:
+    print_reply(draft, as_json, f"{done} {draft['name'] or 'a draft with no name'} ({draft['id']}).")
 
 
 def _read(file: Path) -> str:
@@ -188,18 +186,12 @@ def _read(file: Path) -> str:
 
 
 def _path(home: Path | None, which: str) -> str:
-    found = [one for one in _send(home, "GET", "/v1/drafts")["drafts"] if which in (one["id"], one["name"])]
+    found = [one for one in send(home, "GET", "/v1/drafts")["drafts"] if which in (one["id"], one["name"])]
     if not found:
         raise NotFound(f"There is no draft {which}. See `skillyard drafts list`.")
     if len(found) > 1:
         raise Conflict(f"{len(found)} drafts are named {which}. Give an id from `skillyard drafts list`.")
     return f"/v1/drafts/{found[0]['id']}"
-
-
-def _send(home: Path | None, method: str, path: str, body: Any = None) -> Any:
-
-    with connect(home) as client:
-        return client.send(method, path, json=body)
 
 
 def published_skills(home: Path | None) -> list[Document]:
