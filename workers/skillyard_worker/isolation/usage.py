@@ -37,9 +37,13 @@ def spare_on_machine() -> int:
 def measure(descendants: ProcessScanner, pids: Collection[int]) -> tuple[int, dict[int, Usage]]:
     """The total of this process and all below it, and the share of each of `pids` with what it has started."""
     members = descendants.scan(pids)
+    # Read before and after the sizes, or the peak of a process that is growing again would come out too low.
+    below_peak = {pid: _given_back(pid) for pid in pids}
     trees = {pid: sum(map(procfs.proportional, [pid, *members.get(pid, [])])) for pid in pids}
     rest = sum(map(procfs.proportional, [os.getpid(), *members.get(STRAY, [])]))
-    usage = {pid: Usage(size, size + _given_back(pid)) for pid, size in trees.items() if size}
+    usage = {
+        pid: Usage(size, size + max(below_peak[pid], _given_back(pid))) for pid, size in trees.items() if size
+    }
     return rest + sum(trees.values()), usage
 
 
