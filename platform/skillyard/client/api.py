@@ -1,6 +1,5 @@
 """Sends one HTTP request to the server, retries it where that is safe, and turns failures into exceptions."""
 
-import json
 import random
 import sys
 import time
@@ -13,6 +12,7 @@ import httpx2
 from skillyard import errors
 from skillyard.client.drivers import EVENT_STREAM, AsyncDriver, OnProgress, SyncDriver
 from skillyard.client.encoding import encode_body
+from skillyard.sdk.jsonvalues import parse_or_none
 from skillyard.sdk.retry_after import seconds_to_wait
 
 Driver = TypeVar("Driver", bound=SyncDriver | AsyncDriver)
@@ -105,7 +105,7 @@ class Api(Generic[Driver]):
                 if not (repeatable and _worth_retrying(response)):
                     return response
                 backoff = backoff or _Backoff(self._retry_seconds, self._reached)
-                pause = backoff.next_pause(at_least=_retry_after(response))
+                pause = backoff.next_pause(at_least=seconds_to_wait(response.headers.get("retry-after")) or 0)
                 if pause is None:
                     return response
             await self.driver.sleep(pause)
@@ -114,7 +114,7 @@ class Api(Generic[Driver]):
         if response.status_code == httpx2.codes.NO_CONTENT:
             return None
         kind = _ERRORS.get(response.status_code, errors.SkillyardError)
-        match document := _parse(response):
+        match document := parse_or_none(response.content):
             case {"id": _, "status": str()}:  # A rejected call is a record, whatever its HTTP status.
                 return document
             case dict() | list() if response.is_success:
@@ -175,29 +175,18 @@ class _Backoff:
 
     def next_pause(self, at_least: float = 0) -> float | None:
         """Seconds to sleep before the next try, or None once the time for retries is used up."""
-        pause = at_least + self._step * random.uniform(0.5, 1)
+        pause = max(0, at_least) + self._step * random.uniform(0.5, 1)
         self._step = min(self._step * 2, LONGEST_PAUSE_SECONDS)
         return pause if time.monotonic() + pause < self._end else None
-
-
-def _parse(response: httpx2.Response) -> Any:
-    try:
-        return json.loads(response.content)
-    except ValueError:
-        return None
 
 
 def _worth_retrying(response: httpx2.Response) -> bool:
     if response.status_code not in _TRY_LATER:
         return False
-    match _parse(response):
+    match parse_or_none(response.content):
         case {"status": str(), "error": {"code": code}}:  # Not circuit_open, which should fail fast.
             return bool(code == errors.Code.OVERLOADED)
     return True
-
-
-def _retry_after(response: httpx2.Response) -> float:
-    return max(0, seconds_to_wait(response.headers.get("retry-after")) or 0)
 
 
 def _trace_headers() -> dict[str, str]:

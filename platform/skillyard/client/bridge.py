@@ -18,6 +18,7 @@ import httpx2
 
 from skillyard.client.address import locate, proxy_for
 from skillyard.client.drivers import EVENT_STREAM, events_of, is_stream
+from skillyard.sdk.jsonvalues import parse_or_none
 
 RECONNECT_SECONDS = 2
 LAST_REPLIES_SECONDS = 5
@@ -53,7 +54,7 @@ class _Bridge:
     async def run(self, lines: asyncio.Queue[bytes]) -> None:
         listening = None
         while line := await lines.get():
-            match message := _parse(line):
+            match message := parse_or_none(line):
                 case {"method": "initialize"}:
                     await self._forward(line, message)  # Later messages need the headers from its reply.
                     listening = listening or asyncio.create_task(self._listen())
@@ -90,7 +91,7 @@ class _Bridge:
         """Writes the response's messages to standard output. Returns the reason if none was a reply."""
         problem: str | None = f"{self._url} gave no MCP reply (HTTP {response.status_code})."
         async for data in _messages(response):
-            match reply := _parse(data):
+            match reply := parse_or_none(data):
                 case {"jsonrpc": _, "method": _}:
                     _write(data)
                 case {"jsonrpc": _, "id": which} if which is not None:
@@ -159,15 +160,9 @@ async def _messages(response: httpx2.Response) -> AsyncGenerator[bytes, None]:
         yield await response.aread()
 
 
-def _parse(data: bytes) -> Any:
-    with suppress(ValueError, RecursionError):
-        return json.loads(data)
-
-
 def _fail(request_id: Any, code: int, message: str) -> None:
-    _write(
-        json.dumps({"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": message}}).encode()
-    )
+    reply = {"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": message}}
+    _write(json.dumps(reply).encode())
 
 
 def _write(data: bytes) -> None:

@@ -76,23 +76,15 @@ class ClientOf(OpensRequests[Driver]):
         on_progress: OnProgress | None = None,
     ) -> Call:
         """The call once it has ended, or as it is after `timeout` seconds."""
-        return await follow(
-            self._api,
-            call_id,
-            deadline_after(timeout),
-            through_approval=through_approval,
-            on_progress=on_progress,
-        )
+        deadline = deadline_after(timeout)
+        return await follow(self._api, call_id, deadline, on_progress, through_approval=through_approval)
 
     @operation
     async def result(
         self, call_id: Id, timeout: float | None = None, *, on_progress: OnProgress | None = None
     ) -> Any:
         """Waits, even through an approval. Raises `CallFailed`, or `CallPending` after `timeout` seconds."""
-        deadline = deadline_after(timeout)
-        return result_of(
-            await follow(self._api, call_id, deadline, through_approval=True, on_progress=on_progress)
-        )
+        return result_of(await follow(self._api, call_id, deadline_after(timeout), on_progress))
 
     @operation
     async def calls(
@@ -107,16 +99,10 @@ class ClientOf(OpensRequests[Driver]):
         limit: int | None = None,
     ) -> list[Call]:
         """The newest calls that match, without their results. `before` is the last id of the page before."""
-        filters = given(
-            skill=skill,
-            status=status,
-            user_id=user_id,
-            session_id=session_id,
-            request_id=request_id,
-            before=before,
-            limit=limit,
-        )
-        return [read(Call, call) for call in (await self._api.get("/v1/calls", **filters))["calls"]]
+        filters = given(skill=skill, status=status, before=before, limit=limit)
+        filters |= given(user_id=user_id, session_id=session_id, request_id=request_id)
+        found = await self._api.get("/v1/calls", **filters)
+        return [read(Call, call) for call in found["calls"]]
 
     @operation
     async def attempts(self, call_id: Id) -> list[Attempt]:
@@ -127,22 +113,22 @@ class ClientOf(OpensRequests[Driver]):
     @operation
     async def cancel(self, call_id: Id) -> Call:
         """Stops the call and its descendants."""
-        return await self._decide(call_id, "cancel", {})
+        return await self._decide(call_id, "cancel")
 
     @operation
     async def approve(self, call_id: Id, arguments: Any = None) -> Call:
         """Lets the call run, with `arguments` in place of its own if they are given."""
-        return await self._decide(call_id, "approve", given(arguments=arguments))
+        return await self._decide(call_id, "approve", arguments=arguments)
 
     @operation
     async def deny(self, call_id: Id, reason: str | None = None) -> Call:
         """Rejects a call that awaits approval. The reason reaches the model."""
-        return await self._decide(call_id, "deny", given(reason=reason))
+        return await self._decide(call_id, "deny", reason=reason)
 
     @operation
     async def resolve(self, call_id: Id, *, happened: bool, result: Any = None) -> Call:
         """Settles an `outcome_unknown` call by what you found in the outside world."""
-        return await self._decide(call_id, "resolve", given(happened=happened, result=result))
+        return await self._decide(call_id, "resolve", happened=happened, result=result)
 
     @operation
     async def send(
@@ -156,8 +142,8 @@ class ClientOf(OpensRequests[Driver]):
         """Closes the idle connections. Calls in progress go on."""
         await self._api.driver.close()
 
-    async def _decide(self, call_id: Id, verb: str, body: dict[str, Any]) -> Call:
-        return read(Call, await self._api.send("POST", f"{path_of('call', call_id)}/{verb}", body))
+    async def _decide(self, call_id: Id, verb: str, **body: Any) -> Call:
+        return read(Call, await self._api.send("POST", f"{path_of('call', call_id)}/{verb}", given(**body)))
 
 
 class Client(ClientOf[SyncDriver]):

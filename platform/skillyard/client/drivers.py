@@ -31,11 +31,8 @@ class IdleConnections(Generic[Transport]):
 
     def __init__(self, kind: type[Transport], server: httpx2.URL) -> None:
         # Loading the trusted certificates takes 30 ms, and plain HTTP has no use for them.
-        tls = (
-            httpx2.create_ssl_context()
-            if server.scheme == "https"
-            else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        )
+        is_secure = server.scheme == "https"
+        tls = httpx2.create_ssl_context() if is_secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         proxy = proxy_for(server)
         self._open: Callable[[], Transport] = lambda: kind(verify=tls, proxy=proxy, limits=_ONE_CONNECTION)
         self._held: tuple[object, deque[Transport]] = (None, deque())

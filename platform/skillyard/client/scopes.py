@@ -46,14 +46,8 @@ class MakesCalls(HasApi[Driver]):
 
         `arguments` is a mapping, a pydantic model or a dataclass. Waiting stops early for an approval.
         """
-        options = given(
-            version=version,
-            idempotency_key=idempotency_key,
-            user_id=user_id,
-            max_calls=max_calls,
-            max_depth=max_depth,
-            route_id=route_id,
-        )
+        options = given(version=version, idempotency_key=idempotency_key, route_id=route_id)
+        options |= given(user_id=user_id, max_calls=max_calls, max_depth=max_depth)
         body = {"skill": name, "arguments": {} if arguments is None else arguments, **options, **self._ids}
         return await waiting.submit(self._api, body, waiting.deadline_after(wait), on_progress)
 

@@ -53,16 +53,16 @@ async def submit(
     call = read(Call, await post(api, "/v1/calls", body, _next_wait(deadline), on_progress))
     if call.ended or call.needs_approval or time.monotonic() >= deadline:
         return call
-    return await follow(api, call.id, deadline, through_approval=False, on_progress=on_progress)
+    return await follow(api, call.id, deadline, on_progress, through_approval=False)
 
 
 async def follow(
     api: Api[Any],
     call_id: str | UUID,
     deadline: float,
+    on_progress: OnProgress | None,
     *,
-    through_approval: bool,
-    on_progress: OnProgress | None = None,
+    through_approval: bool = True,
 ) -> Call:
     path = path_of("call", call_id)
     advice = f"Call {call_id} is not affected: ask for it again later."

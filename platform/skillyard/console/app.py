@@ -32,7 +32,7 @@ from skillyard.console.pages import (
 )
 from skillyard.console.rendering import render
 from skillyard.protocols.http.bodies import describe
-from skillyard.protocols.http.failures import status_of
+from skillyard.protocols.http.replies import status_of
 from skillyard.server.engine import Engine
 
 PAGES = (overview, calls, requests, inbox, skills, releases, try_skill, routing, workflows, editing, reviews)

@@ -1,8 +1,9 @@
 """Puts the HTTP API and the MCP server together as one ASGI application."""
 
 import asyncio
+from importlib import import_module
 from importlib.metadata import version
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -22,13 +23,14 @@ from skillyard.protocols.http import (
     tool_routes,
     workflow_routes,
 )
-from skillyard.protocols.http.failures import ErrorReply, handle_error
+from skillyard.protocols.http.replies import ErrorReply, handle_error
 from skillyard.protocols.http.routing import key_of
-from skillyard.protocols.mcp.endpoint import McpEndpoint
-from skillyard.protocols.tools.batches import BatchRunner
 from skillyard.protocols.tools.builtins import BuiltinHandlers
 from skillyard.protocols.tools.running import ToolRunner
 from skillyard.server.engine import Engine
+
+if TYPE_CHECKING:
+    from skillyard.protocols.mcp.transport import McpTransport
 
 
 class HealthReply(TypedDict):
@@ -38,7 +40,8 @@ class HealthReply(TypedDict):
 def create_app(engine: Engine, ready: asyncio.Event) -> FastAPI:
     settings, database, catalog, digests = engine.settings, engine.database, engine.catalog, engine.digests
     builtins = BuiltinHandlers(settings, database, catalog, engine.search)
-    tools = ToolRunner(settings, database, catalog, digests, engine.admission, builtins, engine.notifications)
+    calls = engine.requests, engine.traces, engine.admission, engine.notifications
+    tools = ToolRunner(settings, database, catalog, digests, *calls, builtins)
     # The interactive pages are off because they load scripts from a CDN.
     app = FastAPI(
         title="Skillyard",
@@ -47,8 +50,7 @@ def create_app(engine: Engine, ready: asyncio.Event) -> FastAPI:
         redoc_url=None,
         responses={status: {"model": ErrorReply} for status in ("4XX", 503)},
     )
-    app.state.engine = engine
-    app.state.batches = BatchRunner(settings, database, digests, engine.requests, engine.traces, tools)
+    app.state.engine, app.state.tools = engine, tools
     for routes in (
         call_routes,
         tool_routes,
@@ -96,3 +98,31 @@ def with_shortcut(app: FastAPI) -> ASGIApp:
         return await response(scope, receive, send)
 
     return serve
+
+
+class McpEndpoint:
+    """The route /mcp. It checks the key, and imports the SDK for the first client, as that takes about a second."""
+
+    def __init__(self, engine: Engine, tools: ToolRunner) -> None:
+        self._parts = engine, tools
+        self._running: asyncio.Task[None] | None = None
+        self._transport: asyncio.Future[McpTransport] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        http = Request(scope, receive)
+        key = await key_of(http)
+        key.require("call")
+        if self._transport is None:
+            self._transport = asyncio.get_running_loop().create_future()
+            self._running = asyncio.create_task(self._run(self._transport))
+        await (await asyncio.shield(self._transport)).serve(http, key, send)
+
+    async def _run(self, ready: "asyncio.Future[McpTransport]") -> None:
+        try:
+            module = await asyncio.to_thread(import_module, "skillyard.protocols.mcp.transport")
+            await module.McpTransport(*self._parts).run(ready)
+        except Exception as error:
+            self._transport = None  # the next client starts it again
+            if ready.done():
+                raise
+            ready.set_exception(error)

@@ -83,6 +83,13 @@ def compact(data: bytes, name: str, max_bytes: int, max_nesting: int) -> bytes |
     return None if exact == data else exact
 
 
+def parse_or_none(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+
+
 def storable(text: str) -> str:
     """Text that Postgres accepts: NUL and lone surrogates are written as escapes."""
     return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()

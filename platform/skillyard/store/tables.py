@@ -5,30 +5,20 @@ Users' JSON is `text`: `jsonb` would reorder keys and refuse NUL.
 
 from typing import Any
 
-from sqlalchemy import (
+from sqlalchemy import Column, Computed, Identity, MetaData, Table, false, func, text
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
+from sqlalchemy.schema import CheckConstraint, ForeignKey, Index, UniqueConstraint
+from sqlalchemy.types import (
     BigInteger,
     Boolean,
-    CheckConstraint,
-    Column,
-    Computed,
     DateTime,
     Double,
-    ForeignKey,
-    Identity,
-    Index,
     Integer,
     LargeBinary,
-    MetaData,
     SmallInteger,
-    Table,
     Text,
-    UniqueConstraint,
     Uuid,
-    false,
-    func,
-    text,
 )
-from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 
 metadata = MetaData(schema="skillyard")
 

@@ -11,7 +11,7 @@ from skillyard.console.context import PageContext, SignedIn, needs, validated
 from skillyard.errors import Conflict, Invalid
 from skillyard.protocols.http.bodies import parse_in_helper
 from skillyard.protocols.http.call_routes import DenialBody
-from skillyard.protocols.http.failures import status_of
+from skillyard.protocols.http.replies import status_of
 from skillyard.protocols.http.routing import Services
 from skillyard.sdk.jsonvalues import Unparsed, dumps
 from skillyard.sdk.statuses import Status

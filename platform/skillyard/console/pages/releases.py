@@ -12,7 +12,7 @@ from skillyard.console.context import PageContext, SignedIn, needs
 from skillyard.console.pages.skills import SkillTabs
 from skillyard.errors import Conflict, Invalid, NotFound
 from skillyard.monitoring.report import compare_rollout
-from skillyard.protocols.http.failures import status_of
+from skillyard.protocols.http.replies import status_of
 from skillyard.registry import releases
 from skillyard.sdk.jsonvalues import shorten
 from skillyard.store import load

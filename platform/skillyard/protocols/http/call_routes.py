@@ -21,8 +21,15 @@ from skillyard.protocols.http.bodies import (
     parse_in_helper,
     read_body,
 )
-from skillyard.protocols.http.failures import ErrorReply
-from skillyard.protocols.http.replies import EventStream, JsonReply, JsonText, Report, reply, wants_events
+from skillyard.protocols.http.replies import (
+    ErrorReply,
+    EventStream,
+    JsonReply,
+    JsonText,
+    Report,
+    reply,
+    wants_events,
+)
 from skillyard.protocols.http.routing import Caller, Services, TypedRoute, takes
 from skillyard.protocols.http.shapes import (
     CallProgress,

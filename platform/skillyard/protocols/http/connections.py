@@ -13,7 +13,7 @@ import structlog
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from skillyard.common.settings import Settings
-from skillyard.protocols.http.failures import ErrorCode, error_response
+from skillyard.protocols.http.replies import ErrorCode, error_response
 
 MAX_HEADER_BYTES = 32 * 1024
 MAX_HEADERS = 100

@@ -1,6 +1,7 @@
-"""Sends replies as JSON or as server-sent events. Stored JSON is passed on unparsed, and a long reply is streamed.
+"""Sends replies as JSON or as server-sent events, and exceptions as HTTP errors.
 
-A reply is a `TypedDict`, so one definition is both checked by mypy and shown in /openapi.json.
+Stored JSON is passed on unparsed, and a long reply is streamed. A reply is a `TypedDict`, so one definition is
+both checked by mypy and shown in /openapi.json.
 """
 
 import asyncio
@@ -9,13 +10,20 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, C
 from dataclasses import dataclass
 from datetime import datetime
 from json.encoder import encode_basestring
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 from uuid import UUID
 
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.sse import KEEPALIVE_COMMENT, EventSourceResponse, format_sse_event
 from pydantic import Field
+from starlette.exceptions import HTTPException
+from typing_extensions import TypedDict
+
+from skillyard import errors
+from skillyard.protocols.http.bodies import describe
+from skillyard.sdk.jsonvalues import storable
 
 T = TypeVar("T")
 Shape = TypeVar("Shape", bound=Mapping[str, Any])
@@ -28,6 +36,21 @@ EVENT_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 KEEP_ALIVE_SECONDS = 15
 _CHUNK_BYTES = 256 * 1024
 
+ErrorCode = Literal[
+    "invalid", "unauthenticated", "forbidden", "not_found", "timeout", "conflict", "too_large", "unavailable"
+]
+
+_FAILURES: dict[type[Exception], tuple[int, ErrorCode]] = {
+    errors.TooLarge: (413, "too_large"),
+    errors.Unauthenticated: (401, "unauthenticated"),
+    errors.Forbidden: (403, "forbidden"),
+    errors.NotFound: (404, "not_found"),
+    errors.Conflict: (409, "conflict"),
+    errors.Unavailable: (503, "unavailable"),
+    errors.SkillyardError: (422, "invalid"),
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
 
 @dataclass(slots=True)
 class JsonText(Generic[T]):
@@ -38,6 +61,12 @@ class JsonText(Generic[T]):
     def __class_getitem__(cls, kind: Any) -> Any:
         """At run time `JsonText[T]` is `T`, which is what /openapi.json should show."""
         return kind
+
+
+def from_attributes(shape: Callable[..., Shape], source: object, /, **given: Any) -> Shape:
+    """A reply whose fields are the attributes of `source` with the same names, except for those given."""
+    names = shape.__annotations__
+    return shape(**{name: given[name] if name in given else getattr(source, name) for name in names})
 
 
 def json_object(value: Shape) -> JsonText[Shape]:
@@ -79,6 +108,37 @@ async def reply_from(
         await anext(chunks, None)  # lets the generator finish
         return JsonReply(first, status, headers)
     return _StreamedJsonReply(_prepend(first, chunks), status, headers)
+
+
+class ErrorDetail(TypedDict):
+    code: ErrorCode
+    message: str
+
+
+class ErrorReply(TypedDict):
+    error: ErrorDetail
+
+
+def error_response(status: int, code: ErrorCode, message: str) -> Response:
+    reply: ErrorReply = {"error": {"code": code, "message": storable(message)}}
+    return JSONResponse(reply, status, _HEADERS.get(status))
+
+
+def status_of(error: Exception) -> tuple[int, ErrorCode]:
+    return next((how for kind, how in _FAILURES.items() if isinstance(error, kind)), (400, "invalid"))
+
+
+async def handle_error(_http: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}. The routes are described at /openapi.json."
+        response = error_response(
+            error.status_code, "not_found" if error.status_code == 404 else "invalid", message
+        )
+        response.headers.update(error.headers or {})
+        return response
+    if isinstance(error, RequestValidationError):
+        error = errors.Invalid(describe(error.errors(), []))
+    return error_response(*status_of(error), str(error))
 
 
 def wants_events(http: Request) -> bool:

@@ -92,9 +92,8 @@ async def list_routes(
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> Any:
     """The caller's own searches, or all of them for an admin, newest first."""
-    return {
-        "routes": await routing_log.recent(engine.database, routes.visible_to(key), limit, before, confirmed)
-    }
+    caller = routes.visible_to(key)
+    return {"routes": await routing_log.recent(engine.database, caller, limit, before, confirmed)}
 
 
 @router.get("/routes/report")

@@ -12,7 +12,7 @@ from skillyard.calls import requests
 from skillyard.calls.sessions import Session
 from skillyard.common.traces import trace_id_of
 from skillyard.protocols.http.bodies import Body, Label, read_body
-from skillyard.protocols.http.replies import JsonReply, JsonText, reply
+from skillyard.protocols.http.replies import JsonReply, JsonText, from_attributes, reply
 from skillyard.protocols.http.routing import Caller, Services, TypedRoute, takes
 from skillyard.protocols.http.shapes import CallReply, RequestLimits, call_replies
 from skillyard.store import lookups
@@ -87,27 +87,11 @@ async def get_request(request_id: UUID, key: Caller, engine: Services) -> JsonRe
 
 
 def _session_reply(session: Session) -> SessionReply:
-    return {
-        "id": session.id,
-        "user_id": session.user_id,
-        "revision": session.pin.revision,
-        "pins": dict(session.pin.versions),
-        "actions": session.actions,
-        "created_at": session.created_at,
-    }
+    return from_attributes(
+        SessionReply, session, revision=session.pin.revision, pins=dict(session.pin.versions)
+    )
 
 
 def _request_reply(request: requests.Request, calls: JsonText[list[CallReply]]) -> RequestReply:
-    return {
-        "id": request.id,
-        "session_id": request.session_id,
-        "user_id": request.user_id,
-        "max_calls": request.max_calls,
-        "max_depth": request.max_depth,
-        "deadline_seconds": request.deadline_seconds,
-        "calls_used": request.calls_used,
-        "calls_reserved": request.calls_reserved,
-        "trace_id": request.traceparent and trace_id_of(request.traceparent),
-        "created_at": request.created_at,
-        "calls": calls,
-    }
+    trace_id = request.traceparent and trace_id_of(request.traceparent)
+    return from_attributes(RequestReply, request, trace_id=trace_id, calls=calls)

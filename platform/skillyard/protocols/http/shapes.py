@@ -13,7 +13,7 @@ from skillyard.calls.requests import Scope
 from skillyard.common.traces import trace_id_of
 from skillyard.errors import Code
 from skillyard.protocols.http.bodies import Body, Label, WaitSeconds
-from skillyard.protocols.http.replies import JsonText, json_array
+from skillyard.protocols.http.replies import JsonText, from_attributes, json_array
 from skillyard.sdk.statuses import Status
 from skillyard.store import values
 from skillyard.store.database import Database
@@ -104,33 +104,16 @@ def call_reply(database: Database, call: Call, *, with_result: bool = True) -> C
     async def arguments() -> AsyncIterator[bytes]:
         yield await values.arguments(database, call) or b"null"
 
-    return {
-        "id": call.id,
-        "request_id": call.request_id,
-        "session_id": call.session_id,
-        "user_id": call.user_id,
-        "parent_id": call.parent_id,
-        "depth": call.depth,
-        "skill": call.skill,
-        "version": call.version,
-        "step": call.step,
-        "undoes": call.undoes,
-        "resend_of": call.resend_of,
-        "status": call.status,
-        "needs_approval": call.needs_approval,
-        "attempts": call.attempts,
-        "stale": call.stale,
-        "cached": call.cached,
-        "repairs": call.repairs or [],
-        "trace_id": trace_id_of(call.traceparent),
-        "created_at": call.created_at,
-        "started_at": call.started_at,
-        "finished_at": call.finished_at,
-        "progress": JsonText(call.progress or "null"),
-        "error": JsonText(call.error.text() if call.error else "null"),
-        "arguments": JsonText(call.arguments or arguments()),
-        "result": JsonText((call.result or values.result(database, call)) if with_result else "null"),
-    }
+    return from_attributes(
+        CallReply,
+        call,
+        repairs=call.repairs or [],
+        trace_id=trace_id_of(call.traceparent),
+        progress=JsonText(call.progress or "null"),
+        error=JsonText(call.error.text() if call.error else "null"),
+        arguments=JsonText(call.arguments or arguments()),
+        result=JsonText((call.result or values.result(database, call)) if with_result else "null"),
+    )
 
 
 def call_replies(

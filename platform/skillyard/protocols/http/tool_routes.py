@@ -28,7 +28,6 @@ from skillyard.protocols.http.replies import (
 from skillyard.protocols.http.routing import Caller, Services, TypedRoute, takes
 from skillyard.protocols.http.shapes import CallOptions, CallProgress, progress_of
 from skillyard.protocols.providers import FORMATS, AnyDefinition, AnyResult, format_named, prompt
-from skillyard.protocols.tools.batches import Batch, BatchRunner
 from skillyard.protocols.tools.builtins import RESULT_BUILTINS, SEARCH_BUILTINS
 from skillyard.protocols.tools.listing import (
     SizeLimit,
@@ -39,7 +38,7 @@ from skillyard.protocols.tools.listing import (
     tool_of,
 )
 from skillyard.protocols.tools.records import ToolCall
-from skillyard.protocols.tools.running import Started
+from skillyard.protocols.tools.running import Batch, Started, ToolRunner
 from skillyard.sdk.jsonvalues import Unparsed, dumps
 from skillyard.sdk.statuses import Status
 from skillyard.search.budget import tokens
@@ -129,16 +128,16 @@ async def run_tool_calls(
 ) -> JsonReply[ToolResults] | EventStream[ToolProgress, ToolResults]:
     """One result for each call, in order, whatever became of it."""
     key.require("call")
-    batches: BatchRunner = http.app.state.batches
-    body, request_id, asked, started = await _start(http, key, batches)
-    write_result = format_named(body.format).result
+    runner: ToolRunner = http.app.state.tools
+    body, request_id, asked, started = await _start(http, key, runner)
+    write_result = format_named(body.format).write_result
 
     async def finish(report: Report[ToolProgress] | None = None) -> ToolResults:
         async def on_progress(position: int, call: Call) -> None:
             if report:
                 await report({"index": position, "tool_call_id": asked[position].id, **progress_of(call)})
 
-        outcomes = await batches.wait(started, body.wait, on_progress)
+        outcomes = await runner.wait_for_all(started, body.wait, on_progress)
         ids = [
             one.id if isinstance(one, Call) and one.status != Status.REJECTED else None for one in outcomes
         ]
@@ -147,52 +146,48 @@ async def run_tool_calls(
     async def results(outcomes: list[Started]) -> AsyncIterator[AnyResult]:
         """Each result is made as it is sent, since all of them together may be very large."""
         for one, outcome in zip(asked, outcomes, strict=True):
-            yield write_result(one, await batches.tools.finish(outcome, wait=0))
+            yield write_result(one, await runner.finish(outcome, wait=0))
 
     return EventStream(finish) if wants_events(http) else await reply(await finish())
 
 
 async def _start(
-    http: Request, key: Key, batches: BatchRunner
+    http: Request, key: Key, runner: ToolRunner
 ) -> tuple[ToolCalls, UUID, list[ToolCall], list[Started]]:
     """Admits the batch. What it returns holds no arguments, so that they are freed before the wait."""
-    max_calls, max_bytes = batches.settings.max_batch_calls, batches.settings.max_arguments_bytes
+    max_calls, max_bytes = runner.settings.max_batch_calls, runner.settings.max_arguments_bytes
     async with large_body(http, key, body_limit(_FULL_CALLS_IN_A_BATCH * max_bytes)) as sent:
-        if len(sent) <= max_bytes:
-            body, asked, fingerprint = _read(max_calls, batches.digests, sent)
-        else:
-            body, asked, fingerprint = await parse_in_helper(
-                partial(_read_as_text, max_calls, batches.digests), sent, key
-            )
+        is_large = len(sent) > max_bytes
+        read = partial(_read, max_calls, runner.digests, as_text=is_large)
+        body, asked, fingerprint = await parse_in_helper(read, sent, key) if is_large else read(sent)
         scope, traceparent = body.scope(body.request_id), http.headers.get("traceparent")
         batch = Batch(asked, scope, traceparent, body.route_id, body.idempotency_key, fingerprint)
-        request, started = await batches.start(key, batch)
+        request, started = await runner.start_batch(key, batch)
     return body, request.id, [replace(one, arguments=None) for one in asked], started
 
 
-def _read(max_calls: int, digests: Digests, sent: bytes) -> tuple[ToolCalls, list[ToolCall], bytes]:
-    """The body without its calls, the calls, and the batch's fingerprint."""
+def _read(
+    max_calls: int, digests: Digests, sent: bytes, *, as_text: bool
+) -> tuple[ToolCalls, list[ToolCall], bytes]:
+    """The body without its calls, the calls, and the batch's fingerprint.
+
+    A helper process gives each call's arguments back `as_text`, to be parsed one at a time.
+    """
     body = parse_body(sent, ToolCalls)
     format, entries = format_named(body.format), body.tool_calls or []
     if len(entries) > max_calls:
         raise TooLarge(
             f"This batch has {len(entries):,} tool calls; the limit is {max_calls:,}. Nothing ran."
         )
-    asked = [format.read(entry if isinstance(entry, dict) else {}) for entry in entries]
-    body.tool_calls = None
-    if body.idempotency_key is None:
-        return body, asked, b""
-    content = [[one.name, one.arguments] for one in asked]
-    try:
-        return body, asked, digests.of([content, body.request_id, body.session_id, body.user_id])
-    except RecursionError:
-        raise TooLarge("The tool calls are nested too deeply.") from None
-
-
-def _read_as_text(max_calls: int, digests: Digests, sent: bytes) -> tuple[ToolCalls, list[ToolCall], bytes]:
-    """As `_read`, in a helper process. Each call's arguments come back as text, to be parsed one at a time."""
-    body, asked, fingerprint = _read(max_calls, digests, sent)
+    asked = [format.read_call(entry if isinstance(entry, dict) else {}) for entry in entries]
+    body.tool_calls, fingerprint = None, b""
+    if body.idempotency_key is not None:
+        content = [[one.name, one.arguments] for one in asked]
+        try:
+            fingerprint = digests.of([content, body.request_id, body.session_id, body.user_id])
+        except RecursionError:
+            raise TooLarge("The tool calls are nested too deeply.") from None
     for position, one in enumerate(asked):
-        if isinstance(one.arguments, dict | list):
+        if as_text and isinstance(one.arguments, dict | list):
             asked[position] = replace(one, arguments=Unparsed.of(one.arguments).text, expects_text=True)
     return body, asked, fingerprint

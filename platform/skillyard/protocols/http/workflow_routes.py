@@ -15,7 +15,14 @@ from skillyard.drafts.reach import Reach
 from skillyard.drafts.test_runs import StepRun, TestRunOptions, TestRuns
 from skillyard.manifest.workflow.scopes import ScopeEntry
 from skillyard.protocols.http.bodies import Body, WaitSeconds, body_limit, read_body
-from skillyard.protocols.http.replies import JsonReply, JsonText, TimeText, json_object, reply
+from skillyard.protocols.http.replies import (
+    JsonReply,
+    JsonText,
+    TimeText,
+    from_attributes,
+    json_object,
+    reply,
+)
 from skillyard.protocols.http.routing import Caller, Services, TypedRoute, takes
 from skillyard.protocols.http.shapes import CallReply, RequestLimits, call_reply
 from skillyard.registry.publish import Published
@@ -132,26 +139,15 @@ async def check_workflow(http: Request, key: Caller, engine: Services) -> JsonRe
     key.require("compose", "publish")
     source = await (await read_body(http, WorkflowSource, max_bytes=_MAX_BYTES)).yaml()
     check = await check_draft(engine.catalog, key, source, scopes=None)
-    scopes: dict[str, JsonText[list[ScopeEntry]]] = {
-        step: JsonText(text) for step, text in check.scopes.items()
-    }
-    return await reply(
-        CheckReply(
-            ok=not check.problems,
-            source=check.source,
-            document=check.document,
-            problems=check.problems,
-            scopes=json_object(scopes),
-        )
-    )
+    scopes: dict[str, JsonText[Any]] = {step: JsonText(text) for step, text in check.scopes.items()}
+    return await reply(from_attributes(CheckReply, check, ok=not check.problems, scopes=json_object(scopes)))
 
 
 @router.post("/workflows/test-runs", openapi_extra=takes(NewTestRun))
 async def start_test_run(http: Request, runs: KeysTestRuns, engine: Services) -> JsonReply[TestRunReply]:
     """Runs a workflow without publishing it. Steps with effects are faked unless `real_effects`."""
-    body = await read_body(
-        http, NewTestRun, max_bytes=_MAX_BYTES + body_limit(engine.settings.max_arguments_bytes)
-    )
+    max_bytes = _MAX_BYTES + body_limit(engine.settings.max_arguments_bytes)
+    body = await read_body(http, NewTestRun, max_bytes=max_bytes)
     run = TestRunOptions(
         await body.yaml(), body.arguments, body.results, body.errors, body.real_effects, body.scope(None)
     )

@@ -1,1 +1,1 @@
-"""The MCP server. Only `endpoint` is imported at start-up."""
+"""The MCP server. It is imported when its first client comes."""

@@ -6,31 +6,27 @@ from fastapi import Request, Response
 from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
 
 from skillyard.common.settings import Settings
-from skillyard.protocols.http.failures import error_response
+from skillyard.protocols.http.replies import error_response
 
 _LOCAL = ["localhost", "127.0.0.1", "[::1]"]
+_LOCAL_ORIGINS = [f"{scheme}://{host}" for scheme in ("http", "https") for host in _LOCAL]
 _REMEDIES = {
     421: "This server does not answer MCP under that Host. Add the name to SKILLYARD_MCP_ALLOWED_HOSTS.",
     403: "MCP requests from that Origin are refused. Add it to SKILLYARD_MCP_ALLOWED_ORIGINS.",
 }
 
 
-class OriginCheck:
-    def __init__(self, settings: Settings) -> None:
-        self._hosts = _listed(settings.mcp_allowed_hosts)
-        local_origins = [f"{scheme}://{host}" for scheme in ("http", "https") for host in _LOCAL]
-        self._rules = TransportSecuritySettings(
-            allowed_hosts=_on_any_port([*_LOCAL, *self._hosts]),
-            allowed_origins=[*_on_any_port(local_origins), *_listed(settings.mcp_allowed_origins)],
-        )
-
-    async def refusal(self, http: Request) -> Response | None:
+async def refusal_of(http: Request, settings: Settings) -> Response | None:
+    hosts = _listed(settings.mcp_allowed_hosts)
+    rules = TransportSecuritySettings(
         # The server cannot know its names on a network, so there Host is checked only if a list is configured.
-        checks_host = "*" not in self._hosts and (bool(self._hosts) or _came_over_loopback(http))
-        rules = self._rules.model_copy(update={"validate_host": checks_host})
-        if (refused := await TransportSecurityMiddleware(rules).validate_request(http)) is None:
-            return None
-        return error_response(refused.status_code, "forbidden", _REMEDIES[refused.status_code])
+        validate_host="*" not in hosts and (bool(hosts) or _came_over_loopback(http)),
+        allowed_hosts=_on_any_port([*_LOCAL, *hosts]),
+        allowed_origins=[*_on_any_port(_LOCAL_ORIGINS), *_listed(settings.mcp_allowed_origins)],
+    )
+    if (refused := await TransportSecurityMiddleware(rules).validate_request(http)) is None:
+        return None
+    return error_response(refused.status_code, "forbidden", _REMEDIES[refused.status_code])
 
 
 def _came_over_loopback(http: Request) -> bool:

@@ -44,12 +44,8 @@ class ResendTracker:
 
     async def begin(self, context: ToolContext, asked: ToolCall, holder: bytes) -> PendingResult:
         caller, request = context.key.caller, context.request
-        conversation = [
-            caller,
-            request.session_id,
-            request.user_id,
-            request.id if request.is_stored else None,
-        ]
+        request_id = request.id if request.is_stored else None
+        conversation = [caller, request.session_id, request.user_id, request_id]
         digest = self.digests.of([conversation, asked.name, asked.arguments])
         if found := await resends.find_ticket(self.database, digest):
             before = found["now"] - timedelta(seconds=TOGETHER_SECONDS)

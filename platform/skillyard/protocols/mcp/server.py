@@ -1,29 +1,34 @@
-"""MCP's methods, on the official SDK."""
+"""MCP's methods, on the official SDK, and the session, request and user that a client's host names."""
 
 import asyncio
 import json
 import math
+import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Literal
+from uuid import UUID
 
 import mcp_types as types
+from fastapi import Request
 from mcp.server import NotificationOptions, Server, ServerRequestContext
 from mcp.server.context import CallNext, HandlerResult
 from mcp.server.models import InitializationOptions
 from mcp.server.subscriptions import ListenHandler
 from mcp.shared.exceptions import MCPError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from skillyard.auth.keys import Key
 from skillyard.calls.requests import Requests, Scope
 from skillyard.calls.submissions import Digests
 from skillyard.common.settings import Settings
 from skillyard.errors import Code, Invalid, SkillyardError, Unavailable
 from skillyard.messaging.notifications import OnProgress
-from skillyard.protocols.mcp.requests import HostOptions, McpRequest
+from skillyard.protocols.http.bodies import Label
 from skillyard.protocols.mcp.resends import ResendTracker
-from skillyard.protocols.providers.mcp import FORMAT
+from skillyard.protocols.providers.mcp import definition, write_result
 from skillyard.protocols.tools.builtins import BUILTINS, RESULT_BUILTINS, SEARCH_BUILTINS
 from skillyard.protocols.tools.listing import callable_skills, tool_of
 from skillyard.protocols.tools.media import mention
@@ -36,6 +41,57 @@ from skillyard.store.records import Call
 SdkContext = ServerRequestContext[Any]
 
 PAGE_SIZE = 1000
+
+CLIENT_HEADER = "mcp-session-id"
+
+
+class HostOptions(BaseModel):
+    """Each comes from the header `Skillyard-Name` or from `skillyard/name` in `_meta`, never from the model."""
+
+    session: UUID | None = None
+    request: UUID | None = None
+    user: Label | None = None
+    idempotency_key: Label | None = None
+    tools: Literal["all", "search"] | None = None  # by default, as the catalogue's size suggests
+
+
+@dataclass(slots=True)
+class McpRequest:
+    """One HTTP request from an MCP client."""
+
+    key: Key
+    http: Request
+    hung_up: asyncio.Event = field(default_factory=asyncio.Event)
+    large_arguments: str | None = None  # as JSON text, taken out of the message before the SDK parses it
+
+    @property
+    def client(self) -> str | None:
+        return self.http.headers.get(CLIENT_HEADER)
+
+    def holder(self, digests: Digests, request_id: Any) -> bytes:
+        """Identifies one JSON-RPC request. Every orchestrator computes the same value if the client has an id."""
+        return digests.of([self.key.caller, self.client or secrets.token_hex(), str(request_id)])
+
+    def options(self, meta: Mapping[str, Any]) -> HostOptions:
+        in_meta = {name.lower().replace("/", "-").replace("_", "-"): value for name, value in meta.items()}
+        given = {}
+        for name in HostOptions.model_fields:
+            header = _header(name)
+            sent, named = self.http.headers.get(header), in_meta.get(header.lower())
+            sent = sent and sent.encode("latin-1").decode(errors="backslashreplace")
+            # A gateway may have set the header to confine its client.
+            if sent and named not in (None, sent):
+                raise Invalid(f"The header {header} and _meta disagree. Send one of them.")
+            given[name] = sent or named
+        try:
+            return HostOptions(**given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise Invalid(f"{_header(str(first['loc'][0]))}: {first['msg']}") from None
+
+
+def _header(name: str) -> str:
+    return f"Skillyard-{name.replace('_', '-').title()}"
 
 
 @dataclass(frozen=True)
@@ -55,10 +111,8 @@ class McpMethods:
         if not (cursor.isdecimal() and len(cursor) < 10):
             raise Invalid("That is not a cursor from this server. List the tools again without one.")
         options, context = await self._context(ctx)
-        skills, builtins = (
-            await callable_skills(self.catalog, context.key, context.request),
-            [*RESULT_BUILTINS],
-        )
+        skills = await callable_skills(self.catalog, context.key, context.request)
+        builtins = [*RESULT_BUILTINS]
         if options.tools == "search" or (options.tools is None and len(skills) > self.settings.mcp_max_tools):
             skills = [one for one in skills if one.skill.manifest.exposure == "hot"]
             builtins = [*SEARCH_BUILTINS, *builtins]
@@ -66,7 +120,7 @@ class McpMethods:
         # The built-in tools are on the first page, since some clients read no other.
         tools = [*map(tool_of, skills[start:end]), *(() if start else builtins)]
         return types.ListToolsResult(
-            tools=[types.Tool.model_validate(FORMAT.definition(tool)) for tool in tools],
+            tools=[types.Tool.model_validate(definition(tool)) for tool in tools],
             next_cursor=str(end) if end < len(skills) else None,
         )
 
@@ -90,10 +144,10 @@ class McpMethods:
                 if result.is_error and asked.name not in BUILTINS:
                     raise MCPError(types.INVALID_PARAMS, message)
         try:
-            return types.CallToolResult.model_validate(FORMAT.result(asked, result))
+            return types.CallToolResult.model_validate(write_result(asked, result))
         except ValidationError:  # The skill returned a content block that MCP does not allow.
             plain = replace(result, blocks=[text_block(mention(block)) for block in result.blocks])
-            return types.CallToolResult.model_validate(FORMAT.result(asked, plain))
+            return types.CallToolResult.model_validate(write_result(asked, plain))
 
     async def _run(self, ctx: SdkContext, asked: ToolCall) -> ToolResult | None:
         """None if the client hung up first."""

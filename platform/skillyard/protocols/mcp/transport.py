@@ -7,37 +7,77 @@ import asyncio
 import json
 import secrets
 import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 from fastapi import Request, Response
-from fastapi.sse import EventSourceResponse
+from fastapi.sse import KEEPALIVE_COMMENT, EventSourceResponse, format_sse_event
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
+from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Send
 
-from skillyard.auth.keys import Key
+from skillyard.auth.keys import Key, Keys
+from skillyard.errors import Unavailable
+from skillyard.messaging.notifications import Notifications
 from skillyard.protocols.http import bodies
-from skillyard.protocols.http.replies import EVENT_HEADERS, wants_events
-from skillyard.protocols.mcp.changes import ToolListNotifier
-from skillyard.protocols.mcp.origins import OriginCheck
-from skillyard.protocols.mcp.requests import CLIENT_HEADER, McpRequest
+from skillyard.protocols.http.replies import EVENT_HEADERS, KEEP_ALIVE_SECONDS, wants_events
+from skillyard.protocols.mcp.origins import refusal_of
 from skillyard.protocols.mcp.resends import ResendTracker
-from skillyard.protocols.mcp.server import McpMethods, create_server
+from skillyard.protocols.mcp.server import CLIENT_HEADER, McpMethods, McpRequest, create_server
 from skillyard.protocols.tools.running import ToolRunner
-from skillyard.sdk.jsonvalues import Unparsed
+from skillyard.registry.catalog import Catalog
+from skillyard.sdk.jsonvalues import Unparsed, parse_or_none
 from skillyard.server.engine import Engine
 
 SWEEP_SECONDS = 60
 _TICK_SECONDS = 0.25
 _SMALL_MESSAGE_BYTES = 64 * 1024
 
+_MESSAGE = '{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}'
+_CHANGED = format_sse_event(event="message", data_str=_MESSAGE)
+
+
+class ToolListNotifier:
+    """Tells listening clients that the list of tools may have changed."""
+
+    def __init__(self, catalog: Catalog, keys: Keys, notifications: Notifications) -> None:
+        self._catalog, self._keys, self._notifications = catalog, keys, notifications
+        self._announced = catalog.revision
+        self._bus = InMemorySubscriptionBus()
+        self.listen = ListenHandler(self._bus)
+
+    async def announce(self) -> None:
+        if self._notifications.is_closing:
+            self.listen.close()
+        elif self._announced == self._catalog.revision:
+            return
+        self._announced = self._catalog.revision
+        await self._bus.publish(ToolsListChanged())
+
+    async def events(self, key: Key) -> AsyncIterator[bytes]:
+        """The GET stream of MCP's older revision. It ends when the key is revoked."""
+        changed = asyncio.Event()
+        unsubscribe = self._bus.subscribe(lambda _: changed.set())
+        try:
+            with suppress(Unavailable):
+                while not self._notifications.is_closing and await self._keys.get(key.id):
+                    is_news = changed.is_set()
+                    changed.clear()
+                    yield _CHANGED if is_news else KEEPALIVE_COMMENT
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(changed.wait(), KEEP_ALIVE_SECONDS)
+        finally:
+            unsubscribe()
+
 
 class McpTransport:
     def __init__(self, engine: Engine, tools: ToolRunner) -> None:
         """Wires up the MCP server, giving each of its parts what it needs from the engine."""
         settings, catalog, self._digests = engine.settings, engine.catalog, engine.digests
+        self._settings = settings
         self._max_body_bytes = bodies.body_limit(settings.max_arguments_bytes)
-        self._origins = OriginCheck(settings)
         self._notifier = ToolListNotifier(catalog, engine.keys, engine.notifications)
         self._resends = ResendTracker(engine.database, self._digests, engine.lifecycle)
         methods = McpMethods(settings, catalog, self._digests, engine.requests, tools, self._resends)
@@ -59,7 +99,7 @@ class McpTransport:
 
     async def serve(self, http: Request, key: Key, send: Send) -> None:
         sent = http.state.mcp = McpRequest(key, http)
-        response = await self._origins.refusal(http)
+        response = await refusal_of(http, self._settings)
         if response is None and http.method == "GET" and sent.client and wants_events(http):
             response = EventSourceResponse(self._notifier.events(key), headers=EVENT_HEADERS)
         if response:
@@ -68,7 +108,7 @@ class McpTransport:
         async with bodies.large_body(http, key, self._max_body_bytes) as body:
             if len(body) > _SMALL_MESSAGE_BYTES:
                 body, sent.large_arguments = await bodies.parse_in_helper(_split_off_arguments, body, key)
-        match _parse_if_small(body):
+        match parse_or_none(body) if len(body) <= _SMALL_MESSAGE_BYTES else None:
             case {"method": "initialize"}:
                 send = _with_client_id(send)
             case {"method": "notifications/cancelled", "params": {"requestId": which}} if sent.client:
@@ -85,20 +125,12 @@ class McpTransport:
         await self._sdk.handle_request(http.scope, receive, send)
 
 
-def _parse_if_small(body: bytes) -> Any:
-    with suppress(ValueError, RecursionError):
-        return json.loads(body) if len(body) <= _SMALL_MESSAGE_BYTES else None
-
-
 def _with_client_id(send: Send) -> Send:
     """Gives the client an id to send back, which is stored nowhere. It tells whose request a cancellation names."""
 
     async def sending(message: Message) -> None:
         if message["type"] == "http.response.start" and message["status"] == 200:
-            message["headers"] = [
-                *message["headers"],
-                (CLIENT_HEADER.encode(), secrets.token_hex(16).encode()),
-            ]
+            MutableHeaders(scope=message)[CLIENT_HEADER] = secrets.token_hex(16)
         await send(message)
 
     return sending

@@ -10,11 +10,11 @@ from skillyard.protocols.providers.format import Format
 from skillyard.sdk.jsonvalues import shorten
 
 FORMATS: dict[str, Format] = {
-    "openai": openai_chat.FORMAT,
-    "openai-responses": openai_responses.FORMAT,
-    "anthropic": anthropic.FORMAT,
-    "gemini": gemini.FORMAT,
-    "mcp": mcp.FORMAT,
+    "openai": openai_chat,
+    "openai-responses": openai_responses,
+    "anthropic": anthropic,
+    "gemini": gemini,
+    "mcp": mcp,
 }
 
 
@@ -25,7 +25,7 @@ def _returned_by(function: str) -> GetPydanticSchema:
 
 
 AnyDefinition = Annotated[Any, _returned_by("definition")]
-AnyResult = Annotated[Any, _returned_by("result")]
+AnyResult = Annotated[Any, _returned_by("write_result")]
 
 
 def format_named(name: str) -> Format:

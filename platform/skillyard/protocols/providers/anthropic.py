@@ -5,7 +5,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-from skillyard.protocols.providers.format import Format, Json, tool_call
+from skillyard.protocols.providers.format import Json, tool_call
 from skillyard.protocols.tools.media import IMAGE_TYPES, PDF, media_of, mention
 from skillyard.protocols.tools.records import Tool, ToolCall, ToolResult
 from skillyard.sdk.content import Block
@@ -27,7 +27,7 @@ class AnthropicToolResult(TypedDict):
     is_error: bool
 
 
-def _definition(tool: Tool) -> AnthropicTool:
+def definition(tool: Tool) -> AnthropicTool:
     return {"name": tool.name, "description": tool.description, "input_schema": _schema(tool.input_schema)}
 
 
@@ -49,11 +49,11 @@ def _schema(schema: Json) -> Json:
     }
 
 
-def _read(entry: Json) -> ToolCall:
+def read_call(entry: Json) -> ToolCall:
     return tool_call(entry.get("id"), entry, "input")
 
 
-def _result(call: ToolCall, result: ToolResult) -> AnthropicToolResult:
+def write_result(call: ToolCall, result: ToolResult) -> AnthropicToolResult:
     parts = [_part(block) for block in result.blocks_and_notes]
     content = "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
     return {
@@ -70,6 +70,3 @@ def _part(block: Block) -> Json:
         source = {"type": "base64", "media_type": media.mime_type, "data": media.data}
         return {"type": "document" if media.mime_type == PDF else "image", "source": source}
     return {"type": "text", "text": mention(block)}
-
-
-FORMAT = Format(_definition, _read, _result)

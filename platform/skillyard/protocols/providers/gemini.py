@@ -4,7 +4,7 @@ from typing import NotRequired
 
 from typing_extensions import TypedDict
 
-from skillyard.protocols.providers.format import Format, Json, inside, tool_call
+from skillyard.protocols.providers.format import Json, inside, tool_call
 from skillyard.protocols.tools.media import PDF, media_of, mention
 from skillyard.protocols.tools.records import Tool, ToolCall, ToolResult
 from skillyard.sdk.content import text_block
@@ -30,16 +30,16 @@ class GeminiPart(TypedDict):
     functionResponse: GeminiFunctionResponse
 
 
-def _definition(tool: Tool) -> GeminiFunction:
+def definition(tool: Tool) -> GeminiFunction:
     return {"name": tool.name, "description": tool.description, "parametersJsonSchema": tool.input_schema}
 
 
-def _read(entry: Json) -> ToolCall:
+def read_call(entry: Json) -> ToolCall:
     call = inside(entry, "functionCall", "function_call")
     return tool_call(call.get("id"), call, "args")
 
 
-def _result(call: ToolCall, result: ToolResult) -> GeminiPart:
+def write_result(call: ToolCall, result: ToolResult) -> GeminiPart:
     texts, parts = [], []
     for block in result.blocks:
         if (media := media_of(block)) and media.mime_type in _MEDIA_TYPES:
@@ -59,6 +59,3 @@ def _result(call: ToolCall, result: ToolResult) -> GeminiPart:
     if parts:
         reply["parts"] = parts
     return {"functionResponse": reply}
-
-
-FORMAT = Format(_definition, _read, _result)

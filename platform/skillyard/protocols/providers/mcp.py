@@ -5,7 +5,7 @@ from typing import Any, NotRequired
 from typing_extensions import TypedDict
 
 from skillyard.manifest.schemas import OutputSchema
-from skillyard.protocols.providers.format import Format, Json, inside, tool_call
+from skillyard.protocols.providers.format import Json, inside, tool_call
 from skillyard.protocols.tools.records import Tool, ToolCall, ToolResult
 
 CALL_KEY = "skillyard/call_id"
@@ -43,18 +43,18 @@ def _is_wrapped(output_schema: Json | None, value: Any = None) -> bool:
     return output_schema.get("type") != "object" if output_schema is not None else not isinstance(value, dict)
 
 
-def _definition(tool: Tool) -> McpToolDefinition:
+def definition(tool: Tool) -> McpToolDefinition:
     hints = {
         "readOnlyHint": tool.read_only,
         "destructiveHint": not tool.read_only,
         "idempotentHint": tool.idempotent,
     }
-    definition = McpToolDefinition(
+    shown = McpToolDefinition(
         name=tool.name, description=tool.description, inputSchema=tool.input_schema, annotations=hints
     )
     if tool.output_schema is not None:
-        definition["outputSchema"] = _output_schema(tool.output_schema)
-    return definition
+        shown["outputSchema"] = _output_schema(tool.output_schema)
+    return shown
 
 
 def _output_schema(schema: Json) -> Json:
@@ -79,12 +79,11 @@ def _moved(node: Any, place: str) -> Any:
     return moved
 
 
-def _read(entry: Json) -> ToolCall:
-    call = inside(entry, "params")
-    return tool_call(entry.get("id"), call, "arguments")
+def read_call(entry: Json) -> ToolCall:
+    return tool_call(entry.get("id"), inside(entry, "params"), "arguments")
 
 
-def _result(_call: ToolCall, result: ToolResult) -> McpToolResult:
+def write_result(_call: ToolCall, result: ToolResult) -> McpToolResult:
     reply: McpToolResult = {"content": result.blocks_and_notes, "isError": result.is_error}
     if result.is_skill_output:
         reply["structuredContent"] = _structured(result)
@@ -107,6 +106,3 @@ def _structured(result: ToolResult) -> Json:
         if wrapped or schema is None or not OutputSchema(schema).problem(noted):
             return noted
     return data
-
-
-FORMAT = Format(_definition, _read, _result)

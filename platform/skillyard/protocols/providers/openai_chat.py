@@ -5,7 +5,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-from skillyard.protocols.providers.format import Format, Json, inside, tool_call
+from skillyard.protocols.providers.format import Json, inside, tool_call
 from skillyard.protocols.tools.media import mention
 from skillyard.protocols.tools.records import Tool, ToolCall, ToolResult
 
@@ -39,25 +39,22 @@ class ChatFunctionMessage(TypedDict):
     content: str
 
 
-def _definition(tool: Tool) -> ChatTool:
+def definition(tool: Tool) -> ChatTool:
     function = ChatFunction(
         name=tool.name, description=tool.description, parameters=tool.input_schema, strict=False
     )
     return {"type": "function", "function": function}
 
 
-def _read(entry: Json) -> ToolCall:
+def read_call(entry: Json) -> ToolCall:
     function = inside(entry, "function", "function_call")
     call = tool_call(entry.get("id"), function, "arguments", expects_text=True)
     is_older = call.id is None and "function" not in entry and call.name
     return _FunctionCall(call.name, call.arguments, expects_text=True) if is_older else call
 
 
-def _result(call: ToolCall, result: ToolResult) -> ChatToolMessage | ChatFunctionMessage:
+def write_result(call: ToolCall, result: ToolResult) -> ChatToolMessage | ChatFunctionMessage:
     text = "\n".join(map(mention, result.blocks_and_notes))  # a tool message holds only text
     if isinstance(call, _FunctionCall):
         return {"role": "function", "name": call.name, "content": text}
     return {"role": "tool", "tool_call_id": call.id or "", "content": text}
-
-
-FORMAT = Format(_definition, _read, _result)

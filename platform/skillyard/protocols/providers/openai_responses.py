@@ -4,7 +4,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-from skillyard.protocols.providers.format import Format, Json, tool_call
+from skillyard.protocols.providers.format import Json, tool_call
 from skillyard.protocols.tools.media import IMAGE_TYPES, PDF, media_of, mention
 from skillyard.protocols.tools.records import Tool, ToolCall, ToolResult
 from skillyard.sdk.content import Block
@@ -24,7 +24,7 @@ class ResponsesOutput(TypedDict):
     output: str | list[Json]
 
 
-def _definition(tool: Tool) -> ResponsesTool:
+def definition(tool: Tool) -> ResponsesTool:
     return {
         "type": "function",
         "name": tool.name,
@@ -34,11 +34,11 @@ def _definition(tool: Tool) -> ResponsesTool:
     }
 
 
-def _read(entry: Json) -> ToolCall:
+def read_call(entry: Json) -> ToolCall:
     return tool_call(entry.get("call_id"), entry, "arguments", expects_text=True)
 
 
-def _result(call: ToolCall, result: ToolResult) -> ResponsesOutput:
+def write_result(call: ToolCall, result: ToolResult) -> ResponsesOutput:
     parts = [_part(block) for block in result.blocks_and_notes]
     output = "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
     return {"type": "function_call_output", "call_id": call.id or "", "output": output}
@@ -51,6 +51,3 @@ def _part(block: Block) -> Json:
     if media and media.mime_type == PDF:
         return {"type": "input_file", "filename": media.name, "file_data": media.url}
     return {"type": "input_text", "text": mention(block)}
-
-
-FORMAT = Format(_definition, _read, _result)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from uuid import UUID
 
@@ -81,12 +81,10 @@ class BuiltinHandlers:
             )
         page = _page(text, offset, self._max_characters - _PAGE_OVERHEAD)
         end = offset + len(page)
-        place = {
-            "offset": offset,
-            "next_offset": end if end < len(text) else None,
-            "total_characters": len(text),
-        }
-        return ToolResult.of({**place, "text": page})
+        following = end if end < len(text) else None
+        return ToolResult.of(
+            {"offset": offset, "next_offset": following, "total_characters": len(text), "text": page}
+        )
 
     async def search_tools(self, context: ToolContext, arguments: Mapping[str, Any]) -> ToolResult:
         asker = search_context(context.key, context.request)
@@ -138,29 +136,28 @@ class Builtin:
     run: Callable[[BuiltinHandlers, ToolContext, Mapping[str, Any]], Awaitable[ToolResult | Call | ToolCall]]
     allowance: int | None = 25  # uses in one request; None only where each use is charged as a call
     repeats: int = 3  # uses in one request with the same arguments
-    passes_on: str | None = (
-        None  # the field that holds a skill's arguments; admission parses it if it is text
-    )
+    # The field that holds a skill's arguments. Admission parses it if it is text.
+    passes_on: str | None = None
 
     @cached_property
     def input(self) -> InputSchema:
         return InputSchema(self.tool.input_schema)
 
 
+_reading_tool = partial(Tool, read_only=True, idempotent=True)
+
 _GET_CALL = Builtin(
-    Tool(
+    _reading_tool(
         GET_CALL,
         "Wait for the outcome of an earlier tool call that was still running or awaiting approval.",
         {"type": "object", "properties": {"call_id": _CALL_ID}, "required": ["call_id"]},
-        read_only=True,
-        idempotent=True,
     ),
     BuiltinHandlers.get_call,
     allowance=100,
     repeats=20,
 )
 _READ_RESULT = Builtin(
-    Tool(
+    _reading_tool(
         READ_RESULT,
         "Read one page of a tool result that was too long and came as a preview. "
         "For the next page, pass next_offset as offset; it is null on the last page.",
@@ -169,14 +166,12 @@ _READ_RESULT = Builtin(
             "properties": {"call_id": _CALL_ID, "offset": {"type": "integer", "minimum": 0, "default": 0}},
             "required": ["call_id"],
         },
-        read_only=True,
-        idempotent=True,
     ),
     BuiltinHandlers.read_result,
     allowance=1000,  # enough to reach the end of the largest result
 )
 _SEARCH_TOOLS = Builtin(
-    Tool(
+    _reading_tool(
         "skillyard_search_tools",
         "Search many more tools than are listed here, whenever no listed tool fits the task. "
         f"It gives their names and input schemas, for {CALL_TOOL}. Not for searching the web or documents.",
@@ -188,8 +183,6 @@ _SEARCH_TOOLS = Builtin(
             },
             "required": ["query"],
         },
-        read_only=True,
-        idempotent=True,
     ),
     BuiltinHandlers.search_tools,
 )

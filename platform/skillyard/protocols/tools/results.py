@@ -54,10 +54,9 @@ async def result_of(call: Call, settings: Settings, database: Database, catalog:
     assert call.version_id
     skill = await catalog.version(call.version_id)
     limits = settings.max_answer_characters, settings.max_answer_media_bytes
+    success = partial(_success, str(call.id), call.skill, skill.output, *limits)
     try:
-        result = await values.from_result(
-            database, call, partial(_success, str(call.id), call.skill, skill.output, *limits)
-        )
+        result = await values.from_result(database, call, success)
     except offload.Stopped as stop:
         notice = {
             "status": call.status,
@@ -105,9 +104,8 @@ def failure(call: Call) -> ToolResult:
         error["details"] = preview(details, PREVIEW_CHARACTERS)
     if call.status == Status.REJECTED:  # no call_id: a rejected call may not be on record
         return ToolResult.of({"status": call.status, "error": error}, is_error=True)
-    return ToolResult.of(
-        {"status": call.status, "call_id": str(call.id), "error": error}, is_error=True, call=call
-    )
+    notice = {"status": call.status, "call_id": str(call.id), "error": error}
+    return ToolResult.of(notice, is_error=True, call=call)
 
 
 def _advice(call: Call) -> str:

@@ -1,25 +1,60 @@
-"""Runs a tool that a model called. A skill goes through admission; a built-in tool is answered here."""
+"""Runs the tools that a model called. A skill goes through admission; a built-in tool is answered here.
 
-from dataclasses import dataclass
+A batch is the calls of one reply. They share a request, are admitted in order, and run side by side.
+"""
 
+import asyncio
+import json
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from skillyard.auth.keys import Key
 from skillyard.calls import allowances
 from skillyard.calls.admission import Admission
+from skillyard.calls.requests import Request, Requests, Scope
 from skillyard.calls.submissions import Digests, Submission
 from skillyard.common import large
 from skillyard.common.settings import Settings
-from skillyard.errors import Code, Rejection
+from skillyard.common.traces import Traces
+from skillyard.errors import Code, Conflict, Rejection, Unavailable
 from skillyard.messaging.notifications import Notifications, OnProgress
 from skillyard.protocols.tools.builtins import BUILTINS, Builtin, BuiltinHandlers
 from skillyard.protocols.tools.listing import link_to_route
 from skillyard.protocols.tools.records import ToolCall, ToolContext, ToolResult
-from skillyard.protocols.tools.results import result_of
+from skillyard.protocols.tools.results import failure, result_of
 from skillyard.registry.catalog import Catalog
-from skillyard.store import values
-from skillyard.store.database import Database
+from skillyard.sdk.jsonvalues import dumps
+from skillyard.sdk.statuses import Status
+from skillyard.store import resends, values
+from skillyard.store.database import Database, Row
 from skillyard.store.records import Call
 
 # A call that went through admission, or the result of a tool that needed no call.
 Started = Call | ToolResult
+
+# Waiting for a call costs a query each second. Workers take calls in order, so the later ones can be watched later.
+_MAX_WATCHED = 64
+_MIN_WAIT_SECONDS = 0.01
+
+_IN_DOUBT = (
+    "The platform failed while starting this call, which may run. Do not send it again: tell the user."
+)
+_NOT_STARTED = "The platform is unavailable, so this call did not run. Try again later, or tell the user."
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    calls: list[ToolCall]
+    scope: Scope
+    traceparent: str | None
+    route_id: UUID | None
+    idempotency_key: str | None  # covers all its calls
+    fingerprint: bytes  # tells a resend from another batch with the same idempotency key
 
 
 @dataclass(frozen=True)
@@ -28,9 +63,11 @@ class ToolRunner:
     database: Database
     catalog: Catalog
     digests: Digests
+    requests: Requests
+    traces: Traces
     admission: Admission
-    builtins: BuiltinHandlers
     notifications: Notifications
+    builtins: BuiltinHandlers
 
     async def start(self, context: ToolContext, asked: ToolCall, idempotency_key: str | None) -> Started:
         """Does not wait for a skill to run."""
@@ -66,6 +103,57 @@ class ToolRunner:
         call = await self.notifications.wait(started, wait, on_progress)
         return await result_of(call, self.settings, self.database, self.catalog)
 
+    async def start_batch(self, key: Key, batch: Batch) -> tuple[Request, list[Started]]:
+        """A batch that is sent again with its idempotency key gives the same request and the same calls."""
+        request, row = await self._open_batch(key, batch)
+        is_resend = row is not None and row["refusals"] is not None
+        # By position. A resend must not run a call that the model was told had been refused.
+        refusals: dict[str, Any] = json.loads(row["refusals"]) if row and is_resend else {}
+        context = ToolContext(key, request, batch.traceparent, is_resend, batch.route_id)
+        copies = await self._copies(batch.calls)
+        started: list[Started] = []
+        try:
+            for position, one in enumerate(batch.calls):
+                if position in copies:
+                    outcome = started[copies[position]]
+                elif refusal := refusals.get(str(position)):
+                    outcome = ToolResult.of(refusal, is_error=True)
+                else:
+                    call_key = f"batch:{row['id']}:{position}" if row else None
+                    outcome = await self.start(context, one, call_key)
+                    if isinstance(outcome, Call) and outcome.status == Status.REJECTED:
+                        outcome = failure(outcome)
+                    if isinstance(outcome, ToolResult) and outcome.is_error:
+                        refusals[str(position)] = outcome.value
+                    await asyncio.sleep(0)  # A refusal may need no query, and other callers are waiting.
+                started.append(outcome)
+            if row and not is_resend:
+                await resends.keep_refusals(self.database, row["id"], dumps(refusals))
+        except Unavailable:
+            if row:
+                raise  # The caller can safely send the batch again, and then gets the true results.
+            error = {"code": "unavailable", "message": _IN_DOUBT, "retryable": False}
+            started.append(ToolResult.of({"status": Status.OUTCOME_UNKNOWN, "error": error}, is_error=True))
+            not_started = ToolResult.refusal(Code.OVERLOADED, _NOT_STARTED)
+            for position in range(len(started), len(batch.calls)):
+                started.append(started[copies[position]] if position in copies else not_started)
+        return request, started
+
+    async def wait_for_all(
+        self, started: list[Started], seconds: float, on_progress: Callable[[int, Call], Awaitable[None]]
+    ) -> list[Started]:
+        """Each call once it has ended, or as it stands after `seconds`."""
+        until, watching = time.monotonic() + seconds, asyncio.Semaphore(_MAX_WATCHED)
+
+        async def wait_for(position: int, one: Started) -> Started:
+            if isinstance(one, ToolResult):
+                return one
+            async with watching:
+                left = seconds and max(until - time.monotonic(), _MIN_WAIT_SECONDS)
+                return await self.notifications.wait(one, left, partial(on_progress, position))
+
+        return await asyncio.gather(*(wait_for(position, one) for position, one in enumerate(started)))
+
     async def _run_builtin(
         self, context: ToolContext, builtin: Builtin, asked: ToolCall
     ) -> Started | ToolCall:
@@ -82,3 +170,42 @@ class ToolRunner:
         }
         own = {name: value for name, value in fields.items() if name not in unread}
         return await builtin.run(self.builtins, context, builtin.input.check(own) | unread)
+
+    async def _open_batch(self, key: Key, batch: Batch) -> tuple[Request, Row | None]:
+        """The batch's request and, if it has an idempotency key, its row."""
+        if batch.idempotency_key is None:
+            return await self._stored_request(key, batch), None
+        request = None
+        if (row := await resends.find_batch(self.database, key.caller, batch.idempotency_key)) is None:
+            request = await self._stored_request(key, batch)
+            row = await resends.add_batch(
+                self.database, key.caller, batch.idempotency_key, batch.fingerprint, request.id
+            )
+        if row["fingerprint"] != batch.fingerprint:
+            raise Conflict("This idempotency key was already used for another batch. Use a new key for each.")
+        if request is None or request.id != row["request_id"]:
+            request = await self.requests.for_scope(key, replace(batch.scope, request_id=row["request_id"]))
+        return request, row
+
+    async def _stored_request(self, key: Key, batch: Batch) -> Request:
+        if batch.scope.request_id:
+            return await self.requests.for_scope(key, batch.scope)
+        traceparent = self.traces.begin(batch.traceparent) if batch.traceparent else None
+        return await self.requests.open(key, batch.scope, traceparent)
+
+    async def _copies(self, asked: list[ToolCall]) -> dict[int, int]:
+        """Maps the position of each entry that repeats an earlier one's id, name and arguments to that one's.
+
+        A client that assembles a streamed reply can hold an entry twice, though the model asked for it once.
+        """
+        times = Counter(one.id for one in asked)
+        firsts: dict[tuple[str, bytes], int] = {}
+        copies = {}
+        for position, one in enumerate(asked):
+            if one.id and times[one.id] > 1 and not one.problem:
+                submission = Submission(skill=one.name, arguments=one.arguments).read(self.settings)
+                first = firsts.setdefault((one.id, self.digests.of(submission.identity)), position)
+                if first != position:
+                    copies[position] = first
+                await asyncio.sleep(0)  # each entry's arguments may be large
+        return copies
