@@ -1,7 +1,7 @@
 """A policy and a kind of wait are each asked wherever they must be, with no other code knowing of them."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -42,10 +42,10 @@ class Holding(Policy):
 
 
 class Rewriting(Policy):
-    applies = "c.skill = 'read'"
+    applies = "c.skill LIKE 'rea%'"
 
     async def at_end(self, transaction, call, skill, outcome):
-        return Outcome(Status.SUCCEEDED, "2")
+        return Outcome(Status.SUCCEEDED, "2") if call.skill == "read" else outcome
 
 
 @pytest.mark.parametrize(("policy", "results"), [(Holding(), ["1", None]), (Rewriting(), ["2", "1"])])
@@ -75,3 +75,24 @@ def test_a_wait_with_a_time_is_ended_by_the_clock_and_costs_no_attempt(with_engi
         return statuses, (await bare.take(claim.call.id)).call.attempts
 
     assert with_engine(scene) == (["waiting", "queued"], 1)
+
+
+def test_a_call_that_falls_due_in_mid_claim_is_left_for_its_next_message(with_engine):
+    """It would otherwise start without `before_claim`, where a later approval is found."""
+
+    async def scene(bare, admit):
+        engine, call = bare.engine, await admit("read")
+        move = "UPDATE calls SET run_at = now() + make_interval(secs => %(seconds)s)"
+        await engine.database.fetch(move, {"seconds": 600})
+        lock = engine.lifecycle.lock
+
+        @asynccontextmanager
+        async def fall_due_and_lock(call):
+            await engine.database.fetch(move, {"seconds": -1})
+            async with lock(call) as locked:
+                yield locked
+
+        engine.lifecycle.lock = fall_due_and_lock
+        return await bare.take(call.id), bool(await bare.take(call.id))
+
+    assert with_engine(scene) == (None, True)

@@ -214,13 +214,13 @@ class Calls(RuleBasedStateMachine):
     def pass_deadline(self, call_id):
         if self.calls[call_id].status == "queued":
             self.move_back("deadline", call_id)
-            self.wait(self.engine.reconciler.end_overtaken())
+            self.wait(self.engine.reconciler.end_unrunnable())
             self.calls[call_id].stop("failed")
 
     def expire_approval(self, call_id):
         self.move_back("run_at", call_id)
         assert not self.decide("approve", call_id)
-        self.wait(self.engine.reconciler.end_overtaken())
+        self.wait(self.engine.reconciler.end_unrunnable())
         self.calls[call_id].stop("rejected")
 
     def cancel(self, call_id):

@@ -34,10 +34,10 @@ from skillyard_worker.slot import Slot
 from skillyard_worker.suspension import Suspension
 from skillyard_worker.verdicts import Judge, has_started
 
-# Trouble that comes and goes with one call would otherwise repeat it until its deadline.
+# How often a worker's fault reruns a call at no cost, in case the call itself is what causes it.
 FREE_RERUNS = 5
 # A child that cannot start is rejected this long before its parent's timeout, so that the parent hears of it.
-LAST_WORD_SECONDS = 0.25
+REJECT_MARGIN_SECONDS = 0.25
 
 
 @dataclass(eq=False)
@@ -73,13 +73,15 @@ class Attempt:
     async def run(self) -> Call | None:
         # A large result takes this turn, and keeps it until it is written.
         with large.Turn(self.call.owner, "recording") as turn:
-            with self.notifications.calling(self.call.id, self.check_standing):
+            with self.notifications.calling(self.call.id, self.check_still_claimed):
                 try:
                     report: Report | LoadFailed = await self._execute(turn)
                 except LoadFailed as failure:
                     report = failure
                 finally:
                     self._runner = None
+                    # Or they would stay until a garbage collection.
+                    self.call.arguments = self.call.secrets = None
                     if self._children:
                         await self._children.close()
                     if self._checking:
@@ -113,7 +115,9 @@ class Attempt:
         call, skill, database = self.call, self.skill, self.database
         start_by = call.start_by
         if call.effects == "once":
-            own = call.read_at + timedelta(seconds=self._ends_in - min(LAST_WORD_SECONDS, self._ends_in / 10))
+            own = call.read_at + timedelta(
+                seconds=self._ends_in - min(REJECT_MARGIN_SECONDS, self._ends_in / 10)
+            )
             start_by = min(own, start_by or own)
         self._children = Children(
             parent=Parent(call, skill, self._secrets, start_by),
@@ -191,7 +195,7 @@ class Attempt:
             if self._runner:
                 self._runner.renew(until)
 
-    def check_standing(self) -> None:
+    def check_still_claimed(self) -> None:
         """Look at whether the call is still ours, because of a notification or a lease that was not renewed."""
         self._must_check = True
         if self._checking is None or self._checking.done():

@@ -13,7 +13,7 @@ from skillyard.calls.waits import ChildrenEnd
 from skillyard.common import large
 from skillyard.messaging.notifications import Notifications
 from skillyard.sdk.statuses import Status
-from skillyard.store import lookups, values
+from skillyard.store import lookups
 from skillyard.store.database import Database, until_available
 from skillyard.store.records import Call, Undoing
 from skillyard_worker.replay import Replay
@@ -107,7 +107,7 @@ class Children:
         return child
 
     async def _refuse_stray(self, new: list[ChildRequest]) -> None:
-        """A new effect, while a recorded one has not been asked for again, is taken to be that one gone astray."""
+        """Fails a replay that starts a new effect before it has asked again for a recorded one."""
         parent = self.parent.call
         for asked in new:
             if not (self.replay.skipped_for(asked.step) and await self._has_effects(asked.skill)):
@@ -141,7 +141,8 @@ class Children:
                 submission.occurrence = asked.occurrence
                 return await self.admission.admit(key, request, submission, parent)
 
-        return values.without_large(await until_available(admit))
+        # A gather may hold 10,000 children, so none keeps its values.
+        return replace(await until_available(admit), arguments=None, secrets=None, result=None)
 
     async def _follow_all(self, children: list[Call], wait: ChildrenEnd) -> list[Call]:
         if len(children) == 1:

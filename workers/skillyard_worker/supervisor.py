@@ -191,7 +191,7 @@ class Supervisor:
             if (attempt.call.id, attempt.call.claims) in running:
                 attempt.renew(until)
             else:
-                attempt.check_standing()
+                attempt.check_still_claimed()
 
     async def _warm_up(self, skill: SkillVersion) -> None:
         if not self.runners.is_warm(skill):

@@ -13,7 +13,7 @@ SETTLE_SECONDS = 0.05
 
 class Suspension:
     def __init__(self, call: Call, stop_runner: Callable[[], None]) -> None:
-        # A `once` call cannot be replayed. Below one, suspending frees no slot, and that slot may be the only one.
+        # A `once` call cannot be replayed. A `once` ancestor keeps the slot anyway, and it may be the only one.
         self._is_possible = call.effects != "once" and call.start_by is None
         self._stop_runner = stop_runner
         self._timer: asyncio.TimerHandle | None = None

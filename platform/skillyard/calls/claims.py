@@ -12,7 +12,7 @@ from skillyard.manifest.version import SkillVersion
 from skillyard.registry.catalog import Catalog
 from skillyard.sdk.statuses import Status
 from skillyard.store import lookups, transitions
-from skillyard.store.database import Queries, Transaction, until_available
+from skillyard.store.database import Queries, until_available
 from skillyard.store.records import Call, Error
 
 WarmUp = Callable[[SkillVersion], Awaitable[None]]
@@ -32,7 +32,7 @@ class Claims:
         self._lifecycle = lifecycle
         self._policies = policies
         self._lease = lease
-        # Both come from the policies, so none can be skipped by the claim that takes one statement.
+        # The one-statement claim is built from each policy's `applies`, so it cannot skip one.
         at_claim, at_end = (
             conditions(policies, "before_claim", "at_claim"),
             conditions(policies, "at_end", "after_attempt"),
@@ -53,21 +53,28 @@ class Claims:
         call = await lookups.without_values(self._pipeline, call_id)
         if call is None or call.status != Status.QUEUED:
             return None
-        skill, refusal = await self._skill_of(call), None
+        skill, refusal, was_due = await self._skill_of(call), None, call.is_due
         try:
-            for policy in self._policies:
+            for policy in self._policies if was_due else ():
                 await policy.before_claim(call, skill)
         except Rejection as rejection:
             refusal = rejection
-        if skill.manifest.rate_limit and call.is_due:
+        if skill.manifest.rate_limit and was_due:
             await warm_up(skill)  # or a slow load would push this start into the next window
         began = time.monotonic()
         async with self._lifecycle.lock(call) as locked:
             if locked.call.status != Status.QUEUED:
                 return None
             try:
-                if not await self._may_start(locked.transaction, locked.call, skill, refusal):
+                await require_still_runnable(locked.transaction, locked.call)
+                if refusal:
+                    raise refusal
+                # One that has fallen due only since the first look has not been through `before_claim`.
+                if not (was_due and locked.call.is_due):
                     return None
+                for policy in self._policies:
+                    if not await policy.at_claim(locked.transaction, locked.call, skill):
+                        return None
             except Rejection as rejection:
                 await locked.stop(Error.of(rejection))
                 return None
@@ -76,26 +83,13 @@ class Claims:
             )
         return Claim(call, skill, began + self._lease, has_policies=True) if call else None
 
-    async def _may_start(
-        self, transaction: Transaction, call: Call, skill: SkillVersion, refusal: Rejection | None
-    ) -> bool:
-        await refuse_if_overtaken(transaction, call)
-        if refusal:
-            raise refusal
-        if not call.is_due:
-            return False
-        for policy in self._policies:
-            if not await policy.at_claim(transaction, call, skill):
-                return False
-        return True
-
     async def _skill_of(self, call: Call) -> SkillVersion:
         version_id = call.version_id
         assert version_id
         return await until_available(lambda: self._catalog.version(version_id))
 
 
-async def refuse_if_overtaken(queries: Queries, call: Call) -> None:
+async def require_still_runnable(queries: Queries, call: Call) -> None:
     """Raises if the call's skill has been disabled, its key revoked, or its time used up."""
     row = await lookups.barred(queries, call)
     if row["disabled"]:

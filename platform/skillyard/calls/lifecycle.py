@@ -151,7 +151,7 @@ class LockedCall:
     async def settle(self, outcome: Outcome) -> Call:
         """Settle an unknown outcome, and the others that were unknown only because of it."""
         await self._settle_resends(self.call, outcome)
-        return await self._settle_line(outcome)
+        return await self._settle_with_ancestors(outcome)
 
     async def _settle_resends(self, call: Call, outcome: Outcome) -> None:
         """Calls that share an idempotency key share one effect, so the success of one is that of all."""
@@ -162,10 +162,10 @@ class LockedCall:
             other = LockedCall(self._lifecycle, self.transaction, line)
             is_unknown = other.call.status == Status.OUTCOME_UNKNOWN and not other.call.held_outcome
             if is_unknown and not await lookups.unknown_below(self.transaction, twin):
-                await other._settle_line(outcome)
+                await other._settle_with_ancestors(outcome)
                 self.afterwards += other.afterwards
 
-    async def _settle_line(self, outcome: Outcome) -> Call:
+    async def _settle_with_ancestors(self, outcome: Outcome) -> Call:
         settled = child = await self._settle(self.call, outcome)
         for parent in reversed(self._ancestors):
             if parent.undoing == Undoing.PAUSED:

@@ -44,7 +44,7 @@ class Request:
     calls_used: int = 0
     calls_reserved: int = 0  # for undos
     created_at: datetime | None = None
-    window: bytes | None = None  # whose sliding budget its root call counts in, if its host named no request
+    window: bytes | None = None  # the key of its time-window budget, for an MCP call without a request
     is_full: bool = False  # it has recorded as many rejected calls as a request may
 
     @property

@@ -9,7 +9,7 @@ from functools import partial
 import structlog
 
 from skillyard.calls import effects
-from skillyard.calls.claims import refuse_if_overtaken
+from skillyard.calls.claims import require_still_runnable
 from skillyard.calls.lifecycle import Lifecycle, LockedCall
 from skillyard.calls.policies.base import Policy
 from skillyard.calls.undo import Unwinder
@@ -49,7 +49,7 @@ class Reconciler:
             self.reconcile_policies: 1,
             self.republish_lost: 1,
         }
-        always = {self.look_for_work: 0.25, self.end_overtaken: 0.5, self.clean_up: 60}
+        always = {self.look_for_work: 0.25, self.end_unrunnable: 0.5, self.clean_up: 60}
         await asyncio.gather(
             *(
                 repeat(step.__name__, pause, partial(self._when_busy, step))
@@ -90,11 +90,11 @@ class Reconciler:
                     await self._expire_lease(locked)
         self._database_seen_at = time.monotonic()
 
-    async def end_overtaken(self) -> None:
+    async def end_unrunnable(self) -> None:
         for call in await overdue.never_to_run(self.database):
-            with failure_logged("end_overtaken", call_id=str(call.id)):
+            with failure_logged("end_unrunnable", call_id=str(call.id)):
                 async with self.lifecycle.lock(call) as locked:
-                    await _end_if_overtaken(locked)
+                    await _end_if_unrunnable(locked)
 
     async def republish_lost(self) -> None:
         """Lanes are first in, first out. So a queued call older than its lane's oldest message has lost its own."""
@@ -121,7 +121,7 @@ class Reconciler:
             await locked.conclude(verdict, AttemptEnd(Code.WORKER_LOST, runner_stopped=False))
 
 
-async def _end_if_overtaken(locked: LockedCall) -> None:
+async def _end_if_unrunnable(locked: LockedCall) -> None:
     call = locked.call
     if call.has_ended or call.status == Status.RUNNING:
         return
@@ -132,6 +132,6 @@ async def _end_if_overtaken(locked: LockedCall) -> None:
                 Code.APPROVAL_EXPIRED,
                 f"Nobody approved {call.skill} in time, so it did not run. Tell the user.",
             )
-        await refuse_if_overtaken(locked.transaction, call)
+        await require_still_runnable(locked.transaction, call)
     except Rejection as rejection:
         await locked.stop(Error.of(rejection))

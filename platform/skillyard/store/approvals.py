@@ -1,12 +1,14 @@
 """Who was asked to approve a call, and what they said."""
 
 from sqlalchemy import func, select, update
-from sqlalchemy.dialects.postgresql import insert
 
 from skillyard.store.database import Queries, Transaction
 from skillyard.store.lookups import c
 from skillyard.store.records import Call
+from skillyard.store.statements import insert_of
 from skillyard.store.tables import approvals
+
+_ASK = insert_of(approvals, "call_id", "expires_at")
 
 HAS_DONE_NOTHING = """
     (c.claims = 0 OR NOT (c.cut_off OR c.resuming OR EXISTS (SELECT FROM calls d WHERE d.parent_id = c.id)))"""
@@ -37,7 +39,7 @@ async def covers_resend(queries: Queries, resend: Call) -> bool:
 
 
 async def ask(transaction: Transaction, call: Call) -> None:
-    await transaction.fetch(insert(approvals).values(call_id=call.id, expires_at=call.run_at))
+    await transaction.fetch(_ASK, {"call_id": call.id, "expires_at": call.run_at})
 
 
 async def record(transaction: Transaction, call: Call, decision: str, **columns: str | None) -> None:

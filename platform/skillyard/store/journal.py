@@ -4,21 +4,19 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from sqlalchemy import bindparam
-from sqlalchemy.dialects.postgresql import insert
-
 from skillyard.common import large
 from skillyard.errors import Conflict
 from skillyard.sdk.statuses import Status
 from skillyard.store import memory, transitions, values
 from skillyard.store.database import Database, Queries, Row, Transaction
 from skillyard.store.records import Call
+from skillyard.store.statements import insert_of
 from skillyard.store.tables import steps
 
 Entry = tuple[str, int]  # a name, and which use of that name in the call this is
 
 _ENTRY = "FROM steps WHERE call_id = %(call_id)s AND name = %(name)s AND occurrence = %(occurrence)s"
-_RECORD = insert(steps).values({one.name: bindparam(one.name) for one in steps.c}).on_conflict_do_nothing()
+_RECORD = insert_of(steps, *steps.c.keys()).on_conflict_do_nothing()
 
 
 class Journal:

@@ -45,6 +45,9 @@ _CHILDREN = CALLS.where(_IS_CHILD)
 _SAME_CHILD = _BRIEF.where(
     _IS_CHILD, c.fingerprint == bindparam("fingerprint"), c.occurrence == bindparam("nth")
 )
+_COUNT_OPEN = select(func.count().label("open")).where(
+    c.id == any_(bindparam("ids")), c.finished_at.is_(None)
+)
 _BARRED = select(
     exists().where(skills.c.name == bindparam("skill"), skills.c.disabled).label("disabled"),
     (~exists().where(api_keys.c.id == bindparam("key_id"), api_keys.c.revoked_at.is_(None))).label("revoked"),
@@ -99,10 +102,7 @@ async def children(queries: Queries, parent: Call) -> list[Call]:
 
 
 async def count_open(queries: Queries, ids: list[UUID]) -> int:
-    statement = select(func.count().label("open")).where(
-        c.id == any_(bindparam("ids")), c.finished_at.is_(None)
-    )
-    return int((await queries.fetch(statement, {"ids": ids}))[0]["open"])
+    return int((await queries.fetch(_COUNT_OPEN, {"ids": ids}))[0]["open"])
 
 
 async def unknown_below(queries: Queries, call: Call) -> list[Call]:

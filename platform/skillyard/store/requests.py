@@ -4,9 +4,9 @@ from typing import Any
 from uuid import UUID
 
 from sqlalchemy import bindparam, func, select, update
-from sqlalchemy.dialects.postgresql import insert
 
 from skillyard.store.database import Queries, Row
+from skillyard.store.statements import insert_of
 from skillyard.store.tables import installation, requests, sessions
 
 _GIVEN = (
@@ -20,9 +20,12 @@ _GIVEN = (
     "deadline_seconds",
     "traceparent",
 )
-_INSERT = insert(requests).values({name: bindparam(name) for name in _GIVEN})
+_INSERT = insert_of(requests, *_GIVEN)
 _OPEN = _INSERT.on_conflict_do_update(index_elements=["id"], set_={"id": _INSERT.excluded.id}).returning(
     requests
+)
+_OPEN_SESSION = insert_of(sessions, "id", "caller", "user_id", "actions", "revision", "pins").returning(
+    sessions
 )
 _IS_IT = requests.c.id == bindparam("request_id")
 _GET = select(requests).where(_IS_IT)
@@ -39,7 +42,7 @@ async def digest_key(queries: Queries) -> bytes:
 
 
 async def open_session(queries: Queries, **columns: Any) -> Row:
-    return (await queries.fetch(insert(sessions).values(columns).returning(sessions)))[0]
+    return (await queries.fetch(_OPEN_SESSION, columns))[0]
 
 
 async def get_session(queries: Queries, session_id: UUID) -> Row | None:

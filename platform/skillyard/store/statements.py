@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import JSON, ClauseElement, ColumnClause, Text, literal_column
+from sqlalchemy import JSON, ClauseElement, ColumnClause, Table, Text, bindparam, literal_column
+from sqlalchemy.dialects.postgresql import Insert, insert
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.sql.compiler import SQLCompiler
 
@@ -60,3 +61,8 @@ def _compile(statement: ClauseElement) -> _Compiled:
         if isinstance(parameter.type, JSON):
             compiled.json_names.append(name)
     return compiled
+
+
+def insert_of(table: Table, *columns: str) -> Insert:
+    """Takes each of `columns` from the parameter of that name."""
+    return insert(table).values({name: bindparam(name) for name in columns})

@@ -140,7 +140,10 @@ _CLAIM = """
 
 def claim_statement(unless: list[str], flag: list[str]) -> str:
     """For `claim`. It leaves a call `c` that meets a condition in `unless`, and reports one in `flag`."""
-    either = [" OR ".join(f"({one})" for one in conditions) or "false" for conditions in (unless, flag)]
+    either = [
+        " OR ".join(f"({one.replace('%', '%%')})" for one in conditions) or "false"
+        for conditions in (unless, flag)
+    ]
     return _CLAIM.format(unless=either[0], flag=either[1], columns=COLUMNS)
 
 

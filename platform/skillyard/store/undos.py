@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from uuid import UUID
 
 from sqlalchemy import any_, bindparam, select, update
-from sqlalchemy.dialects.postgresql import insert
 
 from skillyard.store.database import Queries, Row, Transaction
 from skillyard.store.records import Call
+from skillyard.store.statements import insert_of
 from skillyard.store.tables import undos
 
 MAX_EFFECTS_LISTED = 100
+
+_RESERVE = insert_of(undos, "call_id", "parent_id", "skill", "plan", "reserved")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +29,8 @@ class UndoableStep:
 
 async def reserve(transaction: Transaction, step: Call, skill: str, plan: str, units: int) -> None:
     """The request was charged for the units when the step was admitted."""
-    await transaction.fetch(
-        insert(undos).values(
-            call_id=step.id, parent_id=step.parent_id, skill=skill, plan=plan, reserved=units
-        )
-    )
+    names = {"call_id": step.id, "parent_id": step.parent_id, "skill": skill}
+    await transaction.fetch(_RESERVE, names | {"plan": plan, "reserved": units})
 
 
 async def draw(transaction: Transaction, call: Call) -> None:

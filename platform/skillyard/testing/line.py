@@ -36,9 +36,9 @@ _ADVICE = "Put clocks, randomness and reads in ctx.step."
 class Record:
     """What a run asked for. `asked` has it all in order, with the words for a message."""
 
-    asked: dict[Entry | UUID, str] = field(default_factory=dict)
+    asked: dict[Entry, str] = field(default_factory=dict)
     values: dict[Entry, str] = field(default_factory=dict)
-    children: dict[UUID, tuple[Call, ChildCall]] = field(default_factory=dict)
+    children: dict[Entry, tuple[Call, ChildCall]] = field(default_factory=dict)
 
 
 @dataclass
@@ -121,16 +121,16 @@ class OfflineLine:
         return [self._call(one.read().read(self.settings)) for one in asked]
 
     def _call(self, asked: Submission) -> Call:
-        occurrence, earlier = self._replay.find(fingerprint := _DIGESTS.of(asked.identity), asked.step)
-        call_id = earlier.id if earlier else uuid4()
-        step = f" as {asked.step}" if asked.step else ""
-        self._note(call_id, f"a call of {asked.skill}{step} with {asked.problem or asked.text}")
+        occurrence, _ = self._replay.find(fingerprint := _DIGESTS.of(asked.identity), asked.step)
+        entry, step = (fingerprint.hex(), occurrence), f" as {asked.step}" if asked.step else ""
+        written = asked.problem or json.dumps(asked.arguments, sort_keys=True, ensure_ascii=False)
+        self._note(entry, f"a call of {asked.skill}{step} with {written}")
         if self.first_run:
-            call, shown = self.first_run.children[call_id]
+            call, shown = self.first_run.children[entry]
         else:
             shown = replace(self._fake(asked), undo=asked.undo)
-            call = replace(_ended(shown, call_id), fingerprint=fingerprint, occurrence=occurrence)
-        self.run.children[call_id] = call, shown
+            call = replace(_ended(shown), fingerprint=fingerprint, occurrence=occurrence)
+        self.run.children[entry] = call, shown
         self.calls.append(shown)
         return call
 
@@ -153,7 +153,7 @@ class OfflineLine:
         except BaseException as error:  # pytest.fail is no Exception
             raise self._fail(error) from None
 
-    def _note(self, identity: Entry | UUID, what: str) -> None:
+    def _note(self, identity: Entry, what: str) -> None:
         """Stricter than a worker, which lets a replay do something new as long as it skips no effect."""
         if self.first_run and identity not in self.first_run.asked:
             before = (
@@ -171,13 +171,13 @@ class OfflineLine:
         return SkillyardError("The test has failed.")
 
 
-def _ended(child: ChildCall, call_id: UUID) -> Call:
+def _ended(child: ChildCall) -> Call:
     now, failure = datetime.now(UTC), child.error
     nobody: dict[str, Any] = dict.fromkeys(
         ("request_id", "session_id", "caller", "key_id", "user_id", "traceparent")
     )
     call = Call(
-        id=call_id,
+        id=cast(UUID, failure and failure.call_id) or uuid4(),
         skill=child.skill,
         ancestors=[],
         fingerprint=b"",

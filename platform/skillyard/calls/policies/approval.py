@@ -35,7 +35,9 @@ class Approvals(Policy):
 
     async def before_claim(self, call: Call, skill: SkillVersion) -> None:
         """The live version's `approval` and `exposure: internal` also bind a call that was queued before them."""
-        if not call.is_due or not await approvals.is_guarded_by_live(self.database, call):
+        if not await approvals.is_guarded_by_live(self.database, call):
+            return
+        if any((await lookups.barred(self.database, call)).values()):  # the claim refuses it, so ask nobody
             return
         await self.catalog.refresh()
         live = await self.catalog.guarding(skill)

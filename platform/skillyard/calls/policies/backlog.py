@@ -56,9 +56,9 @@ class Backlog(Policy):
 
     async def _count(self, caller: str, status: Status) -> _Count:
         count = self._counts[caller, status]
-        if self._is_doubtful(count):
+        if self._is_doubtful(count, status):
             async with count.counting:
-                if self._is_doubtful(count):
+                if self._is_doubtful(count, status):
                     row = await limits.backlog(self._database, caller, status)
                     count.front, count.total = row["front"], row["total"]
                     # A long backlog is slow to count and slow to change. A short one is neither.
@@ -67,7 +67,7 @@ class Backlog(Policy):
                     )
         return count
 
-    def _is_doubtful(self, count: _Count) -> bool:
-        """The estimate errs high, so it needs checking only when it would hold a call back."""
+    def _is_doubtful(self, count: _Count, status: Status) -> bool:
+        """Queued calls are many, so their estimate is checked only when it would hold one back."""
         is_full = count.front >= FRONT_PLACES or count.total >= self._limit
-        return is_full and time.monotonic() >= count.trusted_until
+        return (is_full or status != Status.QUEUED) and time.monotonic() >= count.trusted_until

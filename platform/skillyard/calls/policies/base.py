@@ -31,7 +31,8 @@ class Policy:
     applies = "true"
     """SQL on `calls AS c`: the calls that the hooks from `before_claim` to `after_attempt` concern.
 
-    A call that concerns no policy is claimed in one statement, and its success is recorded in another.
+    It is only a shortcut: a call that concerns no policy is claimed in one statement, and its success is
+    recorded in another. Any other call is shown to every policy, so each hook must still check for itself.
     """
 
     async def at_admission(self, context: AdmissionContext) -> None: ...
