@@ -7,6 +7,7 @@ import zipfile
 
 import pytest
 
+from skillyard.common.settings import load_settings
 from skillyard.packs.locking import lock
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.sandbox import landlock
@@ -51,7 +52,7 @@ def test_two_skills_use_conflicting_versions_ahead_of_the_platforms_own(tmp_path
     with Pool(tmp_path) as pool:
         for version in versions:
             write_wheel(index, "rich", version)
-        skills = [pool.skill(code, lock=lock((f"rich=={version}",))) for version in versions]
+        skills = [pool.skill(code, lock=lock((f"rich=={version}",), load_settings())) for version in versions]
         assert [pool.result(skill) for skill in skills] == [[version, version] for version in versions]
 
     for wheel in index.iterdir():

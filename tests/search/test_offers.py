@@ -6,7 +6,7 @@ from uuid import uuid4
 import pytest
 
 from skillyard.errors import Invalid, NotFound
-from skillyard.search.budget import tokens
+from skillyard.search.prose import tokens
 from support.skills import write_skill
 
 CODE = "def run(ctx, **arguments):\n    return arguments\n"

@@ -88,16 +88,12 @@ class Keys:
         return secret
 
     async def authenticate(self, secret: str) -> Key:
-        if key := await self._find(_hash(secret)):
+        if key := await self.get(_hash(secret)):
             return key
         raise Unauthenticated(
             "The API key is unknown or revoked. Check SKILLYARD_API_KEY, or make a key with "
             "`skillyard keys create NAME`."
         )
-
-    async def get(self, id: uuid.UUID) -> Key | None:
-        """None once the key is revoked."""
-        return await self._find(id)
 
     async def revoke(self, which: str, *, actor: str) -> list[Row]:
         """Revokes the key with this id or prefix, or every key of the caller with this name."""
@@ -119,7 +115,8 @@ class Keys:
     async def list(self) -> list[Row]:
         return await keys.listing(self._database)
 
-    async def _find(self, id_or_hash: uuid.UUID | bytes) -> Key | None:
+    async def get(self, id_or_hash: uuid.UUID | bytes) -> Key | None:
+        """None once the key is revoked."""
         # Taken before the query, so that a slow answer does not lengthen a revoked key's life.
         now = time.monotonic()
         if (recent := self._recent.get(id_or_hash)) and now - recent[0] < CACHE_SECONDS:

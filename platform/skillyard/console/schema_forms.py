@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 from skillyard.console import json_display
 from skillyard.errors import Invalid
-from skillyard.manifest.schemas.masking import Masks
 from skillyard.manifest.schemas.nodes import ALL_TYPES, Node
 from skillyard.sdk.jsonvalues import dumps, shorten
 
@@ -30,13 +29,13 @@ class Field:
 
 def fields(schema: dict[str, Any]) -> list[Field]:
     """Empty if a form cannot express the schema."""
-    root, masks = Node(schema), Masks()
+    root = Node(schema)
     named = {name: node for part in root.certain for name, node in part.properties.items()}
     possible = {name for part in root.possible for name in (*part.properties, *part.required)}
     if len(named) > MAX_FIELDS or possible - named.keys():
         return []
     return [
-        _field(f"field-{at}", name, node, name in root.required, masks.holds_secret(node))
+        _field(f"field-{at}", name, node, name in root.required, node.holds_secret)
         for at, (name, node) in enumerate(named.items())
     ]
 

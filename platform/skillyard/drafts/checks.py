@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from typing_extensions import TypedDict
@@ -21,7 +22,7 @@ from skillyard.packs import manifests
 from skillyard.packs.problems import Problems
 from skillyard.packs.yamlfile import Document
 from skillyard.registry import graph, published
-from skillyard.registry.catalog import Catalog, Resolved
+from skillyard.registry.catalog import Catalog
 from skillyard.sdk.jsonvalues import dumps
 
 CHECK_SECONDS = 5  # of processor time
@@ -80,21 +81,12 @@ async def check_draft(
 
     await catalog.refresh()
     written = execute["steps"] if isinstance(execute.get("steps"), list) else []
-    callees = await published.callees_in(
-        catalog, await asyncio.to_thread(_uses, written), lambda resolved: _may_use(key, resolved)
-    )
+    uses = await asyncio.to_thread(_uses, written)
+    # Only a publisher may call an internal skill, which relies on its callers' approvals and checks.
+    callees = await published.callees_in(catalog, uses, internal=key.has("publish"))
+    check = partial(_check, found, document, written, callees, scopes)
     try:
-        found = await offload.run(
-            _check,
-            found,
-            document,
-            written,
-            callees,
-            scopes,
-            owner=key.caller,
-            seconds=CHECK_SECONDS,
-            memory_mb=CHECK_MEMORY_MB,
-        )
+        found = await offload.run(check, owner=key.caller, seconds=CHECK_SECONDS, memory_mb=CHECK_MEMORY_MB)
     except offload.Stopped as error:
         found.add(
             document, [Finding((), None, f"The workflow could not be checked: {error}. Split it in two.")]
@@ -117,11 +109,6 @@ async def _taken_name(catalog: Catalog, manifest: Manifest) -> list[Finding]:
     return []
 
 
-def _may_use(key: Key, resolved: Resolved) -> bool:
-    """Only a publisher may call an internal skill, which relies on its callers' approvals and checks."""
-    return key.has("publish") or resolved.skill.manifest.exposure != "internal"
-
-
 def _uses(written: list[Any]) -> set[str]:
     sound = (step for _, step in list(steps.walk(written))[: form.MAX_STEPS] if not form.of_step(step))
     return {use for step in sound for _, action in steps.actions_of(step) for use in steps.uses_of(action)}
@@ -139,24 +126,21 @@ def _check(
     declared = Declared(
         _schema(value.get("input_schema"), check_input_schema) or {"additionalProperties": True},
         _schema(value.get("output_schema"), check_schema),
-        *(_texts(execute.get(key)) for key in ("allowed_actions", "hosts", "secrets")),
+        _texts(execute.get("allowed_actions")),
+        _texts(execute.get("hosts")),
+        _texts(execute.get("secrets")),
+        execute.get("test_run"),
     )
     checked = checker.check(written, declared, callees)
-    found.scopes = {
-        name: dumps(scope.listing())
-        for name, scope in checked.scopes.items()
-        if scopes is None or name in scopes
-    }
+    wanted = (name for name in checked.scopes if scopes is None or name in scopes)
+    found.scopes = {name: dumps(checked.scopes[name].listing()) for name in wanted}
     try:
         found.manifest = manifests.validate(document)
     except Problems as error:
         # The checker has already reported the faults of steps, with their ids.
-        found.problems += [
-            one
-            for one in _unplaced(error)
-            if not (checked.findings and one["message"].startswith("execute.steps["))
-        ]
-    found.add(document, checked.findings + published.reserved_keys(execute.get("test_run")))
+        reported = ("execute.steps[",) if checked.findings else ()
+        found.problems += [one for one in _unplaced(error) if not one["message"].startswith(reported)]
+    found.add(document, checked.findings)
     return found
 
 

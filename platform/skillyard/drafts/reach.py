@@ -6,10 +6,9 @@ from skillyard.manifest.model import Manifest
 from skillyard.manifest.version import SkillVersion
 from skillyard.manifest.workflow import checker, requests, steps
 from skillyard.manifest.workflow.execute import WorkflowExecute
-from skillyard.registry import graph
 from skillyard.registry.catalog import Catalog
 from skillyard.registry.index import Pin
-from skillyard.registry.timeline import Outline, outline_fields
+from skillyard.registry.timeline import Outline
 
 
 class ReachedSkill(TypedDict):
@@ -49,11 +48,8 @@ class Reach(TypedDict):
 async def reach_of(catalog: Catalog, manifest: Manifest) -> Reach:
     execute, pin = manifest.execute, Pin(catalog.revision)
     assert isinstance(execute, WorkflowExecute)
-    skills = await _reachable(catalog, manifest, pin)
-    actions = {
-        *execute.allowed_actions,
-        *(one for skill in skills for one in skill.manifest.execute.allowed_actions),
-    }
+    reached = catalog.index.reachable([Outline.of(manifest)], pin)[1:]
+    skills = [await catalog.version(one.id) for one in sorted(reached, key=lambda one: (one.name, one.id))]
     sent = [
         _request(name, action["http"]) for name, action in steps.actions(execute.steps) if "http" in action
     ]
@@ -69,20 +65,12 @@ async def reach_of(catalog: Catalog, manifest: Manifest) -> Reach:
         "queue": execute.queue,
         "needs_approval": manifest.approval is not None,
         "effects": next((kind for kind in ("once", "idempotent") if kind in effects), "none"),
-        "actions": sorted(actions),
+        "actions": sorted(set(execute.allowed_actions).union(*(one["actions"] for one in described))),
         "hosts": list(execute.hosts),
         "secrets": list(execute.secrets),
         "skills": described,
         "requests": sent,
     }
-
-
-async def _reachable(catalog: Catalog, manifest: Manifest, pin: Pin) -> list[SkillVersion]:
-    """Through both versions of whatever is in a rollout."""
-    root = Outline(**outline_fields(manifest))
-    reached, _ = graph.walk([root], lambda name, wanted: catalog.index.possibilities(name, pin, wanted))
-    skills = [await catalog.version(outline.id) for outline in reached if outline is not root]
-    return sorted(skills, key=lambda skill: (skill.name, skill.id))
 
 
 def _skill(skill: SkillVersion, *, is_direct: bool) -> ReachedSkill:

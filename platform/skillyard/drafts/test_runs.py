@@ -72,37 +72,34 @@ class StepRun(TypedDict):
     withheld: NotRequired[bool]
 
 
+@dataclass(frozen=True)
 class TestRuns:
-    def __init__(
-        self,
-        settings: Settings,
-        database: Database,
-        catalog: Catalog,
-        requests: Requests,
-        admission: Admission,
-        key: Key,
-    ) -> None:
-        key.require("compose", "publish")
-        self._settings, self._database, self._catalog = settings, database, catalog
-        self._requests, self._admission, self._key = requests, admission, key
+    settings: Settings
+    database: Database
+    catalog: Catalog
+    requests: Requests
+    admission: Admission
+    key: Key
+
+    def __post_init__(self) -> None:
+        self.key.require("compose", "publish")
 
     async def start(self, options: TestRunOptions) -> Call:
-        key = self._key
-        manifest = (await check_draft(self._catalog, key, options.source)).sound_manifest()
-        request = await self._requests.for_scope(key, options.scope)
+        manifest = (await check_draft(self.catalog, self.key, options.source)).sound_manifest()
+        request = await self.requests.for_scope(self.key, options.scope)
         skill = await self._store(await self._for_test(manifest, options, request.pin), request.id)
         submission = Submission(skill=skill.name, arguments=options.arguments, unpublished=skill)
-        return await self._admission.admit(key, request, submission)
+        return await self.admission.admit(self.key, request, submission)
 
     async def find(self, call_id: UUID) -> Call:
-        call = await lookups.get(self._database, call_id, self._key)
+        call = await lookups.get(self.database, call_id, self.key)
         if not call.skill.startswith("draft:") or call.parent_id:
             raise NotFound(f"There is no test run {call_id}.")
         return call
 
     async def steps_of(self, call: Call) -> dict[str, list[StepRun]]:
         """A record of each time that each step ran, by step id."""
-        notes = [json.loads(row["value"]) for row in await drafts.test_run_steps(self._database, call.id)]
+        notes = [json.loads(row["value"]) for row in await drafts.test_run_steps(self.database, call.id)]
         callees = await self._callees(call) if notes else {}
         by_step: dict[str, list[StepRun]] = {}
         for note in sorted(notes, key=lambda note: note.pop("number")):
@@ -114,9 +111,9 @@ class TestRuns:
 
     async def _callees(self, call: Call) -> dict[str, SkillVersion]:
         assert call.version_id
-        execute = (await self._catalog.version(call.version_id)).manifest.execute
+        execute = (await self.catalog.version(call.version_id)).manifest.execute
         assert isinstance(execute, WorkflowExecute)
-        resolved = await published.resolve_uses(self._catalog, execute.derived_uses)
+        resolved = await published.resolve_uses(self.catalog, execute.derived_uses)
         uses = {name: action.get("call") for name, action in steps.actions(execute.steps)}
         return {name: resolved[use].skill for name, use in uses.items() if use in resolved}
 
@@ -124,16 +121,13 @@ class TestRuns:
         execute = manifest.execute
         assert isinstance(execute, WorkflowExecute)
         # Only someone who could publish it anyway may have an unreviewed draft send requests.
-        sends = options.real_effects and self._key.has("publish")
-        plan = {
-            "fakes": await self._fakes(execute, options, pin, sends),
-            "real_effects": options.real_effects,
-        }
+        sends = options.real_effects and self.key.has("publish")
+        fakes = await self._fakes(execute, options, pin, sends)
         written = manifest.model_dump(
             mode="json", exclude={"approval", "cache", "rate_limit", "max_concurrency", "sla"}
         )
         written["execute"] |= {
-            "test_run": plan,
+            "test_run": {"fakes": fakes, "real_effects": options.real_effects},
             "secrets": execute.secrets if sends else (),
             "timeout_seconds": min(execute.timeout_seconds, MAX_TIMEOUT_SECONDS),
             "memory_mb": min(execute.memory_mb, MAX_MEMORY_MB),
@@ -143,7 +137,7 @@ class TestRuns:
     async def _fakes(
         self, execute: WorkflowExecute, options: TestRunOptions, pin: Pin, sends: bool
     ) -> dict[str, Any]:
-        settings, actions = self._settings, dict(steps.actions(execute.steps))
+        settings, actions = self.settings, dict(steps.actions(execute.steps))
         given = {name: {"result": result} for name, result in options.results.items()}
         given |= {name: {"error": message} for name, message in options.errors.items()}
         encode(given, "the fakes", max_bytes=settings.max_arguments_bytes, max_nesting=settings.max_nesting)
@@ -152,7 +146,7 @@ class TestRuns:
                 f"No call or http step has the id {shorten(name, 64)!r}; {form.advice_for(name, actions)}"
             )
         # Under the run's own pin: in a rollout, one version may be read-only and the other not.
-        resolved = await published.resolve_uses(self._catalog, execute.derived_uses, pin)
+        resolved = await published.resolve_uses(self.catalog, execute.derived_uses, pin)
         made: dict[str, Any] = {}
         for name, action in actions.items():
             if "http" in action:
@@ -165,8 +159,8 @@ class TestRuns:
         names = {"request_id": request_id, "skill": f"draft:{manifest.name}", "version": manifest.version}
         files = {"digest": bundle.digest(_NO_FILES), "bundle": _NO_FILES}
         text = dumps(manifest.model_dump(mode="json"))
-        version_id = await drafts.add_test_version(self._database, {**names, **files, "manifest": text})
-        return await self._catalog.version(version_id)
+        version_id = await drafts.add_test_version(self.database, {**names, **files, "manifest": text})
+        return await self.catalog.version(version_id)
 
 
 def _refusal(skill: SkillVersion, arguments: dict[str, Any]) -> str | None:

@@ -13,7 +13,6 @@ from skillyard.sdk.jsonvalues import shorten, storable
 
 NAME = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
 BUILTIN_PREFIX = "skillyard_"
-YEAR = 365 * 86_400
 
 
 def rule(check: Callable[[Any], object]) -> AfterValidator:
@@ -56,9 +55,6 @@ Name = Annotated[StrictStr, form(NAME, "use up to 64 letters, digits, _ and -, s
 OwnName = Annotated[
     Name, form(f"(?!{BUILTIN_PREFIX}).*", f"names that start with {BUILTIN_PREFIX} are for built-in tools")
 ]
-Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]
-Seconds = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0, le=YEAR)]
-Period = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=0, le=YEAR)]
 
 
 class Section(BaseModel):

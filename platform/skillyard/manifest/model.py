@@ -15,18 +15,7 @@ from pydantic import (
 )
 
 from skillyard.manifest import conditions, semver
-from skillyard.manifest.fields import (
-    Count,
-    Label,
-    OwnName,
-    Period,
-    Seconds,
-    Section,
-    Text,
-    check_text,
-    check_use,
-    rule,
-)
+from skillyard.manifest.fields import Label, OwnName, Section, Text, check_text, check_use, rule
 from skillyard.manifest.runtimes.agent_skill import AgentSkillExecute
 from skillyard.manifest.runtimes.command import CommandExecute
 from skillyard.manifest.runtimes.execute import Execute
@@ -37,6 +26,11 @@ from skillyard.manifest.schemas.soundness import FieldError, check_input_schema,
 from skillyard.manifest.workflow.execute import WorkflowExecute
 from skillyard.sdk.jsonvalues import shorten
 
+YEAR = 365 * 86_400
+
+Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]
+Seconds = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0, le=YEAR)]
+Period = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=0, le=YEAR)]
 Effects = Literal["none", "idempotent", "once"]
 
 RUNTIMES: dict[str, type[Execute]] = {

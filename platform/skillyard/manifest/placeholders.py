@@ -16,28 +16,37 @@ CONTEXT = ("call_id", "request_id", "session_id", "user_id", "idempotency_key")
 Values = Mapping[str, Any]
 Encode = Callable[[str, str], str]
 
-_MARK = re.compile(r"\$\$\{|\$\{(?:([^{}]*)\})?")
+_OPENING = re.compile(r"\$?\$\{")
+_REST = re.compile(r"[^{}]*\}")
+
+
+def split_template(text: str, closing: Callable[[str, int], int]) -> tuple[list[str], list[str]]:
+    """The literal pieces, and what is inside each `${}` between them. `closing` finds where one of those ends."""
+    literals, insides, position = [""], [], 0
+    while opening := _OPENING.search(text, position):
+        literals[-1] += text[position : opening.start()]
+        if opening[0] == "$${":
+            literals[-1] += "${"
+            position = opening.end()
+        else:
+            position = closing(text, opening.end())
+            insides.append(text[opening.end() : position - 1].strip())
+            literals.append("")
+    literals[-1] += text[position:]
+    return literals, insides
+
+
+def _closing(text: str, start: int) -> int:
+    if rest := _REST.match(text, start):
+        return rest.end()
+    raise Invalid(f"{shorten(text[start - 2 :], 40)!r} is not closed; add }}, or write $${{ for a plain ${{")
 
 
 class TextTemplate:
     """`literals` has one item more than `names`, and the two alternate."""
 
     def __init__(self, text: str) -> None:
-        self.literals: list[str] = [""]
-        self.names: list[str] = []
-        position = 0
-        for mark in _MARK.finditer(text):
-            self.literals[-1] += text[position : mark.start()]
-            position = mark.end()
-            if mark[0] == "$${":
-                self.literals[-1] += "${"
-            elif mark[1] is None:
-                unclosed = shorten(text[mark.start() :], 40)
-                raise Invalid(f"{unclosed!r} is not closed; add }}, or write $${{ for a plain ${{")
-            else:
-                self.names.append(mark[1].strip())
-                self.literals.append("")
-        self.literals[-1] += text[position:]
+        self.literals, self.names = split_template(text, _closing)
 
     @property
     def is_whole(self) -> bool:

@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -51,7 +52,10 @@ _INPUT_FILE = {
 
 def documents(file: Path, files: Files) -> list[Document]:
     front = _front_matter(file)
-    name, description = _name(front), _description(front)
+    name, description = _name(front), front.value.get("description")
+    if not isinstance(description, str) or not (description := description.strip()):
+        cause = "description: is required; say what the skill does and when to use it"
+        raise front.error(("description",), cause)
     options = _options(files.get(OPTIONS_FILE), front)
     given: dict[str, Any] = options.value
     runnable = _scripts(files)
@@ -83,10 +87,8 @@ def documents(file: Path, files: Files) -> list[Document]:
 
 def contents(file: Path, files: Files) -> dict[str, Path | bytes]:
     """The bundle's files. Instructions and scripts lose a BOM and CRLFs, so a Windows checkout gives the same."""
-    texts = [file.name, *_scripts(files)]
-    plain = {
-        path: files[path].read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") for path in texts
-    }
+    texts = {path: files[path].read_bytes() for path in (file.name, *_scripts(files))}
+    plain = {path: text.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n") for path, text in texts.items()}
     return {path: plain.get(path, file) for path, file in files.items() if path != OPTIONS_FILE}
 
 
@@ -94,26 +96,15 @@ def _name(front: Document) -> str:
     written = front.value.get("name") or front.file.parent.name
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", str(written)).strip("-_")
     if not name or len(name) > 64:
-        raise Problems(
-            [front.problem(("name",), "name: use up to 64 letters, digits and -, as in pdf-tools")]
-        )
+        raise front.error(("name",), "name: use up to 64 letters, digits and -, as in pdf-tools")
     return name if name[0].isalpha() else f"skill-{name}"[:64]
-
-
-def _description(front: Document) -> str:
-    if not isinstance(text := front.value.get("description"), str) or not text.strip():
-        cause = "description: is required; say what the skill does and when to use it"
-        raise Problems([front.problem(("description",), cause)])
-    return text.strip()
 
 
 def _options(file: Path | None, front: Document) -> Document:
     if file is None or (options := yamlfile.read(file)).value is None:
         return Document(front.file, {}, front.lines)
     if not isinstance(options.value, dict) or not isinstance(options.value.get("execute", {}), dict):
-        raise Problems(
-            [options.problem(("execute",), "write a manifest's keys, as in `execute: {network: false}`")]
-        )
+        raise options.error(("execute",), "write a manifest's keys, as in `execute: {network: false}`")
     if derived := [key for key in _DERIVED if key in options.value]:
         raise Problems(
             options.problem((key,), f"{key}: cannot be set for a SKILL.md; remove it") for key in derived

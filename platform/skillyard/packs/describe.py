@@ -104,12 +104,8 @@ def _class_options(cls: type, known: list[str]) -> dict[str, Any]:
     except TypeError:
         raise TypeError("__init__ must take no arguments") from None
     # An attribute that looks like a misspelt option, such as `aproval`, is passed on so that it is refused.
-    given = {
-        name: getattr(cls, name)
-        for name in dir(cls)
-        if not name.startswith("_") and nearest(name, known, cutoff=88)
-    }
-    options = {name: value for name, value in given.items() if not callable(value)}
+    names = (name for name in dir(cls) if not name.startswith("_") and nearest(name, known, cutoff=88))
+    options = {name: value for name in names if not callable(value := getattr(cls, name))}
     return {
         "name": re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower(),
         "description": inspect.cleandoc(cls.__doc__ or ""),
@@ -139,13 +135,9 @@ def _failure(error: BaseException, root: Path) -> dict[str, Any]:
         "line": line or 1,
         "message": f"{type(error).__name__}: {error}",
         "is_missing_module": isinstance(error, ImportError),
-        "is_refusal": _is_refusal(error),
+        # Libraries often wrap the sandbox's PermissionError in one of their own.
+        "is_refusal": "PermissionError" in "".join(traceback.format_exception(error)),
     }
-
-
-def _is_refusal(error: BaseException) -> bool:
-    """Libraries often wrap the sandbox's PermissionError in one of their own."""
-    return "PermissionError" in "".join(traceback.format_exception(error))
 
 
 if __name__ == "__main__":

@@ -52,11 +52,8 @@ def documents(file: Path, files: Files, packed: bytes, settings: Settings) -> li
         advice = "; if it is a package, write it out in `requirements`" if error.is_missing_module else ""
         if error.is_refusal and settings.sandbox:
             advice = "; the import is sandboxed, so do that inside the skill, or write the path out in `read_paths`"
-        raise problem(
-            files.get(error.file, file),
-            error.line,
-            f"cannot be imported: {shorten(error.message, 500)}{advice}",
-        ) from None
+        cause = f"cannot be imported: {shorten(error.message, 500)}{advice}"
+        raise problem(files.get(error.file, file), error.line, cause) from None
     return [_document(file, skill) for skill in skills]
 
 
@@ -101,20 +98,16 @@ def _skills(
                 raise
             # A worker would give it a home of its own and its `read_paths`. Nobody has yet agreed to those
             # paths, so it gets them here only without a network.
-            skills = _import(request, folder, settings, read_paths, as_on_a_worker=True)
+            skills = _import(request, folder, settings, read_paths)
             if folder.name in json.dumps(skills):  # An option holds the temporary HOME's path.
                 raise
             return skills
 
 
 def _import(
-    request: dict[str, Any],
-    folder: Path,
-    settings: Settings,
-    read_paths: tuple[str, ...] = (),
-    *,
-    as_on_a_worker: bool = False,
+    request: dict[str, Any], folder: Path, settings: Settings, read_paths: tuple[str, ...] | None = None
 ) -> list[dict[str, Any]]:
+    """With `read_paths`, even empty ones, it runs as on a worker, with a home of its own."""
     timeout, report = settings.load_timeout_seconds, folder / f"report-{secrets.token_hex(8)}.json"
     request = request | {"report": str(report), "seconds": math.ceil(timeout) + 5}
     env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
@@ -124,9 +117,9 @@ def _import(
             [sys.executable, "-P", str(Path(__file__).with_name("describe.py")), json.dumps(request)],
             settings,
             folder=folder,
-            env=env | ({"HOME": str(folder)} if as_on_a_worker else {}),
+            env=env | ({} if read_paths is None else {"HOME": str(folder)}),
             timeout=timeout,
-            read_paths=[*_linked_modules(), *read_paths],
+            read_paths=[*_linked_modules(), *(read_paths or ())],
             network=not read_paths,
         ).returncode
     except subprocess.TimeoutExpired:
@@ -158,17 +151,13 @@ def _linked_modules() -> list[str]:
 
 
 def _document(file: Path, skill: dict[str, Any]) -> Document | Problem:
+    line, options = skill["line"], dict(skill.get("options", {}))
     if "failure" in skill:
-        return Problem(file, skill["line"], shorten(skill["failure"], 500))
-    options = dict(skill["options"])
-    if "execute" in options or "entry" in options or "runtime" in options:
-        return Problem(
-            file, skill["line"], f"takes no execute, entry or runtime; give these flat: {', '.join(_FLAT)}"
-        )
+        return Problem(file, line, shorten(skill["failure"], 500))
+    if options.keys() & {"execute", "entry", "runtime"}:
+        return Problem(file, line, f"takes no execute, entry or runtime; give these flat: {', '.join(_FLAT)}")
     if options["description"] == "":
-        return Problem(
-            file, skill["line"], f"{skill['entry']} has no description; write a docstring for the model"
-        )
+        return Problem(file, line, f"{skill['entry']} has no description; write a docstring for the model")
     execute = {name: options.pop(name) for name in _FLAT if name in options}
     manifest = options | {"execute": {"entry": f"{file.name}:{skill['entry']}", **execute}}
-    return Document(file, manifest, {(): skill["line"]})
+    return Document(file, manifest, {(): line})

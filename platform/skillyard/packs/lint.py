@@ -67,9 +67,7 @@ def _signature_warnings(signature: ast.arguments, schema: Node) -> Iterator[str]
     if (not positional and not signature.vararg) or fields.keys() & set(positional[:1]) - {"ctx"}:
         yield "is called with the context first; write it as (ctx, ...)"
         return
-    keywords = dict(
-        zip((parameter.arg for parameter in signature.kwonlyargs), signature.kw_defaults, strict=True)
-    )
+    keywords = dict(zip((one.arg for one in signature.kwonlyargs), signature.kw_defaults, strict=True))
     if not signature.kwarg:
         for name in fields.keys() - {*positional[1:], *keywords}:
             yield f"has no parameter {name}, which input_schema declares"
@@ -102,9 +100,8 @@ def workflow_problems(
     for use in (use for skill in workflows for use in skill.build.manifest.uses):
         name, _, versions = use.partition("@")
         if (local := manifests.get(name)) and semver.satisfies(local.version, versions or None):
-            by_use[use] = Callee(
-                local.input_schema, local.output_schema, _actions(local, manifests, published)
-            )
+            actions = _actions(local, manifests, published)
+            by_use[use] = Callee(local.input_schema, local.output_schema, actions)
         elif name in published:
             by_use[use] = published[name]
     callees = Callees(by_use, [*manifests, *published], remedy)

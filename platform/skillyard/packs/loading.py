@@ -43,18 +43,11 @@ def load(path: Path, settings: Settings) -> tuple[list[Loaded], list[Problem]]:
     sources = [source for source in found if isinstance(source, Source)]
     # Only a Python file waits for a process; YAML would be slower in threads.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        imported = {
-            source.file: pool.submit(_load, source, settings) for source in sources if source.is_python
-        }
-        each = [
-            imported[source.file].result() if source.is_python else _load(source, settings)
-            for source in sources
-        ]
+        imported = {one.file: pool.submit(_load, one, settings) for one in sources if one.is_python}
+        each = [imported[one.file].result() if one.is_python else _load(one, settings) for one in sources]
     outcomes = [*found, *chain.from_iterable(each)]
     skills = [outcome for outcome in outcomes if isinstance(outcome, Loaded)]
-    problems = [outcome for outcome in outcomes if isinstance(outcome, Problem)] + list(
-        _duplicate_names(skills)
-    )
+    problems = [*(one for one in outcomes if isinstance(one, Problem)), *_duplicate_names(skills)]
     if not skills and not problems:
         raise Invalid(
             f"{path} holds no skill: no skill.yaml, SKILL.md, @skill function or BaseSkill subclass. "
@@ -74,9 +67,7 @@ def _load(source: Source, settings: Settings) -> list[Loaded | Problem]:
             documents = introspection.documents(source.file, files, packed, settings)
         else:
             documents = [yamlfile.read(source.file)]
-        return [
-            outcome for document in documents for outcome in _build(source, document, files, packed, settings)
-        ]
+        return [one for document in documents for one in _build(source, document, files, packed, settings)]
     except Problems as error:
         return [*error.problems]
     except OSError as error:
@@ -94,10 +85,9 @@ def _build(
             manifest = manifests.resolve_entry(manifest, document, files)
     except Problems as error:
         return [*error.problems]
+    requirements = manifest.execute.requirements
     try:
-        lock = (
-            locking.lock(manifest.execute.requirements, settings) if manifest.execute.requirements else None
-        )
+        lock = locking.lock(requirements, settings) if requirements else None
     except Invalid as error:
         return [document.problem(("execute", "requirements"), f"execute.requirements: {error}")]
     build = Build(manifest, packed, lock)

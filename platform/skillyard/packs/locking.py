@@ -13,7 +13,7 @@ from pathlib import Path
 
 import uv
 
-from skillyard.common.settings import Settings, load_settings
+from skillyard.common.settings import Settings
 from skillyard.common.uv_access import UV_VARIABLES, uv_files
 from skillyard.errors import Invalid
 from skillyard.sdk.jsonvalues import shorten
@@ -23,13 +23,9 @@ _OLDEST_PYTHON = "3.11"
 _TIMEOUT_SECONDS = 300
 
 
-def lock(requirements: tuple[str, ...], settings: Settings | None = None) -> str:
-    """Requirements text with exact versions and hashes. The requirements have passed the manifest's check."""
-    return _lock(requirements, settings or load_settings())
-
-
 @lru_cache(maxsize=256)
-def _lock(requirements: tuple[str, ...], settings: Settings) -> str:
+def lock(requirements: tuple[str, ...], settings: Settings) -> str:
+    """Requirements text with exact versions and hashes. The requirements have passed the manifest's check."""
     with tempfile.TemporaryDirectory(prefix="skillyard-", ignore_cleanup_errors=True) as folder:
         Path(folder, "requirements.in").write_text("\n".join(requirements), encoding="utf-8")
         return _uv(
@@ -61,9 +57,8 @@ def _uv(failure: str, folder: Path, settings: Settings, *arguments: str) -> str:
     env = {name: value for name, value in os.environ.items() if not name.startswith("SKILLYARD_")}
     if settings.sandbox:
         # Build code must not be able to poison the author's cache.
-        env = {name: env[name] for name in env if UV_VARIABLES.fullmatch(name)} | {
-            "UV_CACHE_DIR": str(folder / "cache")
-        }
+        env = {name: env[name] for name in env if UV_VARIABLES.fullmatch(name)}
+        env["UV_CACHE_DIR"] = str(folder / "cache")
     try:
         done = run_confined(
             command, settings, folder=folder, env=env, timeout=_TIMEOUT_SECONDS, read_paths=uv_files()
@@ -72,10 +67,7 @@ def _uv(failure: str, folder: Path, settings: Settings, *arguments: str) -> str:
         raise Invalid(f"{failure} within {_TIMEOUT_SECONDS} s; check that the index answers") from None
     if done.returncode:
         cause = " ".join(re.sub(r"[×╰├─▶│]|(?<=//)[^/\s@]*@", "", done.stderr).split())
-        advice = (
-            " (uv ran in the sandbox; SKILLYARD_SANDBOX=false lifts it)"
-            if settings.sandbox and "Permission denied" in cause
-            else ""
-        )
+        is_refusal = settings.sandbox and "Permission denied" in cause
+        advice = " (uv ran in the sandbox; SKILLYARD_SANDBOX=false lifts it)" if is_refusal else ""
         raise Invalid(f"{failure}: {shorten(cause, 600)}{advice}")
     return done.stdout

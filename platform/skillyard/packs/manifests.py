@@ -36,26 +36,20 @@ _EXPECTED = {
 def validate(document: Document) -> Manifest:
     if not isinstance(document.value, dict):
         cause = "is empty" if document.value is None else "is not a manifest"
-        raise Problems([document.problem((), f"{cause}; write keys such as `name: get_weather`, one a line")])
+        raise document.error((), f"{cause}; write keys such as `name: get_weather`, one a line")
     problems = list(_empty_keys(document))
     execute = section_for(document.value.get("execute")) or Execute
     try:
         manifest = Manifest.model_validate(document.value)
     except ValidationError as error:
         errors = [item for item in error.errors() if document.words.get(item["loc"]) != ""]
-        meant = {
-            (*item["loc"][:-1], _nearest(item["loc"], execute))
-            for item in errors
-            if item["type"] == "extra_forbidden"
-        }
+        unknown = (item["loc"] for item in errors if item["type"] == "extra_forbidden")
+        meant = {(*place[:-1], _nearest(place, execute)) for place in unknown}
         errors = [item for item in errors if not (item["type"] == "missing" and item["loc"] in meant)]
         raise Problems(problems + [_problem(document, item, execute) for item in errors]) from None
     if manifest.version != semver.base(manifest.version):
-        problems.append(
-            document.problem(
-                ("version",), "version: +dev is for development builds, and +sha for a SKILL.md; remove it"
-            )
-        )
+        cause = "version: +dev is for development builds, and +sha for a SKILL.md; remove it"
+        problems.append(document.problem(("version",), cause))
     if problems:
         raise Problems(problems)
     return manifest
@@ -105,9 +99,8 @@ def _unknown(place: Place, execute: type[Execute]) -> str:
         return "unknown here; it belongs under `execute`"
     if len(place) > 1 and key in Manifest.model_fields:
         return "unknown here; it belongs at the top level"
-    if place[:-1] == ("execute",) and (
-        others := [n for n, one in RUNTIMES.items() if key in one.model_fields]
-    ):
+    others = [name for name, section in RUNTIMES.items() if key in section.model_fields]
+    if place[:-1] == ("execute",) and others:
         return f"unknown here; it belongs to `runtime: {others[0]}`"
     if ":" in str(key) or "：" in str(key):
         return "unknown key; write KEY: VALUE, with a plain colon and a space after it"
@@ -135,17 +128,17 @@ def resolve_entry(manifest: Manifest, document: Document, files: Files) -> Manif
     """The manifest with its entry relative to the bundle, once the file is known to define it."""
     if not isinstance(manifest.execute, PythonExecute):
         for path in set(manifest.execute.needed_files).difference(files):
-            raise Problems([document.problem(("execute",), f"execute: {_absence(path, document, files)}")])
+            raise document.error(("execute",), f"execute: {_absence(path, document, files)}")
         return manifest
     written, _, name = manifest.execute.entry.partition(":")
     path = written if written in files else _without_own_folder(written, document.file.parent.name)
     if path not in files:
-        raise Problems([document.problem(_ENTRY, f"execute.entry: {_absence(path, document, files)}")])
+        raise document.error(_ENTRY, f"execute.entry: {_absence(path, document, files)}")
     module = code.parse(files[path])
     defined = code.bindings(module)
     if name not in defined and "*" not in defined:
         advice = f"define `def {name}(ctx, ...)`, or name another as {path}:FUNCTION"
-        raise Problems([document.problem(_ENTRY, f"execute.entry: {path} has no `{name}`; {advice}")])
+        raise document.error(_ENTRY, f"execute.entry: {path} has no `{name}`; {advice}")
     for decorator in getattr(defined.get(name), "decorator_list", ()):
         is_skill = code.last_name(decorator) in code.decorator_names(module)
         if is_skill and isinstance(decorator, ast.Call) and decorator.keywords:

@@ -55,6 +55,9 @@ class Document:
             place = place[:-1]
         return Problem(self.file, self.lines.get(place, 1), message)
 
+    def error(self, place: Place, message: str) -> Problems:
+        return Problems([self.problem(place, message)])
+
 
 def read(file: Path) -> Document:
     return parse(file, text_of(file))

@@ -13,7 +13,7 @@ from skillyard.manifest.model import Manifest
 from skillyard.manifest.version import MAX_PARTS, SkillVersion
 from skillyard.registry import graph
 from skillyard.registry.index import Pin, RegistryIndex
-from skillyard.registry.timeline import Outline, outline_fields
+from skillyard.registry.timeline import Outline
 from skillyard.sdk.jsonvalues import shorten
 from skillyard.store import registry
 from skillyard.store.database import Queries, Row
@@ -115,7 +115,7 @@ class Catalog:
     async def resolve_unpublished(self, skill: SkillVersion, pin: Pin) -> Resolved:
         """A version that is in no revision, with what it can reach under the pin."""
         await self.catch_up(pin.revision)
-        reach = self._reach(Outline(**outline_fields(skill.manifest)), pin)
+        reach = self._reach(Outline.of(skill.manifest), pin)
         versions = await self._load(outline.id for outline in reach[1:])
         return _resolved([skill, *versions.values()], all(one.effects == "none" for one in reach))
 

@@ -5,7 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from skillyard.manifest import semver
 from skillyard.manifest.model import Manifest
-from skillyard.registry.timeline import Outline, outline_fields
+from skillyard.registry.timeline import Outline
 
 # The versions that an entry of `uses` can resolve to, given its name and range. None means no version.
 Targets = Callable[[str, str | None], Sequence[Outline | None]]
@@ -17,7 +17,7 @@ _LONGEST_PATH = 20
 
 def check_manifests(manifests: Iterable[Manifest]) -> list[str]:
     """The problems among one folder's skills. What they use from outside it is judged at publish."""
-    outlines = {manifest.name: Outline(**outline_fields(manifest)) for manifest in manifests}
+    outlines = {manifest.name: Outline.of(manifest) for manifest in manifests}
 
     def targets(name: str, wanted: str | None) -> list[Outline]:
         found = outlines.get(name)

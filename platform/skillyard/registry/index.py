@@ -65,6 +65,10 @@ class RegistryIndex:
         """What `choose` can give with any seed. None is among them if some seed resolves nothing."""
         return [self._within(choice, wanted, pin) for choice in self.release(name, pin).choices] or [None]
 
+    def reachable(self, roots: Iterable[Outline], pin: Pin) -> list[Outline]:
+        """The roots, and then all that they can reach with any seed."""
+        return list(graph.walk(roots, lambda name, wanted: self.possibilities(name, pin, wanted))[0])
+
     def problems(self, changed: Iterable[str], pin: Pin) -> list[str]:
         """What is wrong, for any seed, with these skills or with those that can reach them."""
         roots = [root for name in self.with_users(changed) for root in self.release(name, pin).choices]

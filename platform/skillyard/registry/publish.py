@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from skillyard.common.settings import Settings
@@ -16,19 +16,12 @@ from skillyard.manifest.runtimes.agent_skill import AgentSkillExecute
 from skillyard.registry import graph, published
 from skillyard.registry.breaking import breaking_changes
 from skillyard.registry.index import RegistryIndex
-from skillyard.registry.releases import (
-    append_releases,
-    check_percent,
-    graph_problems,
-    share,
-    standing,
-    summary,
-)
-from skillyard.registry.timeline import Outline, Release, Timeline, outline_fields
+from skillyard.registry.releases import append_releases, check_percent, graph_problems, share, summary
+from skillyard.registry.timeline import Outline, Release, Timeline
 from skillyard.sdk.jsonvalues import dumps, shorten, storable
 from skillyard.store import registry
 from skillyard.store.audit import audit
-from skillyard.store.database import Database, Transaction
+from skillyard.store.database import Database, Row, Transaction
 
 NOTHING_PUBLISHED = "Nothing was published:"
 
@@ -81,16 +74,11 @@ async def publish(
         releases: dict[str, Release] = {}
         if changed:
             revision = await registry.new_revision(transaction)
-            rows, bundles = (
-                await asyncio.to_thread(_rows, new),
-                {one.bundle_digest: one.bundle for one in new},
-            )
+            rows = await asyncio.to_thread(lambda: dumps([*map(_row, new)]))
+            bundles = {one.bundle_digest: one.bundle for one in new}
             index.add(await registry.add_versions(transaction, rows, bundles, revision, actor))
             for name, one in changed.items():
-                timeline = index.timelines[name]
-                releases[name] = _release(
-                    timeline, timeline.versions[one.version], 100 if development else percent
-                )
+                releases[name] = _release(index.timelines[name], one.version, 100 if development else percent)
             dropped = await _retire_dropped_scripts(transaction, changed, releases, index)
             releases |= dropped
             await append_releases(transaction, revision, releases)
@@ -110,8 +98,8 @@ async def publish(
     return [_outcome(one, index.timelines[one.name], releases.get(one.name)) for one in builds]
 
 
-def _release(timeline: Timeline, outline: Outline, percent: int | None) -> Release:
-    now = timeline.latest
+def _release(timeline: Timeline, version: str, percent: int | None) -> Release:
+    now, outline = timeline.latest, timeline.versions[version]
     if now.live is None:
         return share(timeline, outline, 100)
     if percent is not None:
@@ -125,10 +113,7 @@ def _release(timeline: Timeline, outline: Outline, percent: int | None) -> Relea
 
 
 async def _retire_dropped_scripts(
-    transaction: Transaction,
-    changed: dict[str, Build],
-    releases: dict[str, Release],
-    index: RegistryIndex,
+    transaction: Transaction, changed: dict[str, Build], releases: dict[str, Release], index: RegistryIndex
 ) -> dict[str, Release]:
     """Retires NAME-run when the SKILL.md called NAME has lost its last script."""
     replaced = [
@@ -143,16 +128,12 @@ async def _retire_dropped_scripts(
     names = [name for execute in sections if (name := execute.get("runs_with")) and name not in changed]
     # So that the same scripts, put back, count as an edit and go live again.
     await registry.set_watched_digests(transaction, dict.fromkeys(names, ""))
-    timelines = (await RegistryIndex.of(transaction, names)).timelines
-    return {
-        name: Release(rolled_back=timelines[name].latest.rolled_back)
-        for name in names
-        if name in timelines and timelines[name].latest.live
-    }
+    runners = await RegistryIndex.of(transaction, names)
+    return {name: runners.timeline(name).retired() for name in names if runners.timeline(name).latest.live}
 
 
 def _outcome(one: Build, timeline: Timeline, release: Release | None) -> Published:
-    where = standing(timeline.versions[one.version], release or timeline.latest)
+    where = (release or timeline.latest).standing(timeline.versions[one.version])
     return Published(one.name, one.version, one.digest, release is not None, where)
 
 
@@ -264,18 +245,12 @@ async def _manifest_values(transaction: Transaction, key: str, ids: list[int]) -
     return await asyncio.to_thread(lambda: {row["id"]: json.loads(row["manifest"])[key] for row in rows})
 
 
-def _rows(new: Sequence[Build]) -> str:
-    return dumps(
-        [
-            outline_fields(one.manifest)
-            | {
-                "skill": one.name,
-                "digest": one.digest,
-                "bundle_digest": one.bundle_digest,
-                "manifest": dumps(one.manifest.model_dump(mode="json")),
-                "lock": one.lock,
-                "owner": one.manifest.owner and storable(one.manifest.owner),
-            }
-            for one in new
-        ]
-    )
+def _row(build: Build) -> Row:
+    return asdict(Outline.of(build.manifest)) | {
+        "skill": build.name,
+        "digest": build.digest,
+        "bundle_digest": build.bundle_digest,
+        "manifest": dumps(build.manifest.model_dump(mode="json")),
+        "lock": build.lock,
+        "owner": build.manifest.owner and storable(build.manifest.owner),
+    }

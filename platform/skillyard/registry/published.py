@@ -1,7 +1,7 @@
 """Checks a workflow against the published skills that it calls."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from skillyard.manifest.bundle import Build
 from skillyard.manifest.model import Manifest
@@ -16,15 +16,9 @@ from skillyard.store.database import Transaction
 def check_manifest(manifest: Manifest, callees: Callees) -> list[Finding]:
     execute = manifest.execute
     assert isinstance(execute, WorkflowExecute)
-    declared = Declared(
-        manifest.input_schema, manifest.output_schema, execute.allowed_actions, execute.hosts, execute.secrets
-    )
-    return checker.check(execute.steps, declared, callees).findings + reserved_keys(execute.test_run)
-
-
-def reserved_keys(test_run: object) -> list[Finding]:
-    finding = Finding(("execute", "test_run"), None, "execute.test_run: is the platform's own; remove it")
-    return [] if test_run is None else [finding]
+    grants = (execute.allowed_actions, execute.hosts, execute.secrets)
+    declared = Declared(manifest.input_schema, manifest.output_schema, *grants, execute.test_run)
+    return checker.check(execute.steps, declared, callees).findings
 
 
 async def resolve_uses(catalog: Catalog, uses: Iterable[str], pin: Pin | None = None) -> dict[str, Resolved]:
@@ -38,13 +32,11 @@ async def resolve_uses(catalog: Catalog, uses: Iterable[str], pin: Pin | None = 
     return dict(zip(found, await catalog.expand(list(found.values()), pin), strict=True))
 
 
-async def callees_in(
-    catalog: Catalog, uses: Iterable[str], may_use: Callable[[Resolved], bool] = lambda _: True
-) -> Callees:
+async def callees_in(catalog: Catalog, uses: Iterable[str], *, internal: bool = True) -> Callees:
     by_use = {
         use: Callee(one.skill.manifest.input_schema, one.skill.manifest.output_schema, one.actions)
         for use, one in (await resolve_uses(catalog, uses)).items()
-        if may_use(one)
+        if internal or one.skill.manifest.exposure != "internal"
     }
     return Callees(by_use, catalog.names(Pin(catalog.revision)))
 

@@ -31,7 +31,8 @@ async def rollout(database: Database, name: str, version: str, percent: int, *, 
             )
         return share(timeline, timeline.versions[version], percent)
 
-    return await _move(database, name, plan, "rollout", actor)
+    refusal = f"That version of {name} cannot be rolled out."
+    return await _move(database, name, plan, "rollout", actor, refusal)
 
 
 async def rollback(database: Database, name: str, *, actor: str, seen: int | None = None) -> bool:
@@ -57,13 +58,13 @@ async def rollback(database: Database, name: str, *, actor: str, seen: int | Non
             f"`skillyard skills disable {name}`."
         )
 
-    return await _move(database, name, plan, "rollback", actor)
+    refusal = f"{name} cannot be rolled back. Disable it, or first roll back what needs it."
+    return await _move(database, name, plan, "rollback", actor, refusal)
 
 
 async def retire(database: Database, name: str, *, actor: str) -> bool:
-    return await _move(
-        database, name, lambda past: Release(rolled_back=past.latest.rolled_back), "retire", actor
-    )
+    refusal = f"{name} cannot be retired while another skill uses it. Retire or change that."
+    return await _move(database, name, Timeline.retired, "retire", actor, refusal)
 
 
 async def set_disabled(database: Database, name: str, disabled: bool, *, actor: str) -> bool:
@@ -135,15 +136,6 @@ def summary(release: Release) -> ReleaseSummary:
     }
 
 
-def standing(outline: Outline, release: Release) -> str:
-    """live, candidate, rolled_back, retired, or standby, which only pins and ranges reach."""
-    if release.live is None:
-        return "retired"
-    if outline in release.choices:
-        return "live" if outline is release.live else "candidate"
-    return "rolled_back" if outline in release.rolled_back else "standby"
-
-
 def check_percent(percent: int) -> None:
     if not 0 <= percent <= 100:
         raise Invalid("The share must be a whole number of percent from 0 to 100.")
@@ -154,7 +146,7 @@ def no_such_skill(name: str) -> NotFound:
 
 
 async def _move(
-    database: Database, name: str, plan: Callable[[Timeline], Release], action: str, actor: str
+    database: Database, name: str, plan: Callable[[Timeline], Release], action: str, actor: str, refusal: str
 ) -> bool:
     async with registry.locked(database) as transaction:
         timeline = (await RegistryIndex.of(transaction, [storable(name)])).timelines.get(name)
@@ -165,17 +157,10 @@ async def _move(
         revision = await registry.new_revision(transaction)
         await append_releases(transaction, revision, {name: release})
         if found := await graph_problems(transaction, revision, [name]):
-            raise Conflict(graph.refusal(_HEADINGS[action].format(name=name), found))
+            raise Conflict(graph.refusal(f"{refusal} Afterwards:", found))
         details = {"before": summary(timeline.latest), "after": summary(release)}
         await audit(transaction, actor, action, {name: details}, revision=revision)
         return True
-
-
-_HEADINGS = {
-    "rollout": "That version of {name} cannot be rolled out. Afterwards:",
-    "rollback": "{name} cannot be rolled back. Disable it, or first roll back what needs it. Afterwards:",
-    "retire": "{name} cannot be retired while another skill uses it. Retire or change that. Afterwards:",
-}
 
 
 def _revival(name: str) -> str:

@@ -5,7 +5,7 @@ import sys
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Self
 
 from skillyard.manifest import semver
 from skillyard.manifest.model import Manifest
@@ -29,19 +29,19 @@ class Outline:
     def __str__(self) -> str:
         return f"{self.name}@{self.version}"
 
-
-def outline_fields(manifest: Manifest) -> dict[str, Any]:
-    # A workflow whose HTTP steps have effects can be replayed, but is not read-only.
-    acts_in_parts = any(part["effects"] != "none" for part in manifest.execute.parts.values())
-    return {
-        "name": manifest.name,
-        "version": manifest.version,
-        "uses": manifest.dependencies,
-        "effects": "idempotent" if acts_in_parts else manifest.effects,
-        "internal": manifest.exposure == "internal",
-        "needs_approval": manifest.approval is not None,
-        "cached": manifest.cache is not None,
-    }
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        # A workflow whose HTTP steps have effects can be replayed, but is not read-only.
+        acts_in_parts = any(part["effects"] != "none" for part in manifest.execute.parts.values())
+        return cls(
+            manifest.name,
+            manifest.version,
+            manifest.dependencies,
+            effects="idempotent" if acts_in_parts else manifest.effects,
+            internal=manifest.exposure == "internal",
+            needs_approval=manifest.approval is not None,
+            cached=manifest.cache is not None,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +61,14 @@ class Release:
         if self.candidate and seed and _bucket(seed, self.candidate.name) < self.percent:
             return self.candidate
         return self.live
+
+    def standing(self, outline: Outline) -> str:
+        """live, candidate, rolled_back, retired, or standby, which only pins and ranges reach."""
+        if self.live is None:
+            return "retired"
+        if outline in self.choices:
+            return "live" if outline is self.live else "candidate"
+        return "rolled_back" if outline in self.rolled_back else "standby"
 
 
 @dataclass
@@ -112,6 +120,9 @@ class Timeline:
         if live is None or live is outline or (outline is now.candidate and outline.id > live.id):
             return None
         return live
+
+    def retired(self) -> Release:
+        return Release(rolled_back=self.latest.rolled_back)
 
     def previous(self) -> Outline | None:
         """The version that was live before the present one, and has not been rolled back."""

@@ -1,6 +1,6 @@
 """The registry as one key may see it: the list of skills, one skill, and the graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NotRequired, cast
 
@@ -11,7 +11,7 @@ from skillyard.manifest.model import Effects
 from skillyard.registry import graph
 from skillyard.registry.catalog import Catalog, Resolved
 from skillyard.registry.index import Pin
-from skillyard.registry.releases import ReleaseSummary, no_such_skill, standing, summary
+from skillyard.registry.releases import ReleaseSummary, no_such_skill, summary
 from skillyard.registry.timeline import Outline
 from skillyard.store import registry
 from skillyard.store.database import Database
@@ -101,17 +101,24 @@ class RegistryView:
             return cast(SkillDetail, self._describe(resolved))  # with none of its optional fields
         index = self.catalog.index
         users = (one for user in index.users(name) for one in index.release(user, self.pin).choices)
+        timeline, revision = index.timeline(name), self.pin.revision
+        versions = await registry.publications(database, name, revision)
+        for row in versions:
+            row["standing"] = timeline.release_at(revision).standing(timeline.versions[row["version"]])
         return {
             **self._describe(resolved),
             "manifest": resolved.skill.manifest.model_dump(mode="json"),
             "used_by": [str(user) for user in users if name in user.uses],
-            "versions": await self._versions(name, database),
+            "versions": cast(list[VersionSummary], versions),
         }
 
     async def graph(self, name: str | None) -> SkillGraph:
         """Every skill, or one and all that it can reach. Without a session, rollouts show both versions."""
         index, pin = self.catalog.index, self.pin
-        shown = await self._visible(sorted(index.timelines if name is None else self._reachable(name)))
+        among: Iterable[str] = index.timelines
+        if name is not None:
+            among = {outline.name for outline in index.reachable(index.release(name, pin).choices, pin)}
+        shown = await self._visible(sorted(among))
         roots = [outline for outline in shown if name in (None, outline.name)]
         if name is not None and not roots:
             raise no_such_skill(name)
@@ -126,25 +133,7 @@ class RegistryView:
             return [index.choose(used, pin, wanted)] if used in names else []
 
         children, _ = graph.walk(roots, targets)
-        return {
-            "skills": [
-                {
-                    "name": parent.name,
-                    "version": parent.version,
-                    "uses": [
-                        {"name": child.name, "version": child.version, "range": parent.uses[child.name]}
-                        for child in below
-                    ],
-                }
-                for parent, below in children.items()
-            ]
-        }
-
-    def _reachable(self, name: str) -> set[str]:
-        index, pin = self.catalog.index, self.pin
-        roots = index.release(name, pin).choices
-        children, _ = graph.walk(roots, lambda used, wanted: index.possibilities(used, pin, wanted))
-        return {outline.name for outline in children}
+        return {"skills": [_graph_node(parent, below) for parent, below in children.items()]}
 
     async def _visible(self, names: Sequence[str], *, retired: bool = False) -> dict[Outline, Resolved]:
         index, chosen = self.catalog.index, []
@@ -188,17 +177,7 @@ class RegistryView:
             document["release"] = summary(release)
         return document
 
-    async def _versions(self, name: str, database: Database) -> list[VersionSummary]:
-        timeline = self.catalog.index.timeline(name)
-        release = timeline.release_at(self.pin.revision)
-        rows = await registry.publications(database, name, self.pin.revision)
-        return [
-            {
-                "version": row["version"],
-                "digest": row["digest"],
-                "published_by": row["published_by"],
-                "published_at": row["published_at"],
-                "standing": standing(timeline.versions[row["version"]], release),
-            }
-            for row in rows
-        ]
+
+def _graph_node(parent: Outline, children: Sequence[Outline]) -> GraphNode:
+    uses = [GraphEdge(name=one.name, version=one.version, range=parent.uses[one.name]) for one in children]
+    return {"name": parent.name, "version": parent.version, "uses": uses}

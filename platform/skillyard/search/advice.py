@@ -10,7 +10,6 @@ from skillyard.manifest.model import Manifest
 from skillyard.manifest.schemas.nodes import Node
 from skillyard.sdk.jsonvalues import shorten
 from skillyard.search import prose
-from skillyard.search.budget import tokens
 from skillyard.search.terms import HAN, spaced, terms
 
 
@@ -87,21 +86,24 @@ def _description_advice(manifest: Manifest) -> Iterator[Recommendation]:
 def _faults(manifest: Manifest) -> Iterator[tuple[str, str]]:
     sentences = prose.sentences(manifest.description)
     if _hides_purpose(manifest.name, sentences):
-        yield (
-            "purpose_not_first",
-            f"the first sentence, {shorten(sentences[0], 60)!r}, does not say what it does",
-        )
+        first = shorten(sentences[0], 60)
+        yield "purpose_not_first", f"the first sentence, {first!r}, does not say what it does"
     if not (manifest.examples or _WHEN_TO_USE.search(prose.without_exclusions(manifest.description))):
         yield "no_example", "there is no example of when to use it"
     if not any(map(prose.excludes, sentences)):
         yield "no_exclusion", "the description does not say when not to use it"
-    if (length := tokens(manifest.description)) > MOST_TOKENS:
+    if (length := prose.tokens(manifest.description)) > MOST_TOKENS:
         yield "too_long", f"the description is too long: about {length} tokens, where {MOST_TOKENS} is plenty"
+
+
+def _words(text: str) -> set[str]:
+    """Its terms, without the pairs of Chinese characters."""
+    return {term for term in terms(text) if not re.fullmatch(f"[{HAN}]{{2}}", term)}
 
 
 def _hides_purpose(name: str, sentences: list[str]) -> bool:
     first = prose.without_exclusions(sentences[0])
-    said = {term for term in terms(first) if not re.fullmatch(f"[{HAN}]{{2}}", term)} - _FILLER
+    said = _words(first) - _FILLER
     if not said or _PREAMBLE.search(first):
         return True
     # The description opens with background, and only later uses the words of the skill's name.
@@ -179,7 +181,6 @@ MOST_HOT = 10
 
 _ALIKE = 0.7  # The share of their words that two texts have in common.
 _EXAMPLE = re.compile(r"\bas in\b|\be\.g\.|\bfor example\b|例如|比如")
-_PAIR = re.compile(f"[{HAN}]{{2}}")
 
 
 def _too_many_hot(manifests: Sequence[Manifest]) -> Iterator[Recommendation]:
@@ -197,9 +198,8 @@ def _too_many_hot(manifests: Sequence[Manifest]) -> Iterator[Recommendation]:
 def _look_alikes(manifests: Sequence[Manifest]) -> Iterator[Recommendation]:
     wholes = [prose.without_exclusions(manifest.description) for manifest in manifests]
     purposes = [_EXAMPLE.split(next(iter(prose.sentences(whole)), ""))[0] for whole in wholes]
-    for later, earlier in sorted(
-        (_similar_texts(manifests, wholes) | _similar_texts(manifests, purposes)).items()
-    ):
+    similar = _similar_texts(manifests, wholes) | _similar_texts(manifests, purposes)
+    for later, earlier in sorted(similar.items()):
         other = manifests[earlier].name
         yield Recommendation(
             manifests[later].name,
@@ -212,15 +212,14 @@ def _look_alikes(manifests: Sequence[Manifest]) -> Iterator[Recommendation]:
 
 def _similar_texts(manifests: Sequence[Manifest], texts: list[str]) -> dict[int, int]:
     """Maps each text's position to that of an earlier one like it, unless one skill names the other."""
-    words = [{term for term in terms(text) if not _PAIR.fullmatch(term)} for text in texts]
+    words = [_words(text) for text in texts]
     commonness = Counter(word for some in words for word in some)
     holders: defaultdict[str, list[int]] = defaultdict(list)
     similar = {}
     for position, own in enumerate(words):
         # Two sets that are alike must share one of their rarest words, so not every pair is compared.
-        rarest = sorted(own, key=lambda word: (commonness[word], word))[
-            : len(own) - math.ceil(_ALIKE * len(own)) + 1
-        ]
+        count = len(own) - math.ceil(_ALIKE * len(own)) + 1
+        rarest = sorted(own, key=lambda word: (commonness[word], word))[:count]
         for other in (other for word in rarest for other in holders[word]):
             is_alike = len(own & words[other]) >= _ALIKE * len(own | words[other])
             if is_alike and not _are_told_apart(manifests[position], manifests[other]):

@@ -54,9 +54,8 @@ class Corpus:
         mask: Mask = granted[snapshot.needs]
         for name in self._catalog.disabled & snapshot.skills.keys():
             mask[self._slots[snapshot.skills[name].skill.id]] = False
-        for name in (
-            self._catalog.internal & snapshot.skills.keys()
-        ):  # made internal since the snapshot was taken
+        # These were made internal after the snapshot was taken.
+        for name in self._catalog.internal & snapshot.skills.keys():
             skill = snapshot.skills[name].skill
             if await self._catalog.guarding(skill):
                 mask[self._slots[skill.id]] = False

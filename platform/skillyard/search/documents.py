@@ -1,9 +1,7 @@
 """The text by which a skill is found."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from itertools import islice
-from typing import Self
 
 from skillyard.manifest.model import Manifest
 from skillyard.manifest.schemas.nodes import Node
@@ -19,30 +17,18 @@ _SCHEMA_PARTS = 500
 _EMBEDDED_EXAMPLES = 20
 
 
-@dataclass(frozen=True)
 class SearchDocument:
-    name: str
-    description: str
-    examples: tuple[str, ...]
-    category: str
-    parameters: str
-    parameter_notes: str
-    choices: str
-
-    @classmethod
-    def of(cls, manifest: Manifest) -> Self:
+    def __init__(self, manifest: Manifest) -> None:
         parts = list(islice(Node(manifest.input_schema).reach(Node.inner), _SCHEMA_PARTS))
         notes = (part.keywords.get("description") for part in parts)
         choices = (choice for part in parts for choice in part.choices or ())
-        return cls(
-            spaced(manifest.name),
-            prose.without_exclusions(manifest.description[:_FIELD_CHARACTERS]),
-            manifest.examples,
-            manifest.category or "",
-            " ".join(name for part in parts for name in part.properties),
-            " ".join(note for note in notes if isinstance(note, str)),
-            " ".join(choice for choice in choices if isinstance(choice, str)),
-        )
+        self.name = spaced(manifest.name)
+        self.description = prose.without_exclusions(manifest.description[:_FIELD_CHARACTERS])
+        self.examples = manifest.examples
+        self.category = manifest.category or ""
+        self.parameters = " ".join(name for part in parts for name in part.properties)
+        self.parameter_notes = " ".join(note for note in notes if isinstance(note, str))
+        self.choices = " ".join(choice for choice in choices if isinstance(choice, str))
 
     def term_weights(self) -> dict[str, float]:
         """How often each term occurs, counting more where it says more about the skill's purpose."""

@@ -9,7 +9,6 @@ import structlog
 from skillyard.common.settings import Settings
 from skillyard.errors import Unavailable
 from skillyard.search.corpus import Corpus
-from skillyard.search.documents import SearchDocument
 from skillyard.search.encoders import ModelFailed, TextRefused
 from skillyard.search.index import Query
 from skillyard.search.model import Model, open_model
@@ -107,10 +106,7 @@ class Embedder:
     async def _compute(self, model: Model, version_ids: list[int]) -> None:
         manifests = [self._corpus.versions[self._missing[id]].manifest for id in version_ids]
         try:
-            documents = await asyncio.to_thread(
-                lambda: [SearchDocument.of(manifest) for manifest in manifests]
-            )
-            vectors = await model.skills(documents)
+            vectors = await model.skills(manifests)
         except (ModelFailed, asyncio.CancelledError):
             with suppress(Unavailable):
                 await embeddings.release(self._database, model.key, version_ids)
@@ -123,9 +119,8 @@ class Embedder:
         await self._take(computed)
 
     async def _take(self, found: dict[int, bytes]) -> None:
-        if by_slot := {
-            self._missing[id]: np.frombuffer(vector, "<f4") for id, vector in found.items() if vector
-        }:
+        by_slot = {self._missing[id]: np.frombuffer(vector, "<f4") for id, vector in found.items() if vector}
+        if by_slot:
             await asyncio.to_thread(self._corpus.index.set_vectors, by_slot)
         for version_id in found:
             del self._missing[version_id]

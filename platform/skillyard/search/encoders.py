@@ -7,7 +7,6 @@ import os
 import threading
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Protocol
 
 import httpx2
 import numpy as np
@@ -30,14 +29,6 @@ class ModelFailed(SkillyardError):
 
 class TextRefused(ModelFailed):
     """The model works, but not on one of these texts."""
-
-
-class Encoder(Protocol):
-    identity: str
-
-    async def encode(self, texts: list[str]) -> Scores: ...
-
-    async def close(self) -> None: ...
 
 
 class EndpointEncoder:

@@ -54,7 +54,7 @@ class SearchIndex:
 
     def add(self, manifests: Sequence[Manifest]) -> range:
         """Returns the slots that they were given."""
-        each = [SearchDocument.of(manifest).term_weights() for manifest in manifests]
+        each = [SearchDocument(manifest).term_weights() for manifest in manifests]
         with self._lock:
             for manifest, weights in zip(manifests, each, strict=True):
                 self._bm25.add(weights)

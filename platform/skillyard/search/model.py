@@ -1,15 +1,15 @@
 """Gives vectors for skills and queries, leaving out text in scripts that the model cannot read."""
 
+import asyncio
 import re
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from skillyard.common.settings import Settings
+from skillyard.manifest.model import Manifest
 from skillyard.search import prose
 from skillyard.search.documents import RECIPE, SearchDocument
-from skillyard.search.encoders import Encoder, EndpointEncoder, ModelFailed, TextRefused, load_local
+from skillyard.search.encoders import EndpointEncoder, LocalEncoder, ModelFailed, TextRefused, load_local
 from skillyard.search.index import Query, Scores, Vector
 from skillyard.search.terms import ALPHABETS, HAN, KANA_AND_HANGUL, LATIN
 
@@ -59,49 +59,13 @@ _READABLE_SHARE = 0.6
 _QUERY_CHARACTERS = 1_000
 
 
-@dataclass(frozen=True)
-class ScriptSupport:
-    scripts: frozenset[str]
-    scale: float
-
-    def readable(self, text: str) -> str:
-        """The sentences that are mostly in scripts that the model reads, without their words in other scripts."""
-        foreign = [pattern for script, pattern in _WORDS.items() if script not in self.scripts]
-        if not any(pattern.search(text) for pattern in foreign):
-            return text
-        kept = " ".join(one for one in prose.sentences(text) if self.share(one) >= _READABLE_SHARE)
-        for pattern in foreign:
-            kept = pattern.sub("", kept)
-        return kept
-
-    def reads(self, text: str) -> bool:
-        return self.share(text) >= _READABLE_SHARE
-
-    def share(self, text: str) -> float:
-        counts = {script: len(pattern.findall(text)) for script, pattern in _WORDS.items()}
-        return sum(counts[script] for script in self.scripts) / max(sum(counts.values()), 1)
-
-
-async def _probe(embed: Callable[[list[str]], Awaitable[Scores]]) -> ScriptSupport:
-    """Tests the model itself, since an endpoint has no model card and a vocabulary overstates what it knows."""
-    spreads = {}
-    for script, pairs in _PAIRS.items():
-        vectors = await embed([text for pair in pairs for text in pair])
-        cosines = np.vecdot(vectors[0::2, None], vectors[None, 1::2])
-        if np.count_nonzero(cosines.argmax(axis=1) == np.arange(len(pairs))) >= _PASS_MARK:
-            spreads[script] = float(
-                cosines.diagonal().mean() - cosines[~np.eye(len(pairs), dtype=bool)].mean()
-            )
-    spread = next(iter(spreads.values()), _USUAL_SPREAD)
-    return ScriptSupport(frozenset(spreads), _USUAL_SPREAD / max(spread, 0.02))
-
-
 class Model:
-    def __init__(self, encoder: Encoder, query_seconds: float | None = None) -> None:
+    def __init__(self, encoder: EndpointEncoder | LocalEncoder, query_seconds: float | None = None) -> None:
         self.query_seconds = query_seconds  # How long a search should wait for it.
         self._encoder = encoder
         self._dimensions = 0
-        self._support = ScriptSupport(frozenset(), 1.0)
+        self._scripts: list[str] = []  # Those that it reads.
+        self._scale = 1.0
 
     @property
     def key(self) -> str:
@@ -109,9 +73,17 @@ class Model:
         return f"{self._encoder.identity}/{self._dimensions}/{RECIPE}"
 
     async def probe(self) -> None:
-        self._support = await _probe(self.embed)
-        if not self._support.scripts:
+        """Tests the model itself, since an endpoint has no model card and a vocabulary overstates what it knows."""
+        spreads = []
+        for script, pairs in _PAIRS.items():
+            vectors = await self.embed([text for pair in pairs for text in pair])
+            cosines = np.vecdot(vectors[0::2, None], vectors[None, 1::2])
+            if np.count_nonzero(cosines.argmax(axis=1) == np.arange(len(pairs))) >= _PASS_MARK:
+                self._scripts.append(script)
+                spreads.append(cosines.diagonal().mean() - cosines[~np.eye(len(pairs), dtype=bool)].mean())
+        if not spreads:
             raise ModelFailed("the model's vectors do not bring related sentences together in any language")
+        self._scale = _USUAL_SPREAD / max(float(spreads[0]), 0.02)
 
     async def close(self) -> None:
         await self._encoder.close()
@@ -128,33 +100,43 @@ class Model:
         return unit
 
     async def query(self, texts: list[str]) -> Query:
-        support = self._support
-        readable = [
-            support.readable(text)[:_QUERY_CHARACTERS] if support.reads(text) else "" for text in texts
-        ]
+        readable = [self._readable(text)[:_QUERY_CHARACTERS] if self._reads(text) else "" for text in texts]
         vectors = await self._embed_each(readable if readable[0] else [])
-        return Query(texts, [vectors.get(text) for text in readable], support.scale)
+        return Query(texts, [vectors.get(text) for text in readable], self._scale)
 
-    async def skills(self, documents: list[SearchDocument]) -> list[Vector | None]:
-        passages = [self._passages(document) for document in documents]
+    async def skills(self, manifests: list[Manifest]) -> list[Vector | None]:
+        passages = await asyncio.to_thread(lambda: [self._passages(SearchDocument(one)) for one in manifests])
         try:
             vectors = await self._embed_each([text for some in passages for text, _ in some])
         except TextRefused:
-            if len(documents) > 1:
-                return [vector for document in documents for vector in await self.skills([document])]
-            await self.embed(
-                ["hello"]
-            )  # Raises if the model refuses all text, which is not this skill's fault.
+            if len(manifests) > 1:
+                return [vector for manifest in manifests for vector in await self.skills([manifest])]
+            # Raises if the model refuses all text, which is not this skill's fault.
+            await self.embed(["hello"])
             return [None]
         sums = [sum(vectors[text] * weight for text, weight in some) for some in passages]
         return [None if isinstance(total, int) else total / np.linalg.norm(total) for total in sums]
 
     def _passages(self, document: SearchDocument) -> list[tuple[str, float]]:
-        readable = self._support.readable
         # An English name on a Chinese description is too little to stand for the skill.
-        if not any(map(readable, (document.description or document.name, *document.examples))):
+        if not any(map(self._readable, (document.description or document.name, *document.examples))):
             return []
-        return [(kept, weight) for text, weight in document.passages() if (kept := readable(text))]
+        return [(kept, weight) for text, weight in document.passages() if (kept := self._readable(text))]
+
+    def _readable(self, text: str) -> str:
+        """The sentences that are mostly in scripts that the model reads, without their words in other scripts."""
+        foreign = [pattern for script, pattern in _WORDS.items() if script not in self._scripts]
+        if not any(pattern.search(text) for pattern in foreign):
+            return text
+        kept = " ".join(filter(self._reads, prose.sentences(text)))
+        for pattern in foreign:
+            kept = pattern.sub("", kept)
+        return kept
+
+    def _reads(self, text: str) -> bool:
+        counts = {script: len(pattern.findall(text)) for script, pattern in _WORDS.items()}
+        known = sum(counts[script] for script in self._scripts)
+        return known / max(sum(counts.values()), 1) >= _READABLE_SHARE
 
     async def _embed_each(self, texts: list[str]) -> dict[str, Vector]:
         distinct = list(dict.fromkeys(filter(None, texts)))

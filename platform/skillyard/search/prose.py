@@ -1,5 +1,6 @@
-"""Splits English and Chinese text into sentences and clauses, and finds those that rule a use out."""
+"""Measures English and Chinese text, splits it into sentences and clauses, and finds those that rule a use out."""
 
+import math
 import re
 
 from skillyard.search.terms import terms
@@ -18,6 +19,12 @@ _EXCLUSION = re.compile(
     re.IGNORECASE,
 )
 _CLAUSE_END = re.compile(r"[,;，；(（]|\bbut\b")
+
+
+def tokens(text: str) -> int:
+    """An estimate, since each provider has its own tokenizer: 3.5 ASCII characters a token, 1.5 tokens any other."""
+    plain = len(text.encode("ascii", "ignore"))
+    return math.ceil(plain / 3.5 + (len(text) - plain) * 1.5)
 
 
 def sentences(text: str) -> list[str]:

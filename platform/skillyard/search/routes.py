@@ -144,27 +144,21 @@ def _no_call(routes: list[Row]) -> list[QueryWithoutCall]:
 
 
 def _confused(routes: list[Row]) -> list[ConfusedPair]:
-    pairs: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
-    for route in routes:
-        for pair in _confusions(route):
-            pairs[pair].append(route)
+    found = [(pair, route["query"]) for route in routes for pair in _confusions(route)]
+    latest = dict(reversed(found))
     return [
-        {"wanted": wanted, "instead": instead, "count": len(same), "query": same[0]["query"]}
-        for (wanted, instead), same in sorted(pairs.items(), key=lambda item: -len(item[1]))
+        {"wanted": wanted, "instead": instead, "count": count, "query": latest[wanted, instead]}
+        for (wanted, instead), count in Counter(pair for pair, _ in found).most_common()
     ]
 
 
 def _confusions(route: Row) -> Iterator[tuple[str, str]]:
     """The skill that was wanted, and one that was called or ranked first in its place."""
     called = list(dict.fromkeys(route["called"]))
-    if route["expected"]:
-        wanted = route["expected"]
-        wrong = [name for name in called if name not in wanted]
-    else:
-        wanted = (
-            [name for name in called if name in route["offered"]] if route["correct"] is not False else []
-        )
-        wrong = []
+    wanted = route["expected"]
+    wrong = [name for name in called if name not in wanted] if wanted else []
+    if not wanted and route["correct"] is not False:
+        wanted = [name for name in called if name in route["offered"]]
     if wanted:
         missed = next((name for name in wanted if name not in called), wanted[0])
         for name in wrong or [name for name in route["offered"][:1] if name not in wanted]:

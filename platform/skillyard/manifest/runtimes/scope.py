@@ -7,8 +7,7 @@ from skillyard.common.suggestions import nearest
 from skillyard.errors import Invalid
 from skillyard.manifest.placeholders import CONTEXT, TextTemplate
 from skillyard.manifest.runtimes.execute import Execute
-from skillyard.manifest.schemas.masking import Masks
-from skillyard.manifest.schemas.nodes import Node, Path, fields_of
+from skillyard.manifest.schemas.nodes import ALL_TYPES, Node, Path, fields_of
 from skillyard.manifest.schemas.soundness import FieldError
 from skillyard.sdk.jsonvalues import shorten, storable
 
@@ -18,9 +17,7 @@ class PlaceholderScope:
 
     def __init__(self, execute: Execute, input_schema: dict[str, Any] | None, *more: str) -> None:
         self._root = root = Node(input_schema or {})
-        self._fields = {
-            f"args.{name}": node for part in root.possible for name, node in part.properties.items()
-        }
+        self._fields = {f"args.{name}": node for name, node in fields_of(root.possible).items()}
         self._always = {*more, *(f"secrets.{name}" for name in execute.secrets)}
         self._known = {*self._fields, *(f"secrets.{name}" for name in execute.optional_secrets)}
         if input_schema:
@@ -41,12 +38,11 @@ class PlaceholderScope:
                 raise FieldError(place, f"${{{shorten(name, 60)}}} is unknown; {self._advice(name)}")
         return template
 
-    def setting(self, text: str, place: Path) -> TextTemplate:
+    def setting(self, text: str, place: Path) -> None:
         """A header, variable or the like, which is dropped if a value is missing. An optional one must stand alone."""
         template = self.template(text, place)
         if len(set(template.names)) > 1:
             self.require_present(template, place, "give it a place of its own")
-        return template
 
     def require_present(self, template: TextTemplate, place: Path, otherwise: str) -> None:
         for name in template.names:
@@ -60,7 +56,7 @@ class PlaceholderScope:
 
     def is_secret(self, name: str) -> bool:
         node = self._root if name == "args" else self._fields.get(name)
-        return Masks().holds_secret(node) if node else name.startswith("secrets.")
+        return node.holds_secret if node else name.startswith("secrets.")
 
     def _advice(self, name: str) -> str:
         if meant := nearest(name, sorted(self._known), cutoff=85):
@@ -79,6 +75,6 @@ def _always_given(root: Node) -> Iterator[str]:
     for name in {*root.required, *fields}:
         field = fields.get(name, Node({}))
         default = field.keywords.get("default")
-        is_nullable = "null" in field.types and field.types != Node({}).types
+        is_nullable = "null" in field.types and field.types != ALL_TYPES
         if not is_nullable and (name in root.required or (default is not None and field.accepts(default))):
             yield name

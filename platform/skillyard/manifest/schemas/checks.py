@@ -1,16 +1,15 @@
 """A published schema, compiled once and checked on every call."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from copy import deepcopy
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
 from skillyard.errors import Code, Rejection
-from skillyard.manifest.schemas import explain
+from skillyard.manifest.schemas import explain, masking
 from skillyard.manifest.schemas.convert import Conversion
-from skillyard.manifest.schemas.masking import Masks
-from skillyard.manifest.schemas.nodes import Node, spell
+from skillyard.manifest.schemas.nodes import Node, Path, spell
 from skillyard.manifest.schemas.patterns import matcher
 
 _MOST_FIELDS = 30
@@ -24,9 +23,7 @@ class InputSchema:
         parts = self._root.possible
         self._declared = dict.fromkeys(name for part in parts for name in (*part.properties, *part.required))
         self._patterns = [matcher(pattern) for part in parts for pattern in part.patterns]
-        self._allows_extras = self._root.allows_extras
-        self._masks = Masks()
-        self.has_secrets = self._masks.holds_secret(self._root)
+        self.has_secrets = self._root.holds_secret
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._root.schema,)
@@ -48,12 +45,12 @@ class InputSchema:
         if not self.has_secrets:
             return arguments, []
         secrets: list[str] = []
-        masked = self._masks.apply([self._root], arguments, secrets)
+        masked = masking.mask([self._root], arguments, secrets)
         shown = masked if isinstance(masked, dict) else dict.fromkeys(arguments, masked)
         return shown, list(dict.fromkeys(secrets))
 
     def _undeclared(self, arguments: dict[str, Any]) -> list[str]:
-        if self._allows_extras or arguments.keys() <= self._declared.keys():
+        if self._root.allows_extras or arguments.keys() <= self._declared.keys():
             return []
         unnamed = (name for name in arguments if name not in self._declared)
         return [name for name in unnamed if not any(matches(name) for matches in self._patterns)]
@@ -104,20 +101,13 @@ class OutputSchema:
 
 
 def _summary(problems: Iterable[explain.Problem]) -> tuple[list[dict[str, str]], str]:
-    fields: list[dict[str, str]] = []
+    """The first problem of each field, as records and as a list for a message."""
+    fields: dict[Path, dict[str, str]] = {}
     lines: list[str] = []
-    for field, problem in _first_for_each_field(problems):
+    for path, problem in (found for found in problems if found[0] not in fields):
         if len(fields) == _MOST_FIELDS or sum(map(len, lines)) > _MOST_CHARACTERS:
             lines.append("- and more")
             break
-        fields.append({"field": field, "problem": problem})
+        fields[path] = {"field": (field := spell(path) or "arguments"), "problem": problem}
         lines.append(f"- {field}: {problem}")
-    return fields, "\n".join(lines)
-
-
-def _first_for_each_field(problems: Iterable[explain.Problem]) -> Iterator[tuple[str, str]]:
-    seen = set()
-    for path, problem in problems:
-        if path not in seen:
-            seen.add(path)
-            yield spell(path) or "arguments", problem
+    return list(fields.values()), "\n".join(lines)

@@ -30,10 +30,8 @@ class Conversion:
         if all(node.accepts(value) for node in nodes):
             return value
         if isinstance(value, str):
-            read = _read(
-                value, frozenset.intersection(*(node.types for node in nodes)), _MAX_NESTING - len(path)
-            )
-            if read is not None:
+            types = frozenset.intersection(*(node.types for node in nodes))
+            if (read := _read(value, types, _MAX_NESTING - len(path))) is not None:
                 self._notes[path, type_of(read)] = None
                 value = read
         if not isinstance(value, dict | list):

@@ -56,20 +56,17 @@ def problems(node: Node, value: Any, path: Path = (), *, quote: bool) -> Iterato
     if node.accepts(value):
         return
     parts = node.applying(value)
-    is_secret = any(part.keywords.get("writeOnly") for part in node.possible)
     found = False
-    if is_secret or not all(_own(part).accepts(value) for part in parts):
+    if node.is_secret or not all(_own(part).accepts(value) for part in parts):
         found = True
         yield path, f"expected {expectation(node)}, got {_shown(value, quote)}"
-    if is_secret or (found and type_of(value) not in node.types):
+    if node.is_secret or (found and type_of(value) not in node.types):
         return
     for problem in _inner_problems(parts, value, path, quote):
         found = True
         yield problem
     if not found:
-        rules = {
-            word: part.keywords[word] for part in parts for word in _OTHER_RULES if word in part.keywords
-        }
+        rules = {word: one.keywords[word] for one in parts for word in _OTHER_RULES if word in one.keywords}
         yield path, f"must satisfy {shorten(dumps(rules or node.schema), 160)}"
 
 

@@ -2,7 +2,6 @@
 
 import json
 from collections import defaultdict
-from functools import cache
 from typing import Any
 
 from skillyard.common.scrubbing import MASK
@@ -11,42 +10,33 @@ from skillyard.manifest.schemas.nodes import Node, type_of
 from skillyard.sdk.jsonvalues import dumps
 
 
-class Masks:
-    def __init__(self) -> None:
-        self.holds_secret = cache(_holds_secret)
-
-    def apply(self, nodes: list[Node], value: Any, secrets: list[str]) -> Any:
-        """The value with its secrets masked, and added to `secrets`. Any branch that marks a value counts."""
-        guarded = [node for node in nodes if self.holds_secret(node)]
-        if not guarded:
-            return value
-        parts = [part for node in nodes for part in node.possible]
-        # In a value of the wrong shape, such as an object sent as text, the secret could be anywhere.
-        is_misshapen = isinstance(value, str | list | dict) and not any(
-            type_of(value) in node.types for node in guarded
-        )
-        if is_misshapen or any(part.keywords.get("writeOnly") for part in parts):
-            return hide(value, secrets)
-        if isinstance(value, dict):
-            return {key: self._inner(parts, key, item, secrets) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._inner(parts, index, item, secrets) for index, item in enumerate(value)]
+def mask(nodes: list[Node], value: Any, secrets: list[str]) -> Any:
+    """The value with its secrets masked, and added to `secrets`. Any branch that marks a value counts."""
+    types = [node.types for node in nodes if node.holds_secret]
+    if not types:
         return value
+    # In a value of the wrong shape, such as an object sent as text, the secret could be anywhere.
+    is_misshapen = isinstance(value, str | list | dict) and not any(type_of(value) in some for some in types)
+    if is_misshapen or any(node.is_secret for node in nodes):
+        return hide(value, secrets)
+    parts = [part for node in nodes for part in node.possible]
+    if isinstance(value, dict):
+        return {key: _mask_member(parts, key, item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_mask_member(parts, index, item, secrets) for index, item in enumerate(value)]
+    return value
 
-    def _inner(self, parts: list[Node], key: str | int, item: Any, secrets: list[str]) -> Any:
-        nodes = [child for part in parts for child in part.children(key) if child.schema is not False]
-        if isinstance(key, int):
-            nodes += [node for part in parts for node in part.one("contains", "unevaluatedItems")]
-        elif not nodes:
-            nodes = [
-                node
-                for part in parts
-                for node in part.one("unevaluatedProperties")
-                if node.schema is not False
-            ]
-            if not nodes and not any(key in part.required for part in parts):
-                return hide(item, secrets)  # It may be a secret under a misspelt name.
-        return self.apply(list(dict.fromkeys(nodes)), item, secrets)
+
+def _mask_member(parts: list[Node], key: str | int, item: Any, secrets: list[str]) -> Any:
+    nodes = [child for part in parts for child in part.children(key) if child.schema is not False]
+    if isinstance(key, int):
+        nodes += [node for part in parts for node in part.one("contains", "unevaluatedItems")]
+    elif not nodes:
+        extras = (node for part in parts for node in part.one("unevaluatedProperties"))
+        nodes = [node for node in extras if node.schema is not False]
+        if not nodes and not any(key in part.required for part in parts):
+            return hide(item, secrets)  # It may be a secret under a misspelt name.
+    return mask(list(dict.fromkeys(nodes)), item, secrets)
 
 
 def hide(value: Any, secrets: list[str]) -> str:
@@ -56,10 +46,6 @@ def hide(value: Any, secrets: list[str]) -> str:
     elif value is not None and value != "" and not isinstance(value, bool):
         secrets.append(value if isinstance(value, str) else dumps(value))
     return MASK
-
-
-def _holds_secret(node: Node) -> bool:
-    return any(part.keywords.get("writeOnly") for part in node.reach(Node.inner))
 
 
 def unmask(edited: Any, masked: Any, real: Any) -> Any:

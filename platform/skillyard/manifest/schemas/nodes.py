@@ -23,7 +23,7 @@ _FOR_FIELDS = ("additionalProperties", "unevaluatedProperties", "propertyNames")
 _FOR_ITEMS = ("items", "additionalItems", "unevaluatedItems", "contains")
 _ONE = (*_FOR_FIELDS, *_FOR_ITEMS, "not", "if", "then", "else")
 _LISTS = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
-_MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
 
 _OPTIONS: dict[str, Any] = {
     "offline": True,
@@ -142,7 +142,7 @@ class Node:
 
     def inner(self) -> list["Node"]:
         """The parts written inside this one, and the one that it refers to."""
-        named = [node for word in _MAPS for node in self.named(word).values()]
+        named = [node for word in MAPS for node in self.named(word).values()]
         return [*self.one(*_ONE), *self.listed(*_LISTS), *named, *self.referred]
 
     def reach(self, neighbours: Callable[["Node"], list["Node"]]) -> Iterator["Node"]:
@@ -174,11 +174,20 @@ class Node:
     def _extras(self) -> list["Node"]:
         return self.one("additionalProperties")
 
-    @property
+    @cached_property
     def allows_extras(self) -> bool:
         """Whether it says that an object may have undeclared fields."""
         words = ("additionalProperties", "unevaluatedProperties")
         return any(extras.schema is not False for part in self.possible for extras in part.one(*words))
+
+    @cached_property
+    def is_secret(self) -> bool:
+        return any(part.keywords.get("writeOnly") for part in self.possible)
+
+    @cached_property
+    def holds_secret(self) -> bool:
+        """Whether a value, or anything inside it, may be `writeOnly`."""
+        return any(part.keywords.get("writeOnly") for part in self.reach(Node.inner))
 
     @cached_property
     def required(self) -> list[str]:

@@ -28,11 +28,6 @@ _TOKEN = re.compile(
 _INSIDE_SINGLE = re.compile(r'\\.|"', re.DOTALL)
 _CONTROL = re.compile(r"[\x00-\x1f]")
 
-_CUT_OFF = (
-    "The arguments are cut off before the end of their JSON, so nothing ran. "
-    "Send the whole call again, shorter if it was long"
-)
-
 
 def read_text(text: str, repairs: list[str]) -> Any:
     """The value that `text` spells, or `Invalid`. Each kind of repair adds a note, with no value in it."""
@@ -111,7 +106,10 @@ def _repair(token: re.Match[str], notes: dict[str, None]) -> str:
 def _explain(error: json.JSONDecodeError) -> str:
     """Names the position without quoting the text, which may hold a secret."""
     if error.pos >= len(error.doc.rstrip()):
-        return _CUT_OFF
+        return (
+            "The arguments are cut off before the end of their JSON, so nothing ran. "
+            "Send the whole call again, shorter if it was long"
+        )
     if error.msg == "Extra data":
         return "The arguments go on after their first JSON value. Send one object, and one tool call for each"
     return (

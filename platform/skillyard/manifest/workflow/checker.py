@@ -1,7 +1,8 @@
 """Finds what would go wrong in a workflow, from its manifest and the schemas of the skills that it calls."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -40,6 +41,7 @@ class Declared:
     actions: Collection[str]
     hosts: Collection[str]
     secrets: Collection[str]
+    test_run: object = None
 
 
 class Finding(NamedTuple):
@@ -48,11 +50,9 @@ class Finding(NamedTuple):
     message: str
 
 
-@dataclass
-class Checked:
-    findings: list[Finding] = field(default_factory=list)
-    # By step id, and by `ID.undo`, `ID.fallback`, `ID.fallback.undo` and `ID.collect`.
-    scopes: dict[str, StepScope] = field(default_factory=dict)
+class Checked(NamedTuple):
+    findings: list[Finding]
+    scopes: dict[str, StepScope]  # by step id, `ID.undo`, `ID.fallback`, `ID.fallback.undo` and `ID.collect`
 
 
 def check(written: list[Any], declared: Declared, callees: Callees) -> Checked:
@@ -60,33 +60,35 @@ def check(written: list[Any], declared: Declared, callees: Callees) -> Checked:
     return _Checker(written, declared, callees).run()
 
 
-def finding_at(written: list[Any], place: Path, cause: str) -> Finding:
-    """`place` is below `execute.steps`."""
-    holders = [(at, step) for at, step in steps.walk(written) if place[: len(at)] == at]
-    at, step = holders[-1]
-    name, inner = form.id_of(step), spell(place[len(at) :])
-    where = f"step {name}" if name else spell(("steps", *at))
-    return Finding((*STEPS, *place), name, ": ".join(filter(None, (where, inner, cause))))
-
-
 class _Checker:
     def __init__(self, written: list[Any], declared: Declared, callees: Callees) -> None:
         self._written, self._declared, self._callees = written, declared, callees
-        self._ids = {name for _, step in steps.walk(written) if (name := form.id_of(step))}
+        self._all = list(steps.walk(written))
+        self._result = shapes.of_result(declared.output_schema)
+        self._ids = {name for _, step in self._all if (name := form.id_of(step))}
         self._faults: dict[form.Fault, None] = dict.fromkeys(form.faults(written))
         self._scopes: dict[str, StepScope] = {}
 
     def run(self) -> Checked:
-        if sum(1 for _ in steps.walk(self._written)) <= form.MAX_STEPS:
+        if len(self._all) <= form.MAX_STEPS:
             arguments = shapes.of_arguments(self._declared.input_schema)
             arguments.required = {*arguments.required, *arguments.defaulted}
             goes_on = self._steps(self._written, (), StepScope({"args": arguments, "ctx": CONTEXT}))
-            result = shapes.of_result(self._declared.output_schema)
-            if goes_on and self._written and "null" not in result.types:
+            if goes_on and self._written and "null" not in self._result.types:
                 cause = "the workflow can end here with no result, which output_schema needs; add a `return`"
                 self._report((len(self._written) - 1,), cause)
-        faults = list(self._faults)[:200]
-        return Checked([finding_at(self._written, *fault) for fault in faults], self._scopes)
+        findings = [self._finding(*fault) for fault in list(self._faults)[:200]]
+        if self._declared.test_run is not None:
+            cause = "execute.test_run: is the platform's own; remove it"
+            findings.append(Finding(("execute", "test_run"), None, cause))
+        return Checked(findings, self._scopes)
+
+    def _finding(self, place: Path, cause: str) -> Finding:
+        """`place` is below `execute.steps`."""
+        at, step = next((at, step) for at, step in reversed(self._all) if place[: len(at)] == at)
+        name, inner = form.id_of(step), spell(place[len(at) :])
+        where = f"step {name}" if name else spell(("steps", *at))
+        return Finding((*STEPS, *place), name, ": ".join(filter(None, (where, inner, cause))))
 
     def _report(self, place: Path, cause: str) -> None:
         self._faults[place, cause] = None
@@ -120,9 +122,7 @@ class _Checker:
             case "parallel":
                 return Shape(["null"]), self._parallel(step, at, scope)
             case "return":
-                self._fit(
-                    step["return"], shapes.of_result(self._declared.output_schema), (*at, "return"), scope
-                )
+                self._fit(step["return"], self._result, (*at, "return"), scope)
                 return Shape(), None
         output = self._action(step, step["id"], at, scope)
         if "fallback" in step:
@@ -133,7 +133,7 @@ class _Checker:
     def _branch(self, step: Step, at: Path, scope: StepScope) -> StepScope | None:
         self._control(step, "if", "boolean", at, scope)
         condition = expressions.split(step["if"]).whole if isinstance(step["if"], str) else None
-        guarded = scope.assuming(expressions.guards(condition or ""))
+        guarded = scope.assuming(condition or "")
         then, otherwise = (self._steps(step.get(key, []), (*at, key), guarded) for key in ("then", "else"))
         after = then.either(otherwise) if then and otherwise else then or otherwise
         if after and then and otherwise:
@@ -182,20 +182,12 @@ class _Checker:
         self._scopes[name] = scope
         if "value" in action:
             return self._read(action["value"], (*at, "value"), scope)
-        output = (
-            self._call(action, at, scope)
-            if "call" in action
-            else self._request(action["http"], (*at, "http"), scope)
-        )
+        output = self._call(action, at, scope) if "call" in action else self._request(action, at, scope)
         if "undo" in action:
             self._scopes[f"{name}.undo"] = scope = scope.with_roots({"result": output})
             self._call(action["undo"], (*at, "undo"), scope)
             for place, text in expressions.texts(action["undo"].get("with"), (*at, "undo", "with")):
-                named = (
-                    path
-                    for one in expressions.split(text).expressions
-                    for path in expressions.references(one)
-                )
+                named = chain.from_iterable(map(expressions.references, expressions.split(text).expressions))
                 if any(path[0] == "result" for path in named) and not expressions.whole_path(text):
                     self._report(place, "can take `result` only as a whole value, as in ${result.id}")
         return output
@@ -204,10 +196,8 @@ class _Checker:
         use, given = action["call"], action.get("with", {})
         if (callee := self._callees.by_use.get(use)) is None:
             others = [name for name in self._callees.names if name != steps.skill_name(use)]
-            self._report(
-                (*at, "call"),
-                f"there is no skill {use}; {form.advice_for(use, others, self._callees.remedy)}",
-            )
+            advice = form.advice_for(use, others, self._callees.remedy)
+            self._report((*at, "call"), f"there is no skill {use}; {advice}")
             self._read(given, (*at, "with"), scope)
             return Shape()
         if missing := sorted(set(callee.actions).difference(self._declared.actions)):
@@ -238,7 +228,8 @@ class _Checker:
         elif not (isinstance(value, str) and "${" in value) and not wanted.accepts(value):
             self._report(place, f"{shorten(dumps(value), 60)} is not a value that its schema allows")
 
-    def _request(self, request: requests.Request, at: Path, scope: StepScope) -> Shape:
+    def _request(self, action: Step, at: Path, scope: StepScope) -> Shape:
+        request, at = action["http"], (*at, "http")
         if (host := host_of(request)) not in self._declared.hosts:
             self._report((*at, "url"), f"{host} is not declared; add it to execute.hosts")
         reader = ExpressionChecker(scope, self._report, self._ids)

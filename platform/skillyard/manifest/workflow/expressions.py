@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from skillyard.errors import Invalid
 from skillyard.manifest import cel
-from skillyard.manifest.placeholders import as_text, interleave
+from skillyard.manifest.placeholders import as_text, interleave, split_template
 from skillyard.sdk.jsonvalues import shorten
 
 Path = tuple[str | int, ...]
@@ -24,7 +24,6 @@ _LITERALS = ("true", "false", "null")
 _KEY = rf"""\.({NAME})|\[([0-9]{{1,9}})\]|\["([^"\\]*)"\]|\['([^'\\]*)'\]"""
 _PATH = rf"(?P<root>{NAME})(?P<keys>(?:{_KEY})*)"
 _BRACE = re.compile(rf"{cel.STRING}|[{{}}]")
-_OPENING = re.compile(r"\$?\$\{")
 
 
 class ExpressionTemplate(NamedTuple):
@@ -41,41 +40,23 @@ class ExpressionTemplate(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def split(text: str) -> ExpressionTemplate:
-    template, position = ExpressionTemplate([""], []), 0
-    while opening := _OPENING.search(text, position):
-        template.literals[-1] += text[position : opening.start()]
-        if opening[0] == "$${":
-            template.literals[-1] += "${"
-            position = opening.end()
-            continue
-        position = _closing(text, opening.end())
-        template.expressions.append(text[opening.end() : position - 1].strip())
-        template.literals.append("")
-    template.literals[-1] += text[position:]
-    return template
+    return ExpressionTemplate(*split_template(text, _closing))
 
 
 @lru_cache(maxsize=4096)
 def as_path(expression: str) -> Path | None:
     """The keys of an expression that only names a value, as `steps.order.items[0]` does."""
     match = re.fullmatch(_PATH, expression)
-    return _path(match) if match and match["root"] not in _LITERALS else None
+    if not match or match["root"] in _LITERALS:
+        return None
+    keys = re.finditer(_KEY, match["keys"])
+    return (match["root"], *(int(key[2]) if key[2] else key[1] or key[3] or key[4] or "" for key in keys))
 
 
 def whole_path(value: Any) -> Path | None:
     """The path, if this is text that holds one and nothing else."""
     whole = split(value).whole if isinstance(value, str) else None
     return as_path(whole) if whole else None
-
-
-def references(expression: str) -> list[Path]:
-    """The paths that it names, apart from its macros' own variables. Empty if it does not parse."""
-    return [path for path, _ in _references(expression)]
-
-
-def guards(expression: str) -> set[Path]:
-    """The paths that it tests with `has`."""
-    return {path for path, is_guard in _references(expression) if is_guard}
 
 
 def texts(value: Any, place: Path = ()) -> Iterator[tuple[Path, str]]:
@@ -96,7 +77,8 @@ def written(path: Path) -> str:
     )
 
 
-def _references(expression: str) -> Iterator[tuple[Path, bool]]:
+def references(expression: str, *, only_guards: bool = False) -> Iterator[Path]:
+    """The paths that it names or, with `only_guards`, tests with `has`. Its macros' variables are left out."""
     try:
         pending = [(cel.parse(expression), frozenset[str]())]
     except cel.CelError:
@@ -104,8 +86,8 @@ def _references(expression: str) -> Iterator[tuple[Path, bool]]:
     while pending:
         whole, bound = pending.pop()
         node, keys = _selections(whole)
-        if node.kind == "name" and node.value not in bound:
-            yield (node.value.removeprefix("."), *keys), whole.kind == "has"
+        if node.kind == "name" and node.value not in bound and (whole.kind == "has" or not only_guards):
+            yield (node.value.removeprefix("."), *keys)
         inner = bound | {node.value[1]} if node.kind == "macro" else bound
         pending += reversed([(one, inner if index else bound) for index, one in enumerate(node.operands)])
 
@@ -136,14 +118,6 @@ def _closing(text: str, start: int) -> int:
         f"{shorten(text[start - 2 :], 40)!r} is not closed within {MAX_LENGTH:,} characters; "
         "add }, or write $${ for a plain ${"
     )
-
-
-def _path(match: re.Match[str]) -> Path:
-    keys = (
-        int(key[2]) if key[2] else key[1] or key[3] or key[4] or ""
-        for key in re.finditer(_KEY, match["keys"])
-    )
-    return (match["root"], *keys)
 
 
 def render(value: Any, scope: Variables) -> Any:

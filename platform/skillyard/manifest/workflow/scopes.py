@@ -53,21 +53,16 @@ class StepScope:
     def with_values(self, values: dict[Path, Shape]) -> "StepScope":
         return replace(self, values=self.values | values, conditional=self.conditional - values.keys())
 
-    def assuming(self, paths: set[Path]) -> "StepScope":
-        return replace(self, conditional=self.conditional - paths)
+    def assuming(self, condition: str) -> "StepScope":
+        """What the condition tests with `has` is taken to be there."""
+        guards = expressions.references(condition, only_guards=True)
+        return replace(self, conditional=self.conditional.difference(guards))
 
     def either(self, other: "StepScope") -> "StepScope":
+        shared = self.values.keys() & other.values.keys()
         values = other.values | self.values
-        values |= {
-            path: shape.either(other.values[path])
-            for path, shape in self.values.items()
-            if path in other.values
-        }
-        return StepScope(
-            self.roots,
-            values,
-            self.conditional | other.conditional | (self.values.keys() ^ other.values.keys()),
-        )
+        values |= {path: self.values[path].either(other.values[path]) for path in shared}
+        return StepScope(self.roots, values, self.conditional | other.conditional | (values.keys() - shared))
 
     def listing(self) -> list[ScopeEntry]:
         """An editor's completions: each value before its fields, and the latest steps before earlier ones."""
@@ -107,7 +102,7 @@ class ExpressionChecker:
         for name in dict.fromkeys(node.value for node in tree.walk() if node.kind == "call"):
             if name.isidentifier() and name not in cel.FUNCTIONS:  # the others are operators
                 self._report(place, f"there is no function {name}; {form.advice_for(name, cel.FUNCTIONS)}")
-        scope = self._scope.assuming(expressions.guards(expression))
+        scope = self._scope.assuming(expression)
         for path in dict.fromkeys(expressions.references(expression)):
             if path[0] in scope.roots or path[0] not in cel.TYPES:
                 self._path(path, place, scope)

@@ -46,11 +46,8 @@ class Shape:
             return self
         is_alike = self.types == other.types
         fields = {**other.fields, **self.fields} if is_alike else {}
-        shared = {
-            name: Shape(fields[name].types | other.fields[name].types)
-            for name in fields
-            if name in other.fields
-        }
+        theirs = other.fields if is_alike else {}
+        shared = {name: Shape(fields[name].types | shape.types) for name, shape in theirs.items()}
         merged = Shape(self.types | other.types, fields | shared)
         merged.is_closed = is_alike and self.is_closed and other.is_closed
         merged.required = set(self.required) & set(other.required)

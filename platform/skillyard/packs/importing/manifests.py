@@ -5,6 +5,7 @@ import json
 import re
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from ruamel.yaml import YAML
 
 from skillyard.common.suggestions import nearest
 from skillyard.errors import Conflict, Invalid
-from skillyard.manifest.schemas.nodes import spell
+from skillyard.manifest.schemas.nodes import MAPS, spell
 from skillyard.manifest.schemas.soundness import FieldError, check_input_schema
 from skillyard.packs import manifests, yamlfile
 from skillyard.packs.yamlfile import Place
@@ -23,7 +24,6 @@ from skillyard.sdk.jsonvalues import shorten, storable
 _HINTS = ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
 _LONGEST_DESCRIPTION = 10_000
 _MOST_REPAIRS = 200
-_OF_NAMES = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
 # What else a schema would wrongly refuse without the keyword.
 _GOES_WITH = {"if": ("then", "else"), "patternProperties": ("additionalProperties", "unevaluatedProperties")}
 
@@ -134,11 +134,9 @@ def _yaml(file: Path, value: dict[str, Any]) -> str:
     writer.default_flow_style, writer.width, writer.sort_base_mapping_type_on_output = False, 110, False  # type: ignore[assignment]
     writer.indent(mapping=2, sequence=4, offset=2)
     writer.dump(value, text)
-    try:
+    with suppress(Invalid):
         if yamlfile.parse(file, text.getvalue()).value == value:
             return text.getvalue()
-    except Invalid:
-        pass
     [(key, item)] = value.items()
     return f"{key}: {json.dumps(item)}\n"
 
@@ -171,12 +169,12 @@ def _remove(schema: Any, path: Place) -> Place:
             keywords.append((schema, step, depth))
             if step in ("not", "if"):  # Loosening what is inside these would tighten the whole.
                 break
-        is_name = not is_name and step in _OF_NAMES
+        is_name = not is_name and step in MAPS
         schema = schema[step]
     if not keywords:
         return ()
     holder, keyword, depth = keywords.pop()
-    if keyword in _OF_NAMES and keyword != "patternProperties" and depth < len(path):
+    if keyword in MAPS and keyword != "patternProperties" and depth < len(path):
         holder[keyword][path[depth]] = {}  # One bad field must not cost the others.
         depth += 1
     else:

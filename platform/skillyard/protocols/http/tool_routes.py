@@ -41,7 +41,7 @@ from skillyard.protocols.tools.records import ToolCall
 from skillyard.protocols.tools.running import Batch, Started, ToolRunner
 from skillyard.sdk.jsonvalues import Unparsed, dumps
 from skillyard.sdk.statuses import Status
-from skillyard.search.budget import tokens
+from skillyard.search.prose import tokens
 from skillyard.search.selection import SearchQuality
 from skillyard.store.records import Call
 

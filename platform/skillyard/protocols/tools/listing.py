@@ -15,7 +15,7 @@ from skillyard.manifest.version import SkillVersion
 from skillyard.protocols.tools.portable import portable
 from skillyard.protocols.tools.records import Tool
 from skillyard.registry.catalog import Catalog, Resolved
-from skillyard.search import budget, prose, routes
+from skillyard.search import prose, routes
 from skillyard.search.selection import SearchContext, Selection
 from skillyard.store import routing_log
 from skillyard.store.database import Database
@@ -69,14 +69,22 @@ async def fitted(skills: list[Tool], builtins: list[Tool], limit: SizeLimit | No
     if limit is None:
         return [*skills, *builtins]
     favoured = {tool.name for tool in (*skills[:1], *builtins)}
-    return await asyncio.to_thread(
-        budget.fit,
-        [*skills, *builtins],
-        limit.size,
-        cost=limit.cost,
-        shortened=lambda tool: replace(tool, description=prose.essence(tool.description)),
-        first=lambda tool: tool.hot or tool.name in favoured,
-    )
+    return await asyncio.to_thread(_fit, [*skills, *builtins], favoured, limit)
+
+
+def _fit(tools: list[Tool], favoured: set[str], limit: SizeLimit) -> list[Tool]:
+    """As many as fit with short descriptions, and then as many of those as fit in full, in their given order."""
+    kept: dict[int, Tool] = {}
+    room = limit.size
+    can_wait = [not (tool.hot or tool.name in favoured) for tool in tools]
+    for position in sorted(range(len(tools)), key=lambda position: can_wait[position]):
+        short = replace(tools[position], description=prose.essence(tools[position].description))
+        if (needed := limit.cost(short)) <= room:
+            kept[position], room = short, room - needed
+    for position in sorted(kept):
+        if (extra := limit.cost(tools[position]) - limit.cost(kept[position])) <= room:
+            kept[position], room = tools[position], room - extra
+    return [kept[position] for position in sorted(kept)]
 
 
 async def offer(
