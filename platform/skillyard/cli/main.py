@@ -1,5 +1,7 @@
 """Puts the commands together, and turns failures into one clear line."""
 
+import atexit
+import gc
 import io
 import sys
 
@@ -36,6 +38,7 @@ for module in demo, stack, parts, authoring, imports, registry, calls, search, k
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # JSON is UTF-8 in any locale.
+    atexit.register(gc.freeze)  # Skips the collection at exit, which takes a third of a short command's time.
     try:
         app()
     except SkillyardError as error:

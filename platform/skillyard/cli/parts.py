@@ -1,6 +1,9 @@
 """The orchestrator and the worker, each by itself."""
 
+import gc
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -23,7 +26,8 @@ def serve(
     home: Home = None,
 ) -> None:
     """Run an orchestrator: the HTTP API and the reconciler."""
-    from skillyard.cli import orchestrator
+    with _without_gc():
+        from skillyard.cli import orchestrator
 
     orchestrator.serve(load_settings(home=home), host, port, skills)
 
@@ -40,6 +44,16 @@ def worker(
     names = list(dict.fromkeys(name.strip() for name in queues.split(",")))
     if not all(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) for name in names):
         raise Invalid("--queues takes names of letters, digits, _ and -, with commas between them.")
-    from skillyard_worker.celery_app import run_worker
+    with _without_gc():
+        from skillyard_worker.celery_app import run_worker
 
     run_worker(load_settings(home=home), concurrency, names)
+
+
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """For large imports. What they create stays alive, so collecting garbage meanwhile only slows the start."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
