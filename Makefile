@@ -1,16 +1,22 @@
 PYTHON ?= python3
-JOBS ?= 3
+# More than there are cores, since the tests spend much of their time waiting.
+JOBS ?= 5
 BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: conformance demo test lint bench chaos
+.PHONY: conformance demo test test-long lint bench chaos
 
 demo: .venv/.installed
 	$(BIN)/skillyard demo
 
+# A sandboxed process cannot save bytecode, so it is compiled here.
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/python -m compileall -q platform workers
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-long:
+	LONG_TESTS=1 $(MAKE) test
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -35,8 +41,10 @@ $(BIN)/pip:
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
+# uv is several times faster than pip, and fills the cache from which tests/stack/test_installed.py installs.
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/python -m uv pip install --quiet --compile-bytecode --editable '.[dev]'
 	@touch $@ .venv/.installed
 
 .venv/.installed-bench: pyproject.toml | $(BIN)/pip

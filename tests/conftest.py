@@ -1,19 +1,68 @@
 """Real servers and real parts for every test. Each pytest process has its own."""
 
+import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import psycopg
 import pytest
 
 from skillyard.testing.cluster import Cluster, Servers
 from support.calls import Ledger, Skills
+from support.forks import forking
+
+SLOWEST = [
+    "chaos/test_chaos.py",
+    "stack/test_up.py",
+    "console/test_editor.py",
+    "calls/test_recovery.py",
+    "examples/test_examples.py",
+    "stack/test_installed.py",
+    "console/test_in_a_browser.py",
+    "workers/test_trouble.py",
+    "testing/test_plugin.py",
+    "stack/test_binaries.py",
+    "packs/test_demo.py",
+    "benchmarks/test_benchmarks.py",
+]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported now stays to the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files first and quick ones last, so that pytest's processes finish together."""
+    with_servers = {item.path for item in items if {"servers", "make_cluster"} & set(item.fixturenames)}
+
+    def rank(item):
+        name = item.nodeid.partition("::")[0].removeprefix("tests/")
+        return SLOWEST.index(name) if name in SLOWEST else len(SLOWEST) + (item.path not in with_servers)
+
+    items.sort(key=rank)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_commands():
+    with forking():
+        yield
 
 
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
     """Shared. A test that stops a server makes `Servers` of its own."""
     with Servers(tmp_path_factory.mktemp("servers")) as servers:
+        with psycopg.connect(servers.postgres.url(), autocommit=True) as connection:
+            connection.execute("ALTER SYSTEM SET fsync = off")  # only a power cut would show it
+            connection.execute("SELECT pg_reload_conf()")
         yield servers
     shutil.rmtree(servers.postgres.directory)
 

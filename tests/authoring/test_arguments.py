@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from skillyard.errors import Code, Rejection
 from skillyard.manifest.schemas import InputSchema, OutputSchema
 from skillyard.manifest.schemas.soundness import check_input_schema
+from support.forms import by_form
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 INTEGER, NUMBER, STRING, BOOLEAN = ({"type": kind} for kind in ("integer", "number", "string", "boolean"))
@@ -261,7 +262,7 @@ SCHEMAS = st.recursive(
 )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=by_form(short=100, long=300), derandomize=True, deadline=None, database=None)
 @given(SCHEMAS, VALUES)
 def test_valid_arguments_never_change_and_others_become_valid_or_are_explained(field, value):
     schema, arguments, repairs = fields(a=field), {"a": value}, []

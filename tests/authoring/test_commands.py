@@ -1,8 +1,6 @@
 import json
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +9,7 @@ from skillyard.common.settings import Settings
 from skillyard.manifest.schemas import InputSchema, OutputSchema
 from skillyard.packs import load_builds
 from skillyard.sdk.authoring import bind
+from support.forks import run_command
 from support.skills import write_skill
 
 RUN = "def run(ctx): ..."
@@ -18,9 +17,7 @@ RUN = "def run(ctx): ..."
 
 @pytest.fixture
 def cli(tmp_path):
-    return lambda *arguments: subprocess.run(
-        [sys.executable, "-m", "skillyard", *arguments], cwd=tmp_path, capture_output=True, text=True
-    )
+    return lambda *arguments: run_command(*arguments, cwd=tmp_path)
 
 
 def test_a_new_skill_passes_check_runs_and_is_never_overwritten(tmp_path, cli):

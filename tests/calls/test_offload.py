@@ -91,7 +91,7 @@ def test_a_busy_helper_ends_although_its_parent_was_killed(tmp_path):
     marker = tmp_path / "pid"
     call = f"offload.run(exec, {spinning(marker)[1]!r}, owner='ann', seconds=0.5)"
     with subprocess.Popen(
-        [sys.executable, "-c", f"import asyncio; from skillyard import offload; asyncio.run({call})"]
+        [sys.executable, "-c", f"import asyncio; from skillyard.common import offload; asyncio.run({call})"]
     ) as parent:
         asyncio.run(until(lambda: marker.exists() and marker.read_text()))
         parent.kill()

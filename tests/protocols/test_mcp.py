@@ -16,6 +16,7 @@ from skillyard.stack.parts import SKILLYARD
 from skillyard.stack.ports import free_port
 from skillyard.testing.cluster import wait_until
 from support.calls import Skills, until_past
+from support.forms import by_form
 from support.tools import REVISIONS, mcp_client, new_tag
 
 pytestmark = pytest.mark.anyio
@@ -116,8 +117,8 @@ async def test_the_host_names_the_request_and_the_trace(connect, client):
 
 
 @both
-async def test_a_5_mb_result_comes_small_and_its_pages_rebuild_it(connect, client, revision):
-    size = 55_000 if revision == "2026-07-28" else 1000
+async def test_a_large_result_comes_small_and_its_pages_rebuild_it(connect, client, revision):
+    size = by_form(short=24_000, long=55_000) if revision == "2026-07-28" else 1000
     async with connect(headers={"Skillyard-Request": client.request().id}) as mcp:
         reply = await mcp.call_tool(
             "tool_rows", {"n": size}

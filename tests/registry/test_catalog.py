@@ -12,6 +12,7 @@ from skillyard.packs import load_builds
 from skillyard.registry import catalog as catalog_module
 from skillyard.registry.catalog import Catalog
 from skillyard.registry.index import Pin
+from support.forms import by_form
 from support.registry import Registry, build, until
 
 pytestmark = pytest.mark.anyio
@@ -185,7 +186,7 @@ async def tree(catalog, name, pin, above=()):
     return skill.id, below
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(by_form(short=1, long=3)))
 async def test_whatever_is_changed_every_session_stays_sound_and_resolves_as_it_first_did(registry, seed):
     chance, seen = random.Random(seed), []
     for step in range(80):

@@ -1,5 +1,6 @@
 """The package as a user gets it: installed outside the checkout, with nothing cached."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 from uv import find_uv_bin
 
 from skillyard_worker.isolation.preflight import can_confine
+from support.forms import by_form
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 NOBODY = 65534
@@ -59,8 +61,11 @@ def outside():
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("user", ["root", "ordinary"])
-@pytest.mark.parametrize("source", [wheel, git_url])
+EACH_ONCE = [(wheel, "ordinary"), (git_url, "root" if os.geteuid() == 0 else "ordinary")]
+EVERY_PAIR = list(itertools.product([wheel, git_url], ["root", "ordinary"]))
+
+
+@pytest.mark.parametrize(("source", "user"), by_form(short=EACH_ONCE, long=EVERY_PAIR))
 def test_the_demo_runs_from_an_installed_package(outside, source, user):
     if user == "root" and os.geteuid() != 0:
         pytest.skip("needs root")

@@ -14,10 +14,11 @@ import psycopg
 import pytest
 
 from skillyard import Client
-from skillyard.stack.parts import SKILLYARD, Command
+from skillyard.stack.parts import Command
 from skillyard.testing.cluster import wait_until
 from skillyard_worker.isolation.preflight import can_confine
 from support.console import Visitor
+from support.forks import run_command
 from support.processes import descendants, survivors, taken_port
 from support.skills import write_skill
 
@@ -56,7 +57,7 @@ class Terminal:
         return up.start()
 
     def run(self, *arguments, **env):
-        return subprocess.run([*SKILLYARD, *arguments], env=self.env | env, capture_output=True, text=True)
+        return run_command(*arguments, env=self.env | env)
 
     def refusal(self, *arguments, **env):
         done = self.run(*arguments, **env)
@@ -85,7 +86,7 @@ def terminal(tmp_path):
 
 def answers(url):
     try:
-        return httpx2.get(url, trust_env=False).is_success
+        return httpx2.get(url, trust_env=False, verify=False).is_success
     except httpx2.TransportError:
         return False
 

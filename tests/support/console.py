@@ -15,7 +15,7 @@ _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", 
 def chromium():
     """SKILLYARD_CHROMIUM names the browser, and then it must be there."""
     named = os.environ.get("SKILLYARD_CHROMIUM")
-    names = [named] if named else ["chromium", "chromium-browser", "google-chrome"]
+    names = [named] if named else ["chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"]
     path = next(filter(None, map(shutil.which, names)), None)
     if path is None and named:
         pytest.fail(f"SKILLYARD_CHROMIUM names {named}, which is not a program.")
@@ -65,7 +65,7 @@ class Visitor(httpx2.Client):
     """What a browser without scripts would do."""
 
     def __init__(self, url):
-        super().__init__(base_url=url, follow_redirects=True, timeout=60, trust_env=False)
+        super().__init__(base_url=url, follow_redirects=True, timeout=60, trust_env=False, verify=False)
 
     def __enter__(self):
         return self

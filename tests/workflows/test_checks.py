@@ -11,6 +11,7 @@ from skillyard.manifest.schemas import OutputSchema
 from skillyard.manifest.workflow import checker
 from skillyard.manifest.workflow.checker import Callee, Callees, Declared
 from skillyard.manifest.workflow.expressions import render
+from support.forms import by_form
 from support.workflows import workflow
 
 
@@ -201,7 +202,7 @@ def documents(keys, texts):
     )
 
 
-@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@settings(derandomize=True, max_examples=by_form(short=70, long=200), deadline=None, database=None)
 @given(st.dictionaries(TEXT, documents(TEXT, TEXT), max_size=3))
 def test_a_document_comes_back_from_its_yaml_unchanged(document):
     assert json.dumps(sources.read(sources.source_of(None, document)).value) == json.dumps(document)
@@ -216,7 +217,7 @@ SOUND = [
 ]
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@settings(derandomize=True, max_examples=by_form(short=100, long=300), deadline=None, database=None)
 @given(st.sampled_from(SOUND), KEYS, documents(KEYS, TEXT), st.booleans())
 def test_any_step_is_answered_with_findings_that_point_into_it(sound, key, value, inside):
     holder = next((name for name in ("http", "undo") if inside and name in sound), None)

@@ -158,7 +158,8 @@ class Cluster:
 
     def http(self, api_key: str | None = None) -> httpx2.Client:
         headers = {"Authorization": f"Bearer {api_key or self.api_key}"}
-        client = httpx2.Client(base_url=self.url, headers=headers, timeout=90, trust_env=False)
+        # Plain HTTP on loopback: there are no certificates to load, which would take 30 ms.
+        client = httpx2.Client(base_url=self.url, headers=headers, timeout=90, trust_env=False, verify=False)
         self._cleanup.callback(client.close)
         return client
 

@@ -1,0 +1,12 @@
+"""Some tests have a short form, which `make test` runs, and a long one, which `make test-long` runs.
+
+Both make the same assertions. The long form only has more examples, more calls or larger values.
+"""
+
+import os
+
+IS_LONG = os.environ.get("LONG_TESTS") == "1"
+
+
+def by_form(*, short, long):
+    return long if IS_LONG else short
