@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
+from fastapi.responses import JSONResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
@@ -13,8 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skillyard import errors
-from skillyard.console.browsers import Browser
-from skillyard.console.context import signed_in
+from skillyard.console.context import Browser, signed_in
 from skillyard.console.formats import url
 from skillyard.console.pages import (
     calls,
@@ -22,7 +21,6 @@ from skillyard.console.pages import (
     inbox,
     overview,
     releases,
-    requests,
     reviews,
     routing,
     sign_in,
@@ -30,12 +28,11 @@ from skillyard.console.pages import (
     try_skill,
     workflows,
 )
-from skillyard.console.rendering import render
 from skillyard.protocols.http.bodies import describe
 from skillyard.protocols.http.replies import status_of
 from skillyard.server.engine import Engine
 
-PAGES = (overview, calls, requests, inbox, skills, releases, try_skill, routing, workflows, editing, reviews)
+PAGES = (overview, calls, inbox, skills, releases, try_skill, routing, workflows, editing, reviews)
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -99,6 +96,4 @@ async def _explain(http: Request, error: Exception) -> Response:
             return response
     if isinstance(error, errors.Unavailable) and not page:
         message = "Postgres is not answering. Try again shortly."  # The cause names its host.
-    return HTMLResponse(
-        render("failure.html", Browser.of(http), key=None, status=status, message=message), status
-    )
+    return Browser.of(http).render("failure.html", status, key=None, status=status, message=message)

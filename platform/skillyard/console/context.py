@@ -1,21 +1,24 @@
 """What every page starts from: a signed-in key and, for a POST, a form that passed the CSRF check."""
 
+import hmac
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from fastapi import Depends, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from pydantic import BaseModel, ValidationError
 
 from skillyard.auth.keys import Key
+from skillyard.calls.submissions import Digests
+from skillyard.common import large, offload
 from skillyard.common.settings import Settings
-from skillyard.console.browsers import Browser
 from skillyard.console.rendering import render
 from skillyard.drafts.drafts import Drafts
-from skillyard.errors import Invalid, SkillyardError, Unauthenticated
-from skillyard.protocols.http.bodies import body_limit, describe
+from skillyard.errors import Forbidden, Invalid, SkillyardError, TooLarge, Unauthenticated
+from skillyard.protocols.http.bodies import body_limit, describe, read_bytes
 from skillyard.protocols.http.routing import Services
 from skillyard.registry.catalog import Catalog
 from skillyard.registry.index import Pin
@@ -24,6 +27,69 @@ from skillyard.store import inbox, lookups, sign_ins
 from skillyard.store.database import Database
 
 Model = TypeVar("Model", bound=BaseModel)
+
+MAX_FIELDS = 2000
+
+_FORGED = (
+    "Nothing was done, because this form is not from a page of your present sign-in. "
+    "Go back, reload the page and try again. The console needs cookies."
+)
+
+
+@dataclass
+class Browser:
+    """A request's cookie. Before sign-in its token is not stored, and only protects the sign-in form from CSRF."""
+
+    http: Request
+    digests: Digests
+    token: str
+
+    @classmethod
+    def of(cls, http: Request) -> "Browser":
+        digests: Digests = http.app.state.engine.digests
+        return cls(http, digests, http.cookies.get(_cookie_name(digests)) or sign_ins.new_token())
+
+    @property
+    def is_new(self) -> bool:
+        return self.http.cookies.get(_cookie_name(self.digests)) != self.token
+
+    @property
+    def csrf_token(self) -> str:
+        return self.digests.of(["console form", self.token]).hex()
+
+    async def read_form(self, max_bytes: int) -> dict[str, str]:
+        # A SameSite cookie is also sent from another port or subdomain. This header tells those apart.
+        if self.http.headers.get("sec-fetch-site", "same-origin") != "same-origin":
+            raise Forbidden(_FORGED)
+        body = await read_bytes(self.http, max_bytes)
+        try:
+            parse = partial(parse_qsl, keep_blank_values=True, errors="strict", max_num_fields=MAX_FIELDS)
+            form = dict(await large.run(parse, body.decode(), owner=self.csrf_token, size=len(body)))
+        except offload.Stopped as stop:
+            raise TooLarge(f"The form could not be read: {stop}.") from None
+        except ValueError:
+            raise Invalid(f"A form must be in UTF-8, with at most {MAX_FIELDS:,} fields.") from None
+        if not hmac.compare_digest(form.pop("csrf", "").encode(), self.csrf_token.encode()):
+            raise Forbidden(_FORGED)
+        return form
+
+    def render(self, template: str, status: int, /, **values: Any) -> Response:
+        return HTMLResponse(render(template, csrf_token=self.csrf_token, **values), status)
+
+    def set_cookie(self, response: Response, seconds: int | None = None) -> Response:
+        # Behind a proxy that ends TLS, only headers show it. A forged one can only make the cookie stricter.
+        headers = self.http.headers
+        schemes = (self.http.url.scheme, headers.get("x-forwarded-proto", ""), headers.get("origin", ""))
+        secure = any(scheme.startswith("https") for scheme in schemes)
+        name = _cookie_name(self.digests)
+        # Lax, so that a link in an alert opens its page. No GET changes anything.
+        response.set_cookie(name, self.token, seconds, httponly=True, samesite="lax", secure=secure)
+        return response
+
+
+def _cookie_name(digests: Digests) -> str:
+    """Cookies ignore ports, so two stacks on one machine would otherwise sign each other out."""
+    return f"skillyard_{digests.of('console cookie').hex()[:8]}"
 
 
 @dataclass
@@ -59,7 +125,7 @@ class PageContext:
         in_inbox = sum((await inbox.counts(self.database)).values()) if self.key.has("approve") else 0
         shell = {"key": self.key, "notice": self.notice, "in_inbox": in_inbox}
         shell["flower"] = flower_url(self.settings, self.key) is not None
-        return HTMLResponse(render(template, self.browser, **shell, **values), status)
+        return self.browser.render(template, status, **shell, **values)
 
     async def redirect(self, notice: str, then: str) -> Response:
         """Ends a POST with a redirect, so that a reload does not repeat it. The next page shows `notice`."""

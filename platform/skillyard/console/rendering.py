@@ -11,7 +11,6 @@ from markupsafe import Markup
 
 from skillyard.auth.keys import Key
 from skillyard.console import characters, formats, json_display
-from skillyard.console.browsers import Browser
 
 
 @dataclass(frozen=True)
@@ -68,5 +67,5 @@ _templates.filters.update(
 )
 
 
-def render(template: str, browser: Browser, /, **values: Any) -> str:
-    return _templates.get_template(template).render(csrf_token=browser.csrf_token, **values)
+def render(template: str, /, **values: Any) -> str:
+    return _templates.get_template(template).render(values)

@@ -58,6 +58,13 @@ def read(fields: list[Field], form: dict[str, str]) -> tuple[dict[str, Any], dic
     return arguments, wrong
 
 
+def arguments_of(schema: dict[str, Any], form: dict[str, str], label: str) -> tuple[Any, dict[str, str]]:
+    """As `read`, unless the form has all the `arguments` as JSON. Errors in that begin with `label`."""
+    if "arguments" in form:
+        return json_display.read(form["arguments"].strip() or "{}", label), {}
+    return read(fields(schema), form)
+
+
 def _field(id: str, name: str, node: Node, is_required: bool, is_secret: bool) -> Field:
     keywords = {word: value for part in reversed(node.possible) for word, value in part.keywords.items()}
     types = node.types - {"null"}

@@ -2,6 +2,7 @@
 
 import math
 from datetime import timedelta
+from typing import cast
 
 from typing_extensions import TypedDict
 
@@ -127,12 +128,4 @@ def _standing(standing: slas.SlaStanding) -> SlaFigures:
 
 
 def _figures(summary: Summary) -> Figures:
-    return {
-        "calls": summary.calls,
-        "succeeded": summary.succeeded,
-        "faults": summary.faults,
-        "p50_ms": summary.p50_ms,
-        "p95_ms": summary.p95_ms,
-        "success_rate": summary.success_rate,
-        "sla_success_rate": summary.sla_success_rate,
-    }
+    return cast(Figures, {name: getattr(summary, name) for name in Figures.__annotations__})

@@ -8,14 +8,14 @@ from typing import Literal
 from skillyard.store.database import Queries
 
 Grain = Literal["minute", "hour", "day"]
-Group = Literal["at", "skill", "version", "status", "error_code", "failure_class"]
+Group = Literal["at", "skill", "version"]
 
 MINUTES_KEPT = timedelta(hours=3)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Summary:
-    """Of the last six fields, only those grouped by are set. `skill` is None for calls to an unknown name."""
+    """Of the last three fields, only those grouped by are set. `skill` is None for calls to an unknown name."""
 
     calls: int = 0
     succeeded: int = 0
@@ -27,9 +27,6 @@ class Summary:
     at: datetime | None = None
     skill: str | None = None
     version: str | None = None
-    status: str | None = None
-    error_code: str | None = None
-    failure_class: str | None = None
 
     @property
     def success_rate(self) -> float | None:
@@ -55,7 +52,6 @@ async def summarize(
     The window reaches back to the start of a minute, hour or UTC day: `grain_for(window)`, the step of `at`.
     """
     keys = "".join(f"{name}, " for name in by)
-    stored = "".join(f"{name}, " for name in by if name in ("at", "skill", "version"))
     shown = "".join(f"{name}, " if name == "at" else f"nullif({name}, '') AS {name}, " for name in by)
     group = f"PARTITION BY {', '.join(by)}" if by else ""
     if skills is not None:
@@ -64,11 +60,10 @@ async def summarize(
         chosen = "skill <> '*'" if {"skill", "version"} & set(by) else "skill = '*'"
     sql = f"""
         WITH outcomes AS (
-            SELECT {stored} status, error_code, history.failure_class(error_code) AS failure_class, bucket,
-                sum(calls::float8) AS calls, sum(total_ms) AS total_ms
+            SELECT {keys} status, error_code, bucket, sum(calls::float8) AS calls, sum(total_ms) AS total_ms
             FROM current_tallies
             WHERE grain = %(grain)s AND at >= date_trunc(%(grain)s, now() - %(window)s, 'UTC') AND {chosen}
-            GROUP BY {stored} status, error_code, bucket
+            GROUP BY {keys} status, error_code, bucket
         ), buckets AS (
             SELECT {keys} sum(calls) AS calls,
                 sum(calls) FILTER (WHERE status = 'succeeded') AS succeeded,

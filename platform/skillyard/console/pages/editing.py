@@ -80,12 +80,9 @@ async def list_scope(page: SignedIn) -> Response:
 async def start_test_run(page: SignedIn, engine: Services) -> Response:
     form, source = page.form, await _source(page)
     manifest = (await check_draft(page.catalog, page.key, source)).sound_manifest()
-    if "arguments" in form:
-        arguments = json_display.read(form["arguments"].strip() or "{}", "Inputs")
-    else:
-        arguments, wrong = schema_forms.read(schema_forms.fields(manifest.input_schema), form)
-        if wrong:
-            raise Invalid("\n".join(f"{name}: {cause}" for name, cause in wrong.items()))
+    arguments, wrong = schema_forms.arguments_of(manifest.input_schema, form, "Inputs")
+    if wrong:
+        raise Invalid("\n".join(f"{name}: {cause}" for name, cause in wrong.items()))
     results = {name: json_display.read(text, name) for name, text in _prefixed(form, "result:").items()}
     options = TestRunOptions(source, arguments, results, _prefixed(form, "error:"), "real_effects" in form)
     test_runs = engine.test_runs(page.key)

@@ -9,7 +9,6 @@ from skillyard.console.charts import WINDOWS, Period
 from skillyard.console.context import SignedIn
 from skillyard.console.rendering import reads_calls, reads_statistics
 from skillyard.store import alerts, call_search, inbox, load
-from skillyard.store.database import Database
 from skillyard.store.summaries import summarize
 
 LISTED = 6
@@ -27,20 +26,16 @@ async def show_overview(page: SignedIn, period: Period = "hour") -> Response:
     if key.has("approve"):
         values["in_wait"] = await inbox.counts(database)
     if reads_statistics(key):
-        values |= await _platform(database, period)
+        names = await call_search.busiest_skills(database, LISTED)
+        busiest = await summarize(database, min(WINDOWS[period], WINDOWS["day"]), ["skill"], skills=names)
+        values |= {
+            "traffic": await charts.traffic(database, period),
+            "busiest": sorted(busiest, key=lambda each: -each.calls),
+            "queues": await load.queues(database),
+            "workers": await load.workers(database),
+            "breakers": (await load.open_breakers(database))[:LISTED],
+            "missed": await alerts.missed_slas(database, LISTED),
+        }
     else:
         values["recent"] = (await call_search.search(database, 10, caller=page.visible_caller)).calls
     return await page.render("overview.html", **values)
-
-
-async def _platform(database: Database, period: Period) -> dict[str, Any]:
-    window, names = min(WINDOWS[period], WINDOWS["day"]), await call_search.busiest_skills(database, LISTED)
-    busiest = await summarize(database, window, ["skill"], skills=names)
-    return {
-        "traffic": await charts.traffic(database, period),
-        "busiest": sorted(busiest, key=lambda each: -each.calls),
-        "queues": await load.queues(database),
-        "workers": await load.workers(database),
-        "breakers": (await load.open_breakers(database))[:LISTED],
-        "missed": await alerts.missed_slas(database, LISTED),
-    }

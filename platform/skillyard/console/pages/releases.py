@@ -52,9 +52,8 @@ async def roll_out(name: str, page: SignedIn) -> Response:
 @router.post("/rollback")
 async def roll_back(name: str, page: SignedIn) -> Response:
     seen = _whole(page.form.get("seen", ""))
-    return await _release(
-        page, name, releases.rollback(page.database, name, actor=page.key.caller, seen=seen)
-    )
+    change = releases.rollback(page.database, name, actor=page.key.caller, seen=seen)
+    return await _release(page, name, change)
 
 
 @router.post("/disable")

@@ -5,7 +5,6 @@ from fastapi import APIRouter, Response
 from skillyard.console.charts import WINDOWS, Period
 from skillyard.console.context import SignedIn
 from skillyard.search import routes
-from skillyard.search.routes import routing_report
 
 MAX_SEARCHES = 1000
 
@@ -14,10 +13,8 @@ router = APIRouter(prefix="/console")
 
 @router.get("/routing")
 async def show_misses(page: SignedIn, period: Period = "day") -> Response:
-    days = WINDOWS[period].total_seconds() / 86_400
-    report = await routing_report(
-        page.database, caller=routes.visible_to(page.key), days=days, most=MAX_SEARCHES
-    )
+    caller, days = routes.visible_to(page.key), WINDOWS[period].total_seconds() / 86_400
+    report = await routes.routing_report(page.database, caller=caller, days=days, most=MAX_SEARCHES)
     return await page.render(
         "routing.html",
         period=period,

@@ -3,12 +3,10 @@
 from uuid import UUID
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.responses import RedirectResponse
 
 from skillyard.auth.keys import Key, Keys
-from skillyard.console.browsers import Browser
-from skillyard.console.context import SignedIn, own_page
-from skillyard.console.rendering import render
+from skillyard.console.context import Browser, SignedIn, own_page
 from skillyard.errors import Unauthenticated
 from skillyard.protocols.http.routing import Services
 from skillyard.store import sign_ins
@@ -17,8 +15,8 @@ router = APIRouter(prefix="/console")
 
 
 def show(browser: Browser, then: str = "/", problem: str | None = None) -> Response:
-    html = render("sign_in.html", browser, key=None, then=own_page(then), problem=problem)
-    response = HTMLResponse(html, 401 if problem else 200)
+    status = 401 if problem else 200
+    response = browser.render("sign_in.html", status, key=None, then=own_page(then), problem=problem)
     return browser.set_cookie(response) if browser.is_new else response
 
 

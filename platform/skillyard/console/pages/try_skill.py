@@ -1,12 +1,10 @@
 """Trying a skill, by a form made from its schema. The call is admitted like any other."""
 
-from typing import Any
-
 from fastapi import APIRouter, Response
 from fastapi.responses import RedirectResponse
 
 from skillyard.calls.submissions import Submission
-from skillyard.console import json_display, schema_forms
+from skillyard.console import schema_forms
 from skillyard.console.context import SignedIn, needs, validated
 from skillyard.console.formats import call_url
 from skillyard.console.pages.skills import SkillTabs
@@ -33,7 +31,7 @@ async def try_skill(name: str, page: SignedIn, engine: Services) -> Response:
     skill, raw = await _chosen(tabs, form.get("version")), "arguments" in form
     try:
         limits = validated(RequestLimits, user_id=form.get("user_id") or None)
-        arguments, wrong = _arguments(skill, form)
+        arguments, wrong = schema_forms.arguments_of(skill.manifest.input_schema, form, "Arguments")
     except Invalid as error:
         return await _form(tabs, skill, raw, str(error))
     if wrong:
@@ -47,12 +45,6 @@ async def try_skill(name: str, page: SignedIn, engine: Services) -> Response:
         wrong = {each["field"]: each["problem"] for each in call.error.details.get("fields", ())}
         return await _form(tabs, skill, raw, call.error.message, wrong)
     return RedirectResponse(call_url(await engine.notifications.wait(call, WAIT_SECONDS)), 303)
-
-
-def _arguments(skill: SkillVersion, form: dict[str, str]) -> tuple[Any, dict[str, str]]:
-    if "arguments" in form:
-        return json_display.read(form["arguments"].strip() or "{}", "Arguments"), {}
-    return schema_forms.read(schema_forms.fields(skill.manifest.input_schema), form)
 
 
 async def _chosen(tabs: SkillTabs, version: str | None) -> SkillVersion:
