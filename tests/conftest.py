@@ -60,11 +60,18 @@ def forked_commands():
 def servers(tmp_path_factory):
     """Shared. A test that stops a server makes `Servers` of its own."""
     with Servers(tmp_path_factory.mktemp("servers")) as servers:
-        with psycopg.connect(servers.postgres.url(), autocommit=True) as connection:
-            connection.execute("ALTER SYSTEM SET fsync = off")  # only a power cut would show it
-            connection.execute("SELECT pg_reload_conf()")
+        _speed_up(servers.postgres.url())
         yield servers
     shutil.rmtree(servers.postgres.directory)
+
+
+def _speed_up(url):
+    """Gives up what no test can see: safety from a power cut, and a password hash that is slow to guess."""
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute("ALTER SYSTEM SET fsync = off")
+        connection.execute("SELECT pg_reload_conf()")
+        connection.execute("SET scram_iterations = 1")
+        connection.execute(f"ALTER ROLE CURRENT_USER PASSWORD '{connection.info.password}'")
 
 
 @pytest.fixture

@@ -34,11 +34,11 @@ Environment = Mapping[str, str] | None
 
 def wait_until(condition: Callable[[], T | None], timeout: float = 30) -> T:
     """The condition's first true value."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > timeout:
             raise AssertionError(f"{condition} still gave {value!r} after {timeout} s")
-        time.sleep(0.02)
+        time.sleep(min(0.01 + waited / 10, 0.1))
     return value
 
 
