@@ -2,6 +2,7 @@
 
 import ast
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -9,11 +10,14 @@ from skillyard.packs.problems import problem
 
 _MENTION = re.compile(rb"\bskillyard\b|BaseSkill|\binput_schema\b|@skill\b")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+# Some releases of Python 3.11 raise SystemError when two threads parse at once.
+_parsing = threading.Lock()
 
 
 def parse(file: Path) -> ast.Module:
     try:
-        return ast.parse(file.read_bytes(), str(file))
+        with _parsing:
+            return ast.parse(file.read_bytes(), str(file))
     except SyntaxError as error:
         raise problem(file, error.lineno or 1, f"is not valid Python: {error.msg}") from None
     except (ValueError, RecursionError, MemoryError) as error:
