@@ -190,6 +190,6 @@ def test_a_memory_search_that_finds_too_much_is_refused(skills, http):
                 return [str(error), [found["key"] for found in ctx.memory.search("", limit=2)]]
         """
     with skills:
-        skills.add("hoarder", code, execute={"timeout_seconds": 60})
-    refusal, keys = submit(http, "hoarder", user_id="ann")["result"]
+        skills.add("replay_hoarder", code, execute={"timeout_seconds": 60})
+    refusal, keys = submit(http, "replay_hoarder", user_id="ann")["result"]
     assert ("Lower its limit" in refusal, keys) == (True, ["65", "64"])

@@ -166,20 +166,20 @@ def test_a_program_that_fails_may_have_acted(cluster, ledger, http, tmp_path):
 
 
 def test_a_parent_may_resend_its_child_but_is_not_itself_safe_to_resend(skills, add, ledger, http):
-    add("book", "idempotent", then="if ctx.call_id == ctx.idempotency_key: raise TimeoutError")
+    add("twin_book", "idempotent", then="if ctx.call_id == ctx.idempotency_key: raise TimeoutError")
     code = """
         from skillyard import CallFailed, Undo
         def run(ctx, again, undone=False):
-            undo = [Undo("book", undo=True)] if undone else []
+            undo = [Undo("twin_book", undo=True)] if undone else []
             try:
-                return ctx.call("book", *undo, again=again, undone=undone)
+                return ctx.call("twin_book", *undo, again=again, undone=undone)
             except CallFailed as failure:
                 if not (again and failure.retryable):
                     raise
-                return ctx.call("book", *undo, again=again, undone=undone)
+                return ctx.call("twin_book", *undo, again=again, undone=undone)
         """
     with skills:
-        skills.add("trip", code, uses=["book"])
+        skills.add("trip", code, uses=["twin_book"])
     assert submit(http, "trip", {"again": True})["status"] == "succeeded"
     assert len(set(ledger.lines())) == 1
 
@@ -188,7 +188,7 @@ def test_a_parent_may_resend_its_child_but_is_not_itself_safe_to_resend(skills, 
         assert (parent["status"], parent["error"]["retryable"]) == ("outcome_unknown", False)
         assert "is safe" not in parent["error"]["message"]
         assert outcome(submit(http, "trip", arguments)) == UNRESOLVED
-    assert outcome(submit(http, "book", {"again": True, "undone": True})) == UNRESOLVED
+    assert outcome(submit(http, "twin_book", {"again": True, "undone": True})) == UNRESOLVED
 
 
 @pytest.mark.parametrize("effects", ["once", "idempotent"])
