@@ -43,6 +43,20 @@ class Parent:
     local_queues: Collection[str] = ()  # its own worker runs a child on one of these, so no message is sent
 
 
+@dataclass(frozen=True, slots=True)
+class _Asked:
+    """Who asks for what."""
+
+    key: Key
+    request: Request
+    submission: Submission
+    parent: Parent | None
+
+    @property
+    def secrets(self) -> Scrubber:
+        return self.parent.secrets if self.parent else _NO_SECRETS
+
+
 @dataclass
 class Admission:
     settings: Settings
@@ -64,21 +78,20 @@ class Admission:
 
         A submission that was admitted before gives the call that it made then, and costs nothing.
         """
-        call = await self._new_call(key, request, submission.read(self.settings), parent)
+        asked = _Asked(key, request, submission.read(self.settings), parent)
+        call = await self._new_call(asked)
         try:
-            context = await self._check(call, key, request, submission, parent)
-            reserve = (
-                await self._reserve_undo(context, key, submission.undo, parent) if submission.undo else 0
-            )
+            context = await self._check(call, asked)
+            reserve = await self._reserve_undo(context, asked, submission.undo) if submission.undo else 0
             for policy in self.policies:
                 await policy.at_admission(context)
-            await self._record(context, submission, parent, reserve)
+            await self._record(context, asked, reserve)
         except (Rejection, UniqueViolation) as refusal:
-            if earlier := await self._earlier(call, request, submission, parent):
+            if earlier := await self._earlier(call, asked):
                 return earlier
             if isinstance(refusal, UniqueViolation):
                 raise
-            return await self._reject(call, request, submission, parent, refusal)
+            return await self._reject(call, asked, refusal)
         if call.has_ended:
             self.events.ended(call)
         elif call.status == Status.QUEUED and not (parent and call.queue in parent.local_queues):
@@ -95,10 +108,8 @@ class Admission:
         except Rejection:
             return False
 
-    async def _new_call(
-        self, key: Key, request: Request, submission: Submission, parent: Parent | None
-    ) -> Call:
-        now = datetime.now(UTC)
+    async def _new_call(self, asked: _Asked) -> Call:
+        request, submission, parent, now = asked.request, asked.submission, asked.parent, datetime.now(UTC)
         if parent:
             traceparent = traces.under(parent.call.traceparent, parent.call.id)
             scope = []
@@ -112,8 +123,8 @@ class Admission:
             request_id=request.id,
             session_id=request.session_id,
             ancestors=[*parent.call.ancestors, parent.call.id] if parent else [],
-            caller=key.caller,
-            key_id=key.id,
+            caller=asked.key.caller,
+            key_id=asked.key.id,
             user_id=request.user_id,
             skill=shorten(storable(submission.skill), 128),
             traceparent=traceparent,
@@ -128,36 +139,33 @@ class Admission:
             read_at=now,
         )
 
-    async def _check(
-        self, call: Call, key: Key, request: Request, submission: Submission, parent: Parent | None
-    ) -> AdmissionContext:
+    async def _check(self, call: Call, asked: _Asked) -> AdmissionContext:
         """Which version the call gets, and whether it may have it, this deep and with these arguments."""
+        request, parent = asked.request, asked.parent
         try:
-            resolved = await self._resolve(call.skill, key, request, submission, parent)
+            resolved = await self._resolve(call.skill, asked)
             skill, execute = resolved.skill, resolved.skill.manifest.execute
             call.skill, call.version_id, call.version = skill.name, skill.id, skill.version
             call.effects, call.read_only = skill.manifest.effects, resolved.read_only
             call.timeout_seconds = execute.timeout_seconds
-            permissions.require_actions(call.skill, resolved.actions, key, request)
+            permissions.require_actions(call.skill, resolved.actions, asked.key, request)
             _require_depth(call.skill, call.depth, request)
-            inherited = parent.secrets if parent else _NO_SECRETS
-            final = await arguments.attach(self.settings, self.digests, call, submission, skill, inherited)
+            final = await arguments.attach(
+                self.settings, self.digests, call, asked.submission, skill, asked.secrets
+            )
         except Rejection as rejection:
             for policy in self.policies:
                 await policy.at_rejection(call, request, rejection)
             raise
         if request.is_spent:  # the rest of a long batch is refused without a query
-            raise await self._why_not_charged(request, parent, 0)
+            raise await self._why_not_charged(asked, 0)
         # The children of a flood go in the bulk lane too, or a caller could dodge that lane by nesting.
-        is_bulk = bool(
-            parent and (parent.open_children > FRONT_PLACES or parent.call.lane != parent.call.queue)
-        )
-        call.lane = lanes_of(execute.queue)[is_bulk]
+        is_bulk = parent and (parent.open_children > FRONT_PLACES or parent.call.lane != parent.call.queue)
+        call.lane = lanes_of(execute.queue)[bool(is_bulk)]
         return AdmissionContext(call, request, resolved, final)
 
-    async def _resolve(
-        self, name: str, key: Key, request: Request, submission: Submission, parent: Parent | None
-    ) -> Resolved:
+    async def _resolve(self, name: str, asked: _Asked) -> Resolved:
+        request, submission, parent = asked.request, asked.submission, asked.parent
         if submission.unpublished:
             return await self.catalog.resolve_unpublished(submission.unpublished, request.pin)
         try:
@@ -166,20 +174,16 @@ class Admission:
         except Rejection as rejection:
             if rejection.code != Code.UNKNOWN_SKILL or parent or submission.version:
                 raise
-            nearest = await permissions.nearest_skills(self.catalog, name, key, request)
-            advice = (
-                f"Did you mean {' or '.join(nearest)}?" if nearest else "Use only the tools you were given."
-            )
-            raise Rejection(rejection.code, f"{rejection} {advice}", suggestions=nearest) from None
+            near = await permissions.nearest_skills(self.catalog, name, asked.key, request)
+            advice = f"Did you mean {' or '.join(near)}?" if near else "Use only the tools you were given."
+            raise Rejection(rejection.code, f"{rejection} {advice}", suggestions=near) from None
 
-    async def _reserve_undo(
-        self, context: AdmissionContext, key: Key, plan: Plan, parent: Parent | None
-    ) -> int:
+    async def _reserve_undo(self, context: AdmissionContext, asked: _Asked, plan: Plan) -> int:
         """A step is admitted only if its undo could be too. Gives the part of the budget to keep back for it."""
-        assert parent
+        assert asked.parent
         call, request, name = context.call, context.request, plan["skill"]
-        undo = await self.catalog.resolve(name, request.pin, parent=parent.skill)
-        permissions.require_actions(name, undo.actions, key, request)
+        undo = await self.catalog.resolve(name, request.pin, parent=asked.parent.skill)
+        permissions.require_actions(name, undo.actions, asked.key, request)
         units, levels = _extent(undo)
         _require_depth(f"The undo of {call.skill}", call.depth + levels - 1, request)
         if not plan["from_result"]:
@@ -190,33 +194,17 @@ class Admission:
                 )
             except Rejection as rejection:
                 raise Rejection(rejection.code, f"Its undo, {name}, would fail: {rejection}") from None
-        units = min(
-            units, request.max_calls
-        )  # any more is refused all the same, and might not fit the column
-        sealed = Sealed(dumps(plan), parent.secrets.values).text()
+        units = min(units, request.max_calls)  # more is refused all the same, and might overflow
+        sealed = Sealed(dumps(plan), asked.secrets.values).text()
         context.writes.append(lambda transaction: undos.reserve(transaction, call, name, sealed, units))
         return units
 
-    async def _record(
-        self, context: AdmissionContext, submission: Submission, parent: Parent | None, reserve: int
-    ) -> None:
+    async def _record(self, context: AdmissionContext, asked: _Asked, reserve: int) -> None:
         """Charges the request and records the call with all that belongs to it, or does none of that."""
-        call, request, above = context.call, context.request, parent.call if parent else None
-
-        async def insert(queries: Queries) -> bool:
-            key, seconds = submission.idempotency_key, context.approval_seconds
-            return await transitions.admit(
-                queries,
-                call,
-                request.columns,
-                above,
-                idempotency_key=key,
-                approval_seconds=seconds,
-                reserve=reserve,
-            )
-
+        call, above = context.call, asked.parent.call if asked.parent else None
+        extras = asked.submission.idempotency_key, context.approval_seconds, reserve
         if not (context.writes or call.undoes):
-            is_charged = await insert(self.pipeline)
+            is_charged = await transitions.admit(self.pipeline, call, asked.request.columns, above, *extras)
         else:
             async with self.database.transaction() as transaction:
                 if above and reserve:
@@ -224,16 +212,17 @@ class Admission:
                 if above and call.undoes:
                     await transitions.lock(transaction, [above.id])  # before the request's row
                     await undos.draw(transaction, call)
-                if not (is_charged := await insert(transaction)):
+                is_charged = await transitions.admit(transaction, call, asked.request.columns, above, *extras)
+                if not is_charged:
                     raise Rollback
                 for write in context.writes:
                     await write(transaction)
         if not is_charged:
-            raise await self._why_not_charged(request, parent, reserve)
+            raise await self._why_not_charged(asked, reserve)
 
-    async def _why_not_charged(self, request: Request, parent: Parent | None, reserve: int) -> Rejection:
-        reserved = 0
-        if parent and not request.is_spent:
+    async def _why_not_charged(self, asked: _Asked, reserve: int) -> Rejection:
+        request, reserved = asked.request, 0
+        if asked.parent and not request.is_spent:
             now = await self.requests.get(request.id)
             reserved = now.calls_reserved + reserve
             if now.calls_used + reserved < request.max_calls:
@@ -246,44 +235,30 @@ class Admission:
             max_calls=request.max_calls,
         )
 
-    async def _earlier(
-        self, call: Call, request: Request, submission: Submission, parent: Parent | None
-    ) -> Call | None:
+    async def _earlier(self, call: Call, asked: _Asked) -> Call | None:
         """The call that this same submission made before, if any."""
-        if parent:
+        if asked.parent:
             # A parent knows its earlier attempts' children, and a spent request can have had no new one.
-            return None if request.is_spent else await lookups.same_child(self.database, call)
-        if submission.idempotency_key is None:
+            return None if asked.request.is_spent else await lookups.same_child(self.database, call)
+        if (key := asked.submission.idempotency_key) is None:
             return None
-        earlier = await lookups.by_idempotency_key(self.database, call.caller, submission.idempotency_key)
+        earlier = await lookups.by_idempotency_key(self.database, call.caller, key)
         if earlier is None or earlier.fingerprint == call.fingerprint:
             return earlier
         message = (
             "This idempotency key was already used for a different call. Use a new key for each new call."
         )
         conflict = Rejection(Code.IDEMPOTENCY_CONFLICT, message, call_id=str(earlier.id))
-        return await self._reject(call, request, submission, parent, conflict)
+        return await self._reject(call, asked, conflict)
 
-    async def _reject(
-        self,
-        call: Call,
-        request: Request,
-        submission: Submission,
-        parent: Parent | None,
-        rejection: Rejection,
-    ) -> Call:
+    async def _reject(self, call: Call, asked: _Asked, rejection: Rejection) -> Call:
         """Records the rejection, within bounds. It holds no idempotency key, so a resend is judged anew."""
-        secrets = parent.secrets if parent else _NO_SECRETS
+        request, parent, secrets = asked.request, asked.parent, asked.secrets
         if call.arguments is None:
-            call.arguments = arguments.of_rejected(
-                submission, await self._may_hold_secrets(call, request), secrets
-            )
-        error = Error(
-            rejection.code,
-            secrets.text(str(rejection)),
-            rejection.retryable,
-            secrets.value(rejection.details),
-        )
+            must_mask = await self._may_hold_secrets(call, request)
+            call.arguments = arguments.of_rejected(asked.submission, must_mask, secrets)
+        message, details = secrets.text(str(rejection)), secrets.value(rejection.details)
+        error = Error(rejection.code, message, rejection.retryable, details)
         call = replace(call, status=Status.REJECTED, error=error, finished_at=call.created_at)
         call.result, call.secrets, call.cached, call.needs_approval = None, None, False, False
         if not request.is_full and self._may_record_rejection(call):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from uuid import UUID
 
 from skillyard.calls.lifecycle import Claim, Lifecycle
@@ -18,51 +19,42 @@ from skillyard.store.records import Call, Error
 WarmUp = Callable[[SkillVersion], Awaitable[None]]
 
 
+@dataclass
 class Claims:
-    def __init__(
-        self,
-        pipeline: Queries,
-        catalog: Catalog,
-        lifecycle: Lifecycle,
-        policies: Sequence[Policy],
-        lease: float,
-    ) -> None:
-        self._pipeline = pipeline
-        self._catalog = catalog
-        self._lifecycle = lifecycle
-        self._policies = policies
-        self._lease = lease
+    pipeline: Queries
+    catalog: Catalog
+    lifecycle: Lifecycle
+    policies: Sequence[Policy]
+    lease: float
+
+    def __post_init__(self) -> None:
         # The one-statement claim is built from each policy's `applies`, so it cannot skip one.
-        at_claim, at_end = (
-            conditions(policies, "before_claim", "at_claim"),
-            conditions(policies, "at_end", "after_attempt"),
-        )
-        self._unless_a_policy_applies = transitions.claim_statement(
-            at_claim, [one for one in at_end if one not in at_claim]
-        )
+        at_claim = conditions(self.policies, "before_claim", "at_claim")
+        at_end = [one for one in conditions(self.policies, "at_end", "after_attempt") if one not in at_claim]
+        self._unless_a_policy_applies = transitions.claim_statement(at_claim, at_end)
         self._once_policies_agree = transitions.claim_statement([], [])
 
     async def take(self, call_id: UUID, worker: str, warm_up: WarmUp) -> Claim | None:
         """None if the call is not there to take: it is taken, not due, held back, or has just been refused."""
         began = time.monotonic()
         call, has_policies = await transitions.claim(
-            self._pipeline, self._unless_a_policy_applies, call_id, worker, self._lease
+            self.pipeline, self._unless_a_policy_applies, call_id, worker, self.lease
         )
         if call:
-            return Claim(call, await self._skill_of(call), began + self._lease, has_policies)
-        call = await lookups.without_values(self._pipeline, call_id)
+            return Claim(call, await self._skill_of(call), began + self.lease, has_policies)
+        call = await lookups.without_values(self.pipeline, call_id)
         if call is None or call.status != Status.QUEUED:
             return None
         skill, refusal, was_due = await self._skill_of(call), None, call.is_due
         try:
-            for policy in self._policies if was_due else ():
+            for policy in self.policies if was_due else ():
                 await policy.before_claim(call, skill)
         except Rejection as rejection:
             refusal = rejection
         if skill.manifest.rate_limit and was_due:
             await warm_up(skill)  # or a slow load would push this start into the next window
         began = time.monotonic()
-        async with self._lifecycle.lock(call) as locked:
+        async with self.lifecycle.lock(call) as locked:
             if locked.call.status != Status.QUEUED:
                 return None
             try:
@@ -72,21 +64,21 @@ class Claims:
                 # One that has fallen due only since the first look has not been through `before_claim`.
                 if not (was_due and locked.call.is_due):
                     return None
-                for policy in self._policies:
+                for policy in self.policies:
                     if not await policy.at_claim(locked.transaction, locked.call, skill):
                         return None
             except Rejection as rejection:
                 await locked.stop(Error.of(rejection))
                 return None
             call, _ = await transitions.claim(
-                locked.transaction, self._once_policies_agree, call_id, worker, self._lease
+                locked.transaction, self._once_policies_agree, call_id, worker, self.lease
             )
-        return Claim(call, skill, began + self._lease, has_policies=True) if call else None
+        return Claim(call, skill, began + self.lease, has_policies=True) if call else None
 
     async def _skill_of(self, call: Call) -> SkillVersion:
         version_id = call.version_id
         assert version_id
-        return await until_available(lambda: self._catalog.version(version_id))
+        return await until_available(lambda: self.catalog.version(version_id))
 
 
 async def require_still_runnable(queries: Queries, call: Call) -> None:

@@ -90,11 +90,10 @@ async def admit(
     call: Call,
     request: Row,
     parent: Call | None,
-    *,
     idempotency_key: str | None = None,
     approval_seconds: float | None = None,
-    max_rejections: int = 0,
     reserve: int = 0,
+    max_rejections: int = 0,
 ) -> bool:
     """Charge the request and record the call, or do neither. `reserve` is kept back for its undo.
 
@@ -221,8 +220,7 @@ async def requeue(
     queries: Queries, call: Call, attempt: AttemptEnd, delay: float, cut_off: bool
 ) -> Call | None:
     """End an attempt, and try again after `delay`."""
-    parameters = {**_fence(call), **_attempt_columns(attempt), "delay": delay, "cut_off": cut_off}
-    return _call(await queries.fetch_one(_REQUEUE, parameters))
+    return await _change(queries, _REQUEUE, call, attempt, delay=delay, cut_off=cut_off)
 
 
 # An attempt whose code has run, now or before it suspended, goes on under its number. Any other is forgotten.
@@ -241,12 +239,7 @@ _HAND_BACK = f"""
 
 async def hand_back(queries: Queries, call: Call, started: bool, log: str, delay: float) -> Call | None:
     """Like `requeue`, for a worker in trouble of its own: no attempt is spent."""
-    parameters = {
-        **_fence(call),
-        **_attempt_columns(AttemptEnd(log=log) if started else None),
-        "delay": delay,
-    }
-    return _call(await queries.fetch_one(_HAND_BACK, parameters))
+    return await _change(queries, _HAND_BACK, call, AttemptEnd(log=log) if started else None, delay=delay)
 
 
 _SUSPEND = f"""
@@ -265,8 +258,7 @@ async def suspend(
     transaction: Transaction, call: Call, missing: int, until: datetime | None, log: str
 ) -> Call | None:
     """Wait without a worker for `missing` more wake-ups, or until a moment. With none missing, queue up again."""
-    parameters = {**_fence(call), **_attempt_columns(AttemptEnd(log=log)), "missing": missing, "until": until}
-    return _call(await transaction.fetch_one(_SUSPEND, parameters))
+    return await _change(transaction, _SUSPEND, call, AttemptEnd(log=log), missing=missing, until=until)
 
 
 async def await_approval(transaction: Transaction, call: Call, seconds: float) -> Call | None:
@@ -323,14 +315,7 @@ async def hold_outcome(
     transaction: Transaction, call: Call, outcome: Outcome, attempt: AttemptEnd | None
 ) -> Call | None:
     """The call's code will never run again, but it stays open while the steps below it are undone."""
-    parameters = {
-        **_fence(call),
-        **_attempt_columns(attempt),
-        "was": call.status,
-        "outcome": outcome.text(),
-        "runner_stopped": attempt is not None and attempt.runner_stopped,
-    }
-    return _call(await transaction.fetch_one(_HOLD_OUTCOME, parameters))
+    return await _change(transaction, _HOLD_OUTCOME, call, attempt, was=call.status, outcome=outcome.text())
 
 
 async def set_undoing(transaction: Transaction, call: Call, undoing: Undoing) -> Call:
@@ -402,6 +387,7 @@ async def end(
 ) -> Ended | None:
     """End a call that still stands as `call` has it, and has no open child and no undo to see to."""
     by_its_worker = attempt is not None and attempt.runner_stopped
+    is_brief = not outcome.stale and len(outcome.result or "") <= _BRIEF_CHARACTERS
     parameters = {
         **_fence(call),
         **_error_columns(outcome),
@@ -410,10 +396,7 @@ async def end(
         "stale": outcome.stale,
         "parent_id": call.parent_id,
         "notify": notify,
-        "brief_result": None
-        if outcome.stale or len(outcome.result or "") > _BRIEF_CHARACTERS
-        else outcome.result,
-        "runner_stopped": by_its_worker,
+        "brief_result": outcome.result if is_brief else None,
         "channel": ROOTS_ENDED if by_its_worker and not call.ancestors else CHANGES,
     }
     sql = _END_AND_WAKE if call.parent_id and wake_parent else _END_ALONE
@@ -476,6 +459,12 @@ async def republish(queries: Queries, call_id: UUID) -> list[Call]:
     )
 
 
+async def _change(
+    queries: Queries, sql: str, call: Call, attempt: AttemptEnd | None, **more: Any
+) -> Call | None:
+    return _call(await queries.fetch_one(sql, _fence(call) | _attempt_columns(attempt) | more))
+
+
 def _call(row: Row | None) -> Call | None:
     return Call.from_row(row) if row else None
 
@@ -497,6 +486,7 @@ def _attempt_columns(attempt: AttemptEnd | None) -> dict[str, Any]:
     run = attempt or AttemptEnd()
     return {
         "ran": attempt is not None,
+        "runner_stopped": attempt is not None and attempt.runner_stopped,
         "attempt_code": run.error_code,
         "traceback": run.traceback,
         "log": run.log,
