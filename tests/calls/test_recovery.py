@@ -136,7 +136,7 @@ def test_emptied_redis_loses_nothing_and_duplicates_run_nothing_twice(stack, led
     async def deliver_again():
         async with Broker(cluster.broker_url) as again:
             for call in calls:
-                again.nudge(call["id"], "default", datetime.now(UTC))
+                again.enqueue_id(call["id"], "default", datetime.now(UTC))
 
     asyncio.run(deliver_again())
     with ThreadPoolExecutor() as threads:

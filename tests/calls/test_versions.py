@@ -11,12 +11,14 @@ from skillyard.common.settings import Settings
 from skillyard.packs import load_builds
 from skillyard.testing.cluster import wait_until
 from support.calls import Skills, outcome, submit
+from support.forms import by_form
 from support.skills import write_skill
 
 
 @pytest.fixture(scope="module")
 def stack(module_cluster):
-    return module_cluster, module_cluster.start_orchestrator(), module_cluster.start_worker()
+    orchestrator = module_cluster.start_orchestrator()
+    return module_cluster, orchestrator, module_cluster.start_worker(env={"SKILLYARD_IDLE_SECONDS": "2"})
 
 
 def add_pair(skills, version, field):
@@ -68,7 +70,7 @@ def test_a_session_lists_and_runs_the_versions_that_it_began_with(stack, tmp_pat
         assert outcome(submit(http, "outer", session_id=session)) == ("failed", "skill_disabled")
 
 
-def test_fifty_versions_under_load_fail_no_call_and_leave_few_processes(stack, tmp_path):
+def test_many_versions_under_load_fail_no_call_and_leave_no_runner(stack, tmp_path):
     cluster, _, worker = stack
     publisher, done, seen = cluster.http(), threading.Event(), []
 
@@ -90,14 +92,15 @@ def test_fifty_versions_under_load_fail_no_call_and_leave_few_processes(stack, t
     with ThreadPoolExecutor(3) as threads:
         callers = [threads.submit(keep_calling) for _ in range(3)]
         try:
-            for patch in range(1, 51):
+            for patch in range(1, 1 + by_form(short=15, long=50)):
                 publish(patch)
                 wait_until(lambda: seen and seen[-1]["result"] == patch)  # noqa: B023
         finally:
             done.set()
     assert [caller.result() for caller in callers] == [None] * 3
     assert all(call["version"] == f"1.0.{call['result']}" and call["attempts"] == 1 for call in seen)
-    wait_until(lambda: len(psutil.Process(worker.pid).children(recursive=True)) <= 30)
+    watchdogs = 2
+    wait_until(lambda: len(psutil.Process(worker.pid).children(recursive=True)) == watchdogs)
 
 
 def test_a_stored_version_runs_although_todays_rules_would_refuse_it(stack, tmp_path):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 from uv import find_uv_bin
 
 from skillyard_worker.isolation.preflight import can_confine
-from support.forms import by_form
+from support.forms import IS_LONG, by_form
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 NOBODY = 65534
@@ -52,6 +53,22 @@ def git_url(folder):
     return f"git+{CHECKOUT.as_uri()}"
 
 
+def copy_bytecode(venv):
+    """Compiling the libraries is half of a first run. Python ignores bytecode that does not fit its source."""
+    ours = Path(sysconfig.get_path("purelib"))
+    [theirs] = venv.glob("lib/*/site-packages")
+    for folder in [Path(folder) for folder, _, _ in os.walk(theirs)]:
+        if (compiled := ours / folder.relative_to(theirs) / "__pycache__").is_dir():
+            shutil.copytree(compiled, folder / "__pycache__", copy_function=link_or_copy, dirs_exist_ok=True)
+
+
+def link_or_copy(source, target):
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)
+
+
 @pytest.fixture
 def outside():
     """pytest's own folders are closed to other users."""
@@ -73,6 +90,8 @@ def test_the_demo_runs_from_an_installed_package(outside, source, user):
     venv, home = outside / "venv", outside / "a user's home"
     run(find_uv_bin(), "venv", "--python", python_for(uid), venv, cwd=outside)
     run(find_uv_bin(), "pip", "install", "--python", venv, source(outside), cwd=outside)
+    if not IS_LONG:
+        copy_bytecode(venv)
     home.mkdir(mode=0o700)
     # Folders only: the files are links into uv's cache.
     for folder in [home, *(folder for folder, _, _ in os.walk(venv))]:

@@ -3,6 +3,7 @@
 Most of a command's start goes on imports, and the tests start hundreds. `support.forks` is the other side.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -76,7 +77,14 @@ def run(streams, arguments, env, cwd):
     os.environ.clear()
     os.environ.update(env)
     sys.argv[1:] = arguments
-    main()
+    # Python's last step, freeing each object, would copy most of the server's memory. Success skips it.
+    codes = []
+    atexit.register(lambda: codes in ([0], [None]) and os._exit(0))
+    try:
+        main()
+    except SystemExit as ending:
+        codes.append(ending.code)
+        raise
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from skillyard.testing.cluster import Cluster
 from support.forms import IS_LONG
 
 # Only these variables may differ from the server's. Others may be read at start-up or on import.
-_READ_LATE = ("SKILLYARD_", "PYTEST_", "PYTHONUNBUFFERED", "NO_PROXY", "ORT_")
+_READ_LATE = ("SKILLYARD_", "PYTEST_", "PYTHONUNBUFFERED", "NO_PROXY", "ORT_", "OTEL_EXPORTER_", "OTEL_BSP_")
 
 
 class Fork:
