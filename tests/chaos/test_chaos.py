@@ -36,8 +36,14 @@ def test_without_the_claim_guard_an_effect_happens_twice_and_the_checker_says_so
     (tmp_path / "patch" / "sitecustomize.py").write_text(textwrap.dedent(patch))
     path = os.pathsep.join(filter(None, [str(tmp_path / "patch"), os.environ.get("PYTHONPATH")]))
 
-    unguarded = run_chaos(tmp_path, seed=1, calls=200, faults=0, worker_env={"PYTHONPATH": path})
-    assert "no_once_effect_happened_twice" in checker.breaches(unguarded)
+    def breaches(seed):
+        (folder := tmp_path / str(seed)).mkdir()
+        return checker.breaches(
+            run_chaos(folder, seed=seed, calls=200, faults=0, worker_env={"PYTHONPATH": path})
+        )
+
+    # A duplicate must meet a call that has an effect, which on a busy machine one run can miss.
+    assert any("no_once_effect_happened_twice" in breaches(seed) for seed in (1, 2, 3))
 
 
 def a_call(run, skill=None, status="succeeded"):

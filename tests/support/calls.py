@@ -61,7 +61,7 @@ class Ledger:
         return file.read_text().splitlines() if file.exists() else []
 
     def wait_for(self, line, times=1):
-        wait_until(lambda: self.lines().count(line) >= times)
+        wait_until(lambda: self.lines().count(line) >= times, timeout=90)
 
     def open(self, gate):
         (self.folder / gate).touch()

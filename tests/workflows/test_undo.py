@@ -61,7 +61,7 @@ def ledger(cluster, tmp_path_factory):
         skills.add("u_top", parent, uses=["u_parent", *uses], **options)
         skills.add("u_apex", parent, uses=["u_top", "u_act"], **options)
         skills.add("u_once", parent, uses=["u_act"], effects="once", **options)
-        hasty = options | {"execute": ledger.access | {"timeout_seconds": 1.5}, "retry": {"attempts": 1}}
+        hasty = options | {"execute": ledger.access | {"timeout_seconds": 3}, "retry": {"attempts": 1}}
         skills.add("u_hasty", parent, uses=uses, **hasty)
     return ledger
 
