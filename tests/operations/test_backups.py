@@ -12,6 +12,7 @@ from skillyard.common.settings import Settings
 from skillyard.stack.local import LocalStack
 from skillyard.stack.parts import SKILLYARD
 from skillyard.testing.cluster import Cluster
+from skillyard_worker.isolation.preflight import can_confine
 from support.calls import Ledger, Skills, ended, outcome, start, submit
 
 # Their rows come and go by themselves.
@@ -60,10 +61,11 @@ def in_home(saved, home, *arguments):
 def test_a_new_home_goes_on_with_the_old_keys_code_and_history(saved, tmp_path):
     done = in_home(saved, tmp_path, "restore", saved.file)
     assert "will not run again: 1." in done.stdout and "decided since: 1." in done.stdout, done.stderr
+    settings = Settings(
+        home=tmp_path, embedding_model="none", database_url=None, broker_url=None, sandbox=can_confine()
+    )
     with (
-        LocalStack(
-            Settings(home=tmp_path, embedding_model="none", database_url=None, broker_url=None)
-        ) as stack,
+        LocalStack(settings) as stack,
         httpx2.Client(base_url=stack.addresses["url"], trust_env=False, timeout=90) as http,
     ):
         http.headers["Authorization"] = f"Bearer {saved.cluster.api_key}"
