@@ -11,17 +11,19 @@ import socket
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 from uuid import UUID
+from weakref import WeakSet
 
 import structlog
 import uvloop
 from celery import signals
 from celery.concurrency.base import BasePool
 from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
+from celery.worker import state
 
 from skillyard.common.logs import configure_logging
 from skillyard.common.settings import Settings
@@ -31,6 +33,17 @@ from skillyard_worker.isolation.preflight import require_sandbox
 from skillyard_worker.supervisor import Supervisor, supervising
 
 log = structlog.get_logger()
+
+
+class _ThreadSafeWeakSet(WeakSet[Any]):
+    """Celery iterates over its requests when it loses Redis, while the supervisor's thread removes finished ones."""
+
+    def __iter__(self) -> Iterator[Any]:
+        references = tuple(self.data)  # type: ignore[attr-defined]
+        return (item for reference in references if (item := reference()) is not None)
+
+
+state.reserved_requests.__class__ = state.active_requests.__class__ = _ThreadSafeWeakSet
 
 
 def run_worker(settings: Settings, concurrency: int, queues: list[str]) -> None:
