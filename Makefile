@@ -54,7 +54,7 @@ reference: .venv/.installed
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-chaos: .venv/.installed
+chaos: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 
 conformance: .venv/.installed-dev
