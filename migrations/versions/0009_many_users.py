@@ -197,8 +197,9 @@ ALTER TABLE skillyard.steps ADD timed_out_at timestamptz;
 ALTER TABLE skillyard.endings ADD waited_seconds double precision NOT NULL DEFAULT 0;
 
 CREATE OR REPLACE VIEW skillyard.fresh_tallies AS
-SELECT grain, date_trunc(grain, finished_at, 'UTC') AS at, coalesce(whole, s.name, '') AS skill,
-    CASE WHEN whole IS NULL AND s.name IS NOT NULL THEN coalesce(version, '') ELSE '' END AS version,
+SELECT grain, date_trunc(grain, finished_at, 'UTC') AS at,
+    coalesce(whole, skillyard.counted_as(e.skill, version, s.name)) AS skill,
+    CASE WHEN whole IS NULL THEN coalesce(version, '') ELSE '' END AS version,
     status, coalesce(error_code, '') AS error_code,
     (skillyard.bucket(ms) | (grain = 'day')::int)::smallint AS bucket,
     weight::bigint AS calls, weight * coalesce(ms, 0) AS total_ms, e.ctid AS ending
@@ -305,9 +306,16 @@ BEGIN
 END $$;
 
 -- Endings in the shape of usage.
+-- Invented names share '', so they cannot add rows without end. A program, a workflow's HTTP step and a draft's
+-- test run have no row in `skills` either, but they have a version.
+CREATE FUNCTION skillyard.counted_as(skill text, version text, published_name text) RETURNS text
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN coalesce(published_name, CASE WHEN version IS NOT NULL THEN skill END, '');
+
 CREATE VIEW skillyard.fresh_usage AS
 SELECT (finished_at AT TIME ZONE 'UTC')::date AS day, caller, coalesce(tenant_id, '') AS tenant_id,
-    coalesce(user_id, '') AS user_id, coalesce(s.name, '') AS skill, (status <> 'rejected')::int::bigint AS calls,
+    coalesce(user_id, '') AS user_id, skillyard.counted_as(e.skill, version, s.name) AS skill,
+    (status <> 'rejected')::int::bigint AS calls,
     coalesce(error_code IN ('budget_exceeded', 'quota_exceeded'), false)::int::bigint AS refused, cost, e.ctid AS ending
 FROM skillyard.endings e LEFT JOIN skillyard.skills s ON s.name = split_part(e.skill, '.', 1)
 WHERE is_first AND caller IS NOT NULL;

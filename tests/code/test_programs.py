@@ -10,6 +10,7 @@ from support.calls import Skills
 from support.code import RUN_CODE, add_skills, run
 from support.console import Visitor
 from support.forms import by_form
+from support.history import counted
 from support.tools import ask, code_of, new_tag
 
 
@@ -29,6 +30,13 @@ def test_a_program_sums_fifty_lookups_and_only_its_answer_is_shown(client, clust
     [row] = cluster.sql("SELECT * FROM history.programs WHERE request_id = %s", [turn.id])
     assert (row["calls"], row["value"], row["printed"]) == (50, 12250, "50 orders\n")
     assert row["code"].endswith("for order in orders)")
+
+
+def test_programs_are_counted_under_their_own_name_and_not_among_invented_ones(client, cluster):
+    before = counted(cluster, RUN_CODE)
+    run(client, "await code_order(id=1)")
+    assert counted(cluster, RUN_CODE) == tuple(count + 1 for count in before)
+    assert client.send("GET", "/v1/stats", params={"skill": RUN_CODE})["versions"][0]["calls"] > 0
 
 
 def test_a_request_that_is_opened_for_a_program_has_the_larger_budget(client, cluster):

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from skillyard.store import rollup
 from skillyard.store.database import Database
 
 _STAMPS = {
@@ -42,6 +43,22 @@ def add_calls(cluster, skill, count, *, ms="10", error_code=None, version="1.0.0
     outcome = ("failed", None, error) if error_code else ("succeeded", "1", None)
     about = {"skill": skill, "count": count, "version": version, "ago": ago, "code": error_code}
     cluster.sql(sql, about | dict(zip(("status", "result", "error"), outcome, strict=True)))
+
+
+def counted(cluster, skill):
+    """How many of a skill's calls are in the statistics, in the usage and in the metrics' counters."""
+    stats, usage = (
+        cluster.sql(f"SELECT coalesce(sum(calls), 0) AS n FROM history.{view} WHERE skill = %s", [skill])[0][
+            "n"
+        ]
+        for view in ("skill_stats", "usage")
+    )
+    counters = in_database(cluster, rollup.counters)
+    return (
+        stats,
+        usage,
+        sum(one["count"] for one in counters if (one["name"], one["subject"]) == ("calls", skill)),
+    )
 
 
 def in_database(cluster, work):

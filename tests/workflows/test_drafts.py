@@ -10,6 +10,7 @@ from skillyard.registry import published
 from skillyard.store.database import Database
 from skillyard.testing.cluster import wait_until
 from support.calls import Ledger, Skills, outcome, submit, tree
+from support.history import counted
 from support.registry import Registry
 from support.web import Web
 from support.workflows import workflow
@@ -244,7 +245,7 @@ def test_a_published_workflow_that_check_now_faults_still_runs(cluster, author, 
     assert submit(http, "d_older", {"size": "s", "n": 7})["result"] == 7
 
 
-def test_a_test_run_reads_for_real_and_fakes_effects(author, http, ledger):
+def test_a_test_run_reads_for_real_and_fakes_effects(author, cluster, http, ledger):
     run = trial(author, workflow("d_tried", STEPS, execute=SENDS))
     [order], [mail] = run["steps"]["order"], run["steps"]["mail"]
     assert (order["faked"], order["result"]["id"]) == (False, "A-1")
@@ -258,6 +259,7 @@ def test_a_test_run_reads_for_real_and_fakes_effects(author, http, ledger):
     for name in ("d_tried", run["call"]["skill"]):
         assert outcome(submit(http, name)) == ("rejected", "unknown_skill")
     assert "d_tried" not in http.get("/v1/skills").text
+    assert counted(cluster, "draft:d_tried") == (1, 1, 1)
 
 
 def test_a_test_run_fakes_the_version_that_it_would_get_from_a_rollout(author, http, skills, ledger):

@@ -8,6 +8,8 @@ from skillyard.drafts import sources
 from skillyard.manifest import bundle
 from skillyard.testing.cluster import wait_until
 from support.calls import Ledger, Skills, ended, outcome, start, submit, tree
+from support.console import Visitor
+from support.history import counted
 from support.web import Web, reply
 from support.workflows import add_workflow, workflow
 
@@ -188,7 +190,7 @@ def test_a_step_that_ran_is_not_run_again_if_its_values_change(cluster, http, re
     assert [one["step"] for one in tree(http, call)["calls"]] == [None, "first", "one[0]", "pause"]
 
 
-def test_an_http_step_is_a_call_of_its_own_that_a_replay_does_not_send_again(http, web):
+def test_an_http_step_is_a_call_of_its_own_that_a_replay_does_not_send_again(cluster, http, web):
     web.requests.clear()
     call = decide(http, start(http, "w_post", {"user": "a/b?${c}", "n": 4}), "approve")
     [request], sent = web.requests, tree(http, call)["calls"][1]
@@ -200,12 +202,16 @@ def test_an_http_step_is_a_call_of_its_own_that_a_replay_does_not_send_again(htt
     assert json.loads(request.body) == {"user": "a/b?${c}", "twice": 8, "plain": "${x}"}
     for name in ("w_post.post", ".post"):
         assert outcome(submit(http, name)) == ("rejected", "unknown_skill")
+    assert counted(cluster, "w_post.post") == (1, 0, 1)  # its usage is the workflow's
 
 
-def test_an_http_step_has_effects_of_its_own(http, web):
+def test_an_http_step_has_effects_of_its_own(cluster, http, web):
     web.requests.clear()
     web.replies[:] = [None]
     assert submit(http, "w_post", {"user": "u", "n": 1})["status"] == "outcome_unknown"
+    with Visitor(cluster.url).sign_in(cluster.api_key) as admin:
+        overview = admin.get("/").text
+    assert "w_post.post" in overview and "/console/skills/w_post.post" not in overview  # It has no page.
     web.replies[:] = [None]
     assert submit(http, "w_one_host")["status"] == "succeeded"
     assert [request.method for request in web.requests] == ["POST", "GET", "GET"]

@@ -71,10 +71,11 @@ class Statistics(TypedDict):
 
 async def report(queries: Queries, window: timedelta, skill: str | None = None) -> Statistics:
     names = None if skill is None else [storable(skill)]
-    if names and not await load.skill_exists(queries, names[0]):
+    versions = await summarize(queries, window, ["skill", "version"], skills=names)
+    # Programs and workflows' HTTP steps have statistics, but are not in the registry.
+    if names and not (names[0] and (versions or await load.skill_exists(queries, names[0]))):
         raise NotFound(f"There is no skill {shorten(names[0], 70)!r}. See `skillyard skills list`.")
     live = await load.live_skills(queries, skill)
-    versions = await summarize(queries, window, ["skill", "version"], skills=names)
     standings = await slas.standings(queries, live)
     return {
         "window_seconds": window.total_seconds(),

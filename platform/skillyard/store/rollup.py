@@ -15,7 +15,7 @@ BATCH = 5000
 _COUNTED = """
     SELECT name, subject, label, count(*) AS count, coalesce(sum(ms), 0) AS total_ms, sum(cost) AS cost
     FROM (
-        SELECT e.*, coalesce(s.name, '') AS known,
+        SELECT e.*, counted_as(e.skill, e.version, s.name) AS known,
             (date_part('epoch', finished_at - started_at) - waited_seconds) * 1000 AS ran_ms,
             date_part('epoch', started_at - greatest(
                 (SELECT decided_at FROM approvals WHERE call_id = e.call_id), created_at)) * 1000 AS queued_ms
