@@ -156,6 +156,20 @@ def test_compare_lists_what_differs_and_has_no_effect(cluster, world, tmp_path):
     assert stored(cluster, world) == before
 
 
+def test_compare_sees_a_changed_default(cluster, http, tmp_path):
+    def tip(default):
+        schema = {"type": "object", "properties": {"percent": {"type": "integer", "default": default}}}
+        return write_skill(tmp_path, "rec_tip", "def run(ctx, percent): return percent", input_schema=schema)
+
+    cluster.publish(tip(15))
+    left_out = submit(http, "rec_tip")
+    submit(http, "rec_tip", {"percent": 10})
+    assert cluster.cli("compare", "rec_tip", "--skills", tip(15)).returncode == 0
+    first, change, _, total = cluster.cli("compare", "rec_tip", "--skills", tip(20)).stdout.splitlines()
+    assert first.startswith(left_out["id"]) and total.endswith("1 of 2 recorded calls differ.")
+    assert change == "  result: 15 -> 20"
+
+
 def test_a_workflow_is_replayed_with_its_users_answer(cluster, world, http, tmp_path):
     steps = """
     - {id: size, ask: "How much?"}

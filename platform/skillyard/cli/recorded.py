@@ -3,6 +3,7 @@
 import faulthandler
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -143,6 +144,7 @@ def compare(
     from rich.console import Console
     from rich.progress import Progress
 
+    from skillyard.manifest.schemas import InputSchema
     from skillyard.testing import comparison
     from skillyard.testing.recorded import Sources
 
@@ -176,8 +178,11 @@ def compare(
                     "differences": None,
                 }
                 if not candidate.is_masked(call, call.arguments):
+                    # The record has the old version's defaults filled in, which would hide a change of one.
+                    old = sources.published(client, name, call.version).manifest.input_schema
+                    sent = replace(call, arguments=InputSchema(old).without_defaults(call.arguments))
                     row["differences"] = comparison.compare(
-                        partial(connect, home), sources, candidate, call, ignore or ()
+                        partial(connect, home), sources, candidate, sent, ignore or ()
                     )
                 rows.append(row)
     differing = [row for row in rows if row["differences"]]

@@ -12,6 +12,7 @@ from skillyard.manifest.schemas.convert import Conversion
 from skillyard.manifest.schemas.files import map_files
 from skillyard.manifest.schemas.nodes import Node, Path, spell
 from skillyard.manifest.schemas.patterns import matcher
+from skillyard.sdk.jsonvalues import dumps
 
 _MOST_FIELDS = 30
 _MOST_IN_A_RESULT = 5
@@ -41,6 +42,11 @@ class InputSchema:
             if repairs is not None:
                 repairs += conversion.notes[:_MOST_FIELDS]
         return self._with_defaults(arguments)
+
+    def without_defaults(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Final arguments, less those that `check` would have filled in."""
+        defaults = {name: dumps(value) for name, value in self._defaults.items()}
+        return {name: value for name, value in arguments.items() if defaults.get(name) != dumps(value)}
 
     def mask(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The arguments as they may be shown, and the text of what was hidden. They need not be valid."""
