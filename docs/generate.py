@@ -54,17 +54,6 @@ Each route names the [role](keys.md#roles) that its key needs, and `admin` inclu
 query, `limit` is the most rows to give, and any other parameter without a description keeps only the rows that
 have that value. In a path, write a `/` in a user's id as `%2F`."""
 
-# Each section runs from this command to the next section's, in the order of `skillyard --help`.
-COMMAND_SECTIONS = {
-    "demo": "Running Skillyard",
-    "new": "Writing and publishing skills",
-    "call": "Calls, schedules and files",
-    "search": "Search",
-    "keys": "Keys, users and quotas",
-    "drafts": "Workflow drafts",
-    "mcp": "MCP",
-    "stats": "Operations",
-}
 # The replies of several routes, which are described once.
 OBJECTS = {
     "CallReply": "A call",
@@ -163,17 +152,15 @@ def setting_row(name: str, text: str, schema: Schema) -> tuple[str, str, str]:
 def commands_page() -> Iterator[str]:
     yield COMMANDS_INTRODUCTION
     root: Any = typer.main.get_command(app)
-    sections: list[tuple[str, dict[str, Any]]] = []
+    sections: dict[str, dict[str, Any]] = {}
     for name, command in root.commands.items():
-        if name in COMMAND_SECTIONS:
-            sections.append((COMMAND_SECTIONS[name], {}))
-        sections[-1][1][name] = command
+        sections.setdefault(command.rich_help_panel, {})[name] = command
     overview = []
-    for title, commands in sections:
+    for title, commands in sections.items():
         links = [link(f"skillyard {name}", f"`{name}`") for name in commands]
         overview.append((link(title, title), ", ".join(links)))
     yield table(("section", "commands"), *overview)
-    for title, commands in sections:
+    for title, commands in sections.items():
         yield f"## {title}"
         for name, command in commands.items():
             yield from command_entry(f"skillyard {name}", command, "###")

@@ -39,31 +39,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-# In the order of `skillyard --help`.
-for module in (
-    demo,
-    stack,
-    parts,
-    authoring,
-    imports,
-    registry,
-    calls,
-    retry,
-    recorded,
-    schedules,
-    output,
-    files,
-    search,
-    learned,
-    keys,
-    users,
-    connections,
-    quotas,
-    drafts,
-    mcp,
-    operations,
-):
-    app.add_typer(module.app)
+# The sections of `skillyard --help`, and of the manual's page of commands.
+for section, modules in {
+    "Running Skillyard": (demo, stack, parts),
+    "Writing and publishing skills": (authoring, imports, registry, drafts),
+    "Calls, schedules and files": (calls, retry, recorded, schedules, output, files, mcp),
+    "Search": (search, learned),
+    "Keys, users and quotas": (keys, users, connections, quotas),
+    "Operations": (operations,),
+}.items():
+    for module in modules:
+        app.add_typer(module.app, rich_help_panel=section)
+        if not module.app.info.name:  # Its commands are merged into the top level, each with its own section.
+            for entry in (*module.app.registered_commands, *module.app.registered_groups):
+                entry.rich_help_panel = section
 
 
 def main() -> None:
