@@ -1,12 +1,17 @@
 """What goes into a runner and what comes out."""
 
 import json
+import math
+import sys
+from datetime import date
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skillyard.common.excerpts import excerpt
+from skillyard.errors import Invalid
+from skillyard.sdk import jsonvalues
 from skillyard_worker.isolation.jobs import LoadFailed
 from support.runners import Pool
 
@@ -94,6 +99,40 @@ def test_a_huge_exception_is_cut_to_size(execute):
 def test_each_call_has_its_own_log(execute):
     assert execute("print('one'); os.system('echo two >&2')").log == "one\ntwo\n"
     assert execute("ctx.log('a', n=1); ctx.log.warning('%d%%', 5)").log == "[info] a n=1\n[warning] 5%\n"
+
+
+@pytest.mark.parametrize(
+    "leaf",
+    [
+        *(
+            1e16,
+            1e-7,
+            -0.0,
+            0.1 + 0.2,
+            2**70,
+            10**4299,
+            '\0\x7f\u2028"🎉',
+            "NaN",
+            "7" * 4301,
+            (1, 2),
+            date.min,
+        ),
+        *(math.nan, -math.inf, -(10**4300), "\ud800", {"\ud800": 1}, {1: 2}, {3}, b"", [[[]]], "x" * 5000),
+    ],
+    ids=lambda leaf: type(leaf).__name__,
+)
+def test_the_quick_way_to_write_a_result_gives_the_same_value_or_the_same_refusal(leaf):
+    assert "pydantic_core" in sys.modules
+    value, max_bytes = [{"a": leaf}], 5000
+
+    def outcome(encode):
+        try:
+            return repr(json.loads(encode()))
+        except Invalid as problem:
+            return str(problem)
+
+    quick = outcome(lambda: jsonvalues.encode_result(value, max_bytes, 3))
+    assert quick == outcome(lambda: jsonvalues.encode_with_models(value, "result", max_bytes, 3))
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)

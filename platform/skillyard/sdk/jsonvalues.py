@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from skillyard.sdk.conversion import NotJson
 _encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 # Python reads no integer of more than 4,300 digits back.
 _LARGEST_INTEGER = 10**4300 - 1
+_TOO_MANY_DIGITS, _TO_ZEROS = b"0" * 4301, bytes.maketrans(b"123456789", b"0" * 9)
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
@@ -58,6 +60,20 @@ def encode_with_models(value: Any, name: str, max_bytes: int, max_nesting: int) 
     except RecursionError:
         raise TooLarge(f"{name} is nested more than {max_nesting} levels deep") from None
     return encode(value, name, max_bytes=max_bytes, max_nesting=max_nesting)
+
+
+def encode_result(value: Any, max_bytes: int, max_nesting: int) -> bytes:
+    """As `encode_with_models`. pydantic writes plain values three times as fast, if it is loaded anyway."""
+    if (pydantic := sys.modules.get("pydantic_core")) and _is_plain([value], max_nesting):
+        with suppress(Exception):  # a lone surrogate, or a skill's own older pydantic
+            data: bytes = pydantic.to_json(value, inf_nan_mode="constants")
+            # pydantic does not refuse these. They may be mere text, which the slow way finds out.
+            is_suspect = (
+                b"NaN" in data or b"Infinity" in data or _TOO_MANY_DIGITS in data.translate(_TO_ZEROS)
+            )
+            if len(data) <= max_bytes and not is_suspect:
+                return data
+    return encode_with_models(value, "result", max_bytes, max_nesting).encode()
 
 
 def _plain_text(value: Any, name: str, max_bytes: int, max_nesting: int) -> str | None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from skillyard.errors import Invalid
 from skillyard.sdk.context import AsyncContext, AttemptInfo, Context, store_large_parts
-from skillyard.sdk.jsonvalues import encode_with_models
+from skillyard.sdk.jsonvalues import encode_result
 from skillyard_worker.isolation.inside import failures
 from skillyard_worker.isolation.inside.channel import Channel, ChannelLink
 from skillyard_worker.isolation.inside.loader import Loader, has_children, move_into, peak_bytes
@@ -101,10 +101,9 @@ class JobLoop:
 
 def _encode(value: Any, attempt: AttemptInfo) -> tuple[dict[str, Any], bytes]:
     try:
-        text = encode_with_models(value, "result", attempt.max_result_bytes, attempt.max_nesting)
+        return {"kind": "result"}, encode_result(value, attempt.max_result_bytes, attempt.max_nesting)
     except Invalid as problem:
         return {"kind": "invalid_output", "message": str(problem)}, b""
-    return {"kind": "result"}, text.encode()
 
 
 class Baseline:
