@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from skillyard.auth.keys import CACHE_SECONDS, Keys, prefix_of, ungranted
-from skillyard.errors import Forbidden, Invalid, NotFound, Unauthenticated
+from skillyard.errors import Forbidden, Invalid, NotFound, Unauthenticated, Unavailable
 
 pytestmark = pytest.mark.anyio
 
@@ -71,6 +71,28 @@ async def test_a_revocation_reaches_another_process_once_its_cache_has_aged(keys
     assert await elsewhere.get(key.id) is None
     with pytest.raises(Unauthenticated):
         await elsewhere.authenticate(secret)
+
+
+async def test_calls_that_arrive_together_share_one_reading_of_their_key_but_not_a_past_failure(
+    keys, database, monkeypatch
+):
+    secret, fetch, asked = await keys.create("bot", actor="ada"), database.fetch, []
+
+    async def fail_at_first(*query):
+        asked.append(query)
+        if len(asked) == 1:
+            raise Unavailable("Postgres is away.")
+        return await fetch(*query)
+
+    monkeypatch.setattr(database, "fetch", fail_at_first)
+    monkeypatch.setattr("skillyard.auth.keys.CACHE_SECONDS", 600)
+    with pytest.raises(Unavailable):
+        await keys.authenticate(secret)
+    leaver, *others = (asyncio.create_task(keys.authenticate(secret)) for _ in range(20))
+    await asyncio.sleep(0)
+    leaver.cancel()
+    assert {key.caller for key in await asyncio.gather(*others)} == {"bot"}
+    assert len(asked) == 2
 
 
 async def test_a_key_that_would_not_be_what_was_meant_is_refused(keys):

@@ -1,5 +1,6 @@
 """API keys: who is calling, in which roles, and with which actions granted."""
 
+import asyncio
 import hashlib
 import re
 import secrets
@@ -127,7 +128,7 @@ def ungranted(actions: Iterable[str], globs: Sequence[str] | None) -> list[str]:
 class Keys:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._recent: LRUCache[object, tuple[float, Key]] = LRUCache(10_000)
+        self._recent: LRUCache[object, tuple[float, asyncio.Task[Key | None]]] = LRUCache(10_000)
 
     async def create(
         self,
@@ -217,14 +218,21 @@ class Keys:
         """For the children and undos of a call that was accepted, which go on after its key has expired."""
         # Taken before the query, so that a slow answer does not lengthen a revoked key's life.
         now = time.monotonic()
-        if (recent := self._recent.get(which)) and now - recent[0] < CACHE_SECONDS:
-            return recent[1]
+        recent = self._recent.get(which)
+        if recent is None or now - recent[0] >= CACHE_SECONDS or _found_nothing(recent[1]):
+            # The query itself is kept, so that all the calls that arrive meanwhile share it.
+            recent = self._recent[which] = now, asyncio.create_task(self._read(which))
+        if (key := await asyncio.shield(recent[1])) is None:
+            self._recent.pop(which, None)  # or guesses would push real keys out
+        return key
+
+    async def _read(self, which: uuid.UUID | bytes | str) -> Key | None:
         if (row := await keys.active(self._database, which)) is None:
             return None
         actions = None if row["actions"] is None else tuple(row["actions"])
         caps = Caps(**{name: row[name] for name in Caps.model_fields})
         roles, granted = frozenset(row["roles"]), tuple(row["secrets"])
-        key = Key(
+        return Key(
             row["id"],
             row["caller"],
             roles,
@@ -236,8 +244,10 @@ class Keys:
             row["is_erasing"],
             row["subject"],
         )
-        self._recent[which] = (now, key)
-        return key
+
+
+def _found_nothing(query: asyncio.Task[Key | None]) -> bool:
+    return query.done() and (query.cancelled() or query.exception() is not None or query.result() is None)
 
 
 def is_key(credential: str) -> bool:

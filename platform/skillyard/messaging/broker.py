@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self, TypeVar
@@ -48,6 +49,7 @@ class Broker:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="broker")
         self._producer: Any = None
         self._failed_at = float("-inf")
+        self._messages: list[Message] = []
         self._events: list[dict[str, Any]] = []
         self._checking: asyncio.Task[None] | None = None
 
@@ -72,6 +74,7 @@ class Broker:
     async def __aexit__(self, *_: object) -> None:
         if self._checking:
             self._checking.cancel()
+        self._flush_messages()
         self._flush_events()
         await asyncio.to_thread(self._thread.shutdown)
 
@@ -85,18 +88,10 @@ class Broker:
         self.send(Message(call_id, queue, published_at.timestamp()))
 
     def send(self, message: Message) -> None:
-        def publish(producer: Any) -> None:
-            headers = {
-                "lang": "py",
-                "task": TASK,
-                "id": str(message.call_id),
-                "published_at": message.published_at,
-            }
-            producer.publish(
-                ([], {}, {}), exchange="", routing_key=message.queue, serializer="json", headers=headers
-            )
-
-        self._thread.submit(self._use_redis, publish)
+        """Calls that shared a commit also share a trip to Redis."""
+        if not self._messages:
+            asyncio.get_running_loop().call_soon(self._flush_messages)
+        self._messages.append(message)
 
     def show_in_flower(self, call: Call, event: str, **fields: Any) -> None:
         """Flower hears of calls rather than of deliveries, which may be duplicates or not happen at all."""
@@ -120,7 +115,27 @@ class Broker:
             with producer.channel.conn_or_acquire() as client:
                 return int(client.llen(queue))
 
+        self._flush_messages()
         return await asyncio.wrap_future(self._thread.submit(self._use_redis, count))
+
+    def _flush_messages(self) -> None:
+        messages, self._messages = self._messages, []
+
+        def publish(producer: Any) -> None:
+            with producer.batch() if len(messages) > 1 else nullcontext():
+                for one in messages:
+                    headers = {
+                        "lang": "py",
+                        "task": TASK,
+                        "id": str(one.call_id),
+                        "published_at": one.published_at,
+                    }
+                    producer.publish(
+                        ([], {}, {}), exchange="", routing_key=one.queue, serializer="json", headers=headers
+                    )
+
+        if messages:
+            self._thread.submit(self._use_redis, publish)
 
     def _flush_events(self) -> None:
         events, self._events = self._events, []

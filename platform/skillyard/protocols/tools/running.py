@@ -8,6 +8,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 from uuid import UUID
@@ -20,7 +21,7 @@ from skillyard.calls.submissions import Digests, Submission
 from skillyard.common import large
 from skillyard.common.settings import Settings
 from skillyard.common.traces import Traces, origin
-from skillyard.errors import Code, Conflict, Rejection, Unavailable
+from skillyard.errors import Code, Conflict, Rejection, SkillyardError, Unavailable
 from skillyard.messaging.notifications import Follower, Notifications
 from skillyard.protocols.tools.builtins import BUILTINS, Builtin, BuiltinHandlers
 from skillyard.protocols.tools.listing import link_to_route
@@ -172,9 +173,13 @@ class ToolRunner:
         """The batch's request and, if it has an idempotency key, its row."""
         if batch.idempotency_key is None:
             return await self._stored_request(key, batch), None
-        request = None
-        if (row := await resends.find_batch(self.pipeline, key.caller, batch.idempotency_key)) is None:
-            request = await self._stored_request(key, batch)
+        finding, request = resends.find_batch(self.pipeline, key.caller, batch.idempotency_key), None
+        if batch.scope.request_id:  # Both only read, so they share a trip to Postgres.
+            row, request = await asyncio.gather(finding, self._request_if_usable(key, batch))
+        else:
+            row = await finding
+        if row is None:
+            request = request or await self._stored_request(key, batch)
             row = await resends.add_batch(
                 self.pipeline, key.caller, batch.idempotency_key, batch.fingerprint, request.id
             )
@@ -183,6 +188,12 @@ class ToolRunner:
         if request is None or request.id != row["request_id"]:
             request = await self.requests.for_scope(key, replace(batch.scope, request_id=row["request_id"]))
         return request, row
+
+    async def _request_if_usable(self, key: Key, batch: Batch) -> Request | None:
+        """Its error can wait: that the batch's key was erased or used before says more."""
+        with suppress(SkillyardError):
+            return await self.requests.for_scope(key, batch.scope)
+        return None
 
     async def _stored_request(self, key: Key, batch: Batch) -> Request:
         if batch.scope.request_id:
