@@ -33,8 +33,8 @@ stops the command, with the variable's name. Give sizes as plain numbers of byte
 
 COMMANDS_INTRODUCTION = r"""# Commands
 
-`skillyard COMMAND --help` prints the same text. All commands but `skillyard mcp` need [the full
-package](client.md#installing).
+`skillyard COMMAND --help` prints the same text, and `skillyard --version` the version. All commands but
+`skillyard mcp` need [the full package](client.md#installing).
 
 - A command finds the server and its key in the [settings](settings.md) `SKILLYARD_URL` and `SKILLYARD_API_KEY`,
   or else in the local stack's folder. `--home DIR` names that folder, in place of `SKILLYARD_HOME` or

@@ -1,6 +1,7 @@
 import json
 import re
 import runpy
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -68,3 +69,9 @@ def test_the_skills_in_the_manual_load(tmp_path):
         (tmp_path / path).write_text(text, encoding="utf-8")
     names = {build.manifest.name for build in load_builds(tmp_path, Settings())}
     assert names == {"get_weather", "packing_advice", "exchange_rate"}
+
+
+def test_the_help_has_every_command_in_a_section_and_the_version_is_told():
+    listing = run_command("--help").stdout
+    assert "Running Skillyard" in listing and "─ Commands ─" not in listing
+    assert run_command("--version").stdout == f"skillyard {version('skillyard')}\n"

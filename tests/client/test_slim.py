@@ -123,5 +123,5 @@ print(asyncio.run(skillyard.AsyncClient().call("slim_echo", **day)))
 def test_the_bridge_says_when_it_has_no_server(programs, tmp_path):
     done = run(programs / "skillyard", "mcp", "--home", tmp_path, env={})
     assert done.stderr.startswith(
-        f"error: SKILLYARD_URL is not set, and there is no local stack in {tmp_path}"
+        f"error: SKILLYARD_URL is not set, and no local stack is running in {tmp_path}"
     )

@@ -51,7 +51,7 @@ function ofLocalStack(home: string, name: "url" | "api_key"): string {
     return JSON.parse(readFileSync(join(home, "addresses.json"), "utf8"))[name].toString();
   } catch (cause) {
     throw new SkillyardError(
-      `SKILLYARD_${name.toUpperCase()} is not set, and there is no local stack in ${home}. Set it, or run \`skillyard up\`.`,
+      `SKILLYARD_${name.toUpperCase()} is not set, and no local stack is running in ${home}. Set it, or run \`skillyard up\`.`,
       { cause },
     );
   }

@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import sys
+from typing import Annotated
 
 import typer
 
@@ -53,6 +54,21 @@ for section, modules in {
         if not module.app.info.name:  # Its commands are merged into the top level, each with its own section.
             for entry in (*module.app.registered_commands, *module.app.registered_groups):
                 entry.rich_help_panel = section
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print("skillyard", version("skillyard"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

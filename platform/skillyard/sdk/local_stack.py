@@ -14,6 +14,6 @@ def read_address(home: Path, name: str) -> str:
         return str(json.loads((home / ADDRESSES_FILE).read_bytes())[name])
     except (FileNotFoundError, NotADirectoryError, KeyError):
         raise SkillyardError(
-            f"SKILLYARD_{name.upper()} is not set, and there is no local stack in {home}. "
+            f"SKILLYARD_{name.upper()} is not set, and no local stack is running in {home}. "
             "Set it, or run `skillyard up`."
         ) from None
