@@ -44,6 +44,13 @@ SessionId = Annotated[str | None, typer.Option("--session", metavar="ID", help="
 RequestId = Annotated[str | None, typer.Option("--request", metavar="ID", help="An existing request.")]
 
 
+def _moment(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text).astimezone()
+    except ValueError:
+        raise typer.BadParameter("Write YYYY-MM-DDTHH:MM, perhaps with an offset such as +02:00.") from None
+
+
 @app.command()
 def call(
     name: Annotated[str, typer.Argument(help="The skill.")],
@@ -61,8 +68,8 @@ def call(
         datetime | None,
         typer.Option(
             metavar="TIME",
-            parser=lambda text: datetime.fromisoformat(text).astimezone(),
-            help="Start it then, as in 2030-01-31T09:00, in this machine's time zone unless it names one.",
+            parser=_moment,
+            help="Start it then, within 366 days: YYYY-MM-DDTHH:MM, in this machine's time zone unless it names one.",
         ),
     ] = None,
     max_calls: Annotated[int | None, typer.Option(min=1, help="The budget of the whole call tree.")] = None,
