@@ -225,28 +225,32 @@ def no_budget_was_passed(run):
 
 
 def the_money_adds_up_within_its_limits(run):
-    """No skill here settles for more than it reserved, so nothing may pass a limit."""
-    charged, by_request, by_user = (defaultdict(Decimal) for _ in range(3))
+    """No skill here settles for more than it reserved, so only an undo, which is never refused, may pass a limit."""
+    charged, by_request, by_user, of_undos = (defaultdict(Decimal) for _ in range(4))
     admitted = Counter()
     for charge in run.charges:
         charged[charge["call_id"]] += _exact(charge["cost"])
     for call in run.calls:
         if _exact(call["cost"]) != charged[call["id"]]:
             yield f"{_name(call)} cost {call['cost']}, and was charged {charged[call['id']]}"
+        of_undo = _exact(call["cost"] if call["undoes"] else 0)
         by_request[call["request_id"]] += _exact(call["cost"])
+        of_undos[call["request_id"]] += of_undo
         if call["tenant_id"] == QUOTA["tenant_id"]:
             by_user[call["user_id"]] += _exact(call["cost"])
+            of_undos[call["user_id"]] += of_undo
             admitted[call["user_id"]] += _was_admitted(call)
     for request in run.requests:
         if (
             not by_request[request["id"]]
             == _exact(request["cost_used"])
-            <= _exact(request["max_cost"] or "inf")
+            <= _exact(request["max_cost"] or "inf") + of_undos[request["id"]]
         ):
             yield f"{request} has calls that cost {by_request[request['id']]}"
     counted = {row["user_id"]: (row["calls"], _exact(row["cost"])) for row in run.quota_usage}
     for user, cost in by_user.items():
-        if counted.get(user, (0, 0)) != (admitted[user], cost) or cost > _exact(QUOTA["cost"]):
+        most = _exact(QUOTA["cost"]) + of_undos[user]
+        if counted.get(user, (0, 0)) != (admitted[user], cost) or cost > most:
             yield f"{user} made {admitted[user]} calls for {cost}, and the quota counted {counted.get(user)}"
 
 

@@ -168,6 +168,10 @@ FORGERIES = [
     (checker.the_money_adds_up_within_its_limits, lambda run: run.charges.extend(run.charges[:])),
     (checker.the_money_adds_up_within_its_limits, lambda run: run.requests[0].update(cost_used=99)),
     (checker.the_money_adds_up_within_its_limits, lambda run: run.quota_usage.clear()),
+    (
+        checker.the_money_adds_up_within_its_limits,
+        lambda run: [request.update(max_cost=0.0001) for request in run.requests],
+    ),
     (checker.every_run_was_paid_for_and_no_replay_was, lambda run: a_call(run, "store").update(cost=0.003)),
     (checker.every_run_was_paid_for_and_no_replay_was, lambda run: a_call(run, "errand").update(cost=1)),
     (checker.no_child_outlasted_its_parent, lambda run: a_child(run).update(finished_at="2999-01-01T00:00Z")),
