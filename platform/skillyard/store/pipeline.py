@@ -11,6 +11,7 @@ statement if this connection could only be made through a pooler, since it relie
 import asyncio
 import itertools
 import re
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -57,7 +58,8 @@ class _Prepared:
 
     def rows(self, result: PGresult) -> list[Row]:
         self.values.set_pgresult(result, set_loaders=not self.columns)
-        self.columns = self.columns or [(result.fname(i) or b"").decode() for i in range(result.nfields)]
+        if not self.columns:  # Python matches interned names to keyword parameters many times faster.
+            self.columns = [sys.intern((result.fname(i) or b"").decode()) for i in range(result.nfields)]
         rows = self.values.load_rows(0, result.ntuples, tuple)
         return [dict(zip(self.columns, row, strict=True)) for row in rows]
 
@@ -149,7 +151,7 @@ class _Pipeline:
         _fail(self._sent, lost)
 
     def _declare(self, sql: str, parameters: Any) -> _Prepared:
-        names = list(dict.fromkeys(_PLACEHOLDER.findall(sql)))
+        names = list(dict.fromkeys(map(sys.intern, _PLACEHOLDER.findall(sql))))
         text = sql % {name: f"${number}" for number, name in enumerate(names, 1)}
         name = f"pipeline_{len(self._statements)}"
         # In `now() - $1`, Postgres would infer a time.
