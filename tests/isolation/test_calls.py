@@ -135,6 +135,12 @@ def test_the_quick_way_to_write_a_result_gives_the_same_value_or_the_same_refusa
     assert quick == outcome(lambda: jsonvalues.encode_with_models(value, "result", max_bytes, 3))
 
 
+def test_the_quick_way_to_read_a_large_value_changes_nothing():
+    numbers = [5e-324, 1.7976931348623157e308, 0.1 + 0.2, -0.0, 1.0, 2**64, 10**4299]
+    for text in (json.dumps({"b": numbers, "a": '\0"🎉'}), "[" * 300 + "]" * 300):
+        assert json.dumps(jsonvalues.parse_large(bytearray(text.encode()))) == text
+
+
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(st.text("XYZ \n", min_size=3, max_size=30), st.integers(0, 30), st.integers(2, 120))
 def test_a_cut_never_leaves_part_of_a_secret(inside, padding, length):

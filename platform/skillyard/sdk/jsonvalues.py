@@ -99,6 +99,14 @@ def decode(data: bytes, name: str, max_bytes: int, max_nesting: int) -> tuple[An
     return value, encode(value, name, max_bytes=max_bytes, max_nesting=max_nesting)
 
 
+def parse_large(data: bytearray) -> Any:
+    """Of text that is known to be JSON. pydantic takes little over half the time, if it is loaded anyway."""
+    if pydantic := sys.modules.get("pydantic_core"):
+        with suppress(Exception):  # nested more deeply than it reads, or a skill's own older pydantic
+            return pydantic.from_json(data)
+    return json.loads(data)
+
+
 def parse_or_none(data: bytes) -> Any:
     try:
         return json.loads(data)

@@ -138,9 +138,9 @@ class ChannelLink:
         """Collects a piece of a large value. The pieces come before the reply that the value belongs in."""
         self._pieces += frame.payload
         if frame.message.get("last"):
-            text, self._pieces = self._pieces.decode(), bytearray()
+            data, self._pieces = self._pieces, bytearray()
             values = self._attached.setdefault(frame.message["reply"], [])
-            values.append((frame.message["at"], json.loads(text)))
+            values.append((frame.message["at"], jsonvalues.parse_large(data)))
 
     def deliver(self, number: int, reply: Message) -> None:
         for path, value in self._attached.pop(number, ()):
