@@ -135,6 +135,7 @@ class _Conversion:
     def __init__(self, schemas: Schemas, described: int, depth: int) -> None:
         self._schemas, self._described, self._depth = schemas, described, depth
         self._names: dict[str, str] = {}  # in $defs, by reference
+        self._taken: set[str] = set()
         self._pending: list[tuple[str, Any, int]] = []
         self._count = 0
         self.notes: dict[str, None] = {}
@@ -212,8 +213,9 @@ class _Conversion:
             return {}
         if reference not in self._names:
             name = re.sub(r"[^A-Za-z0-9_.-]+", "_", reference.rpartition("/")[2])
-            self._names[reference] = unused(name, self._names.values())
-            self._pending.append((self._names[reference], target, level))
+            name = self._names[reference] = unused(name, self._taken)
+            self._taken.add(name)
+            self._pending.append((name, target, level))
         return {"$ref": f"#/$defs/{self._names[reference]}"}
 
     def _annotations(self, given: Json, level: int) -> Json:
