@@ -133,7 +133,9 @@ def test_a_backup_needs_no_lz4_and_a_restore_uses_it_where_it_can(saved, servers
     script = subprocess.check_output([client_programs(url) / "pg_restore", "--file=-", saved.file])
     assert b"SET COMPRESSION" not in script
     assert saved.cluster.cli("restore", saved.file, env={"SKILLYARD_DATABASE_URL": url}).returncode == 0
-    assert compressed(url) == compressed(saved.cluster.database_url) != []
+    [methods] = saved.cluster.sql("SELECT enumvals FROM pg_settings WHERE name = 'default_toast_compression'")
+    assert compressed(url) == compressed(saved.cluster.database_url)
+    assert bool(compressed(url)) == ("lz4" in methods["enumvals"])
 
 
 def test_a_backup_overwrites_nothing_and_makes_up_no_home(saved, tmp_path):
