@@ -305,13 +305,13 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- Endings in the shape of usage.
 -- Invented names share '', so they cannot add rows without end. A program, a workflow's HTTP step and a draft's
 -- test run have no row in `skills` either, but they have a version.
 CREATE FUNCTION skillyard.counted_as(skill text, version text, published_name text) RETURNS text
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN coalesce(published_name, CASE WHEN version IS NOT NULL THEN skill END, '');
 
+-- Endings in the shape of usage.
 CREATE VIEW skillyard.fresh_usage AS
 SELECT (finished_at AT TIME ZONE 'UTC')::date AS day, caller, coalesce(tenant_id, '') AS tenant_id,
     coalesce(user_id, '') AS user_id, skillyard.counted_as(e.skill, version, s.name) AS skill,
