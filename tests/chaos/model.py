@@ -18,6 +18,7 @@ class ModelCall:
     resumes: bool = False
     is_acting: bool = False  # its code may be running
     was_cut_off: bool = False
+    was_cut_off_before: bool = False  # by an attempt before its latest claim's
     is_unreported: bool = False  # its latest claim's worker has not said how it ended
     may_be_running: bool = False
     unknown_child: "ModelCall | None" = None
@@ -41,6 +42,7 @@ class ModelCall:
             self.attempts + (not self.resumes),
         )
         self.resumes, self.is_acting, self.is_unreported, self.may_be_running = False, True, True, True
+        self.was_cut_off_before = self.was_cut_off
         return True
 
     def suspend(self):
@@ -55,6 +57,7 @@ class ModelCall:
             self._conclude(ending)
             self.unknown_child = child if ending == "outcome_unknown" and not is_in_doubt else None
         elif (self.status, self.claims, self.is_unreported) == ("outcome_unknown", claim, True):
+            self.was_cut_off = self.was_cut_off_before  # This attempt was given up for lost, and was not.
             status = self._verdict(ending)
             if status in ("succeeded", "failed"):
                 self.settle(status)

@@ -407,7 +407,8 @@ def test_a_stored_pause_cannot_be_turned_on_another_users_call(chat, keys):
     other = agent.submit(*pay(900), user_id=f"other-{chat.user}")
     file = Path(chat.setup["file"])
     file.write_text(file.read_text().replace(own, other.id))
-    with pytest.raises(RuntimeError, match="names a call of another turn"):
+    # OpenAI's SDK may notice the edit before the adapter does.
+    with pytest.raises(RuntimeError, match=r"names a call of another turn|reused a tool call ID"):
         chat.resume([APPROVE])
     assert agent.get(other.id).status == "awaiting_approval"
 
