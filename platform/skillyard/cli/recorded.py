@@ -144,7 +144,6 @@ def compare(
     from rich.console import Console
     from rich.progress import Progress
 
-    from skillyard.manifest.schemas import InputSchema
     from skillyard.testing import comparison
     from skillyard.testing.recorded import Sources
 
@@ -179,8 +178,8 @@ def compare(
                 }
                 if not candidate.is_masked(call, call.arguments):
                     # The record has the old version's defaults filled in, which would hide a change of one.
-                    old = sources.published(client, name, call.version).manifest.input_schema
-                    sent = replace(call, arguments=InputSchema(old).without_defaults(call.arguments))
+                    old = sources.published(client, name, call.version).input
+                    sent = replace(call, arguments=old.without_defaults(call.arguments))
                     row["differences"] = comparison.compare(
                         partial(connect, home), sources, candidate, sent, ignore or ()
                     )

@@ -69,11 +69,13 @@ class Source:
         parts = _version(self.manifest).parts
         return {name: Source(part.manifest, self.bundle) for name, part in parts.items()}
 
+    @cached_property
+    def input(self) -> InputSchema:
+        return InputSchema(self.manifest.input_schema)
+
     def is_masked(self, call: Call, arguments: dict[str, Any]) -> bool:
         """A child's arguments may have its parent's secrets masked in them."""
-        may_be = (
-            call.depth > 1 or call.skill == RUN_CODE or InputSchema(self.manifest.input_schema).has_secrets
-        )
+        may_be = call.depth > 1 or call.skill == RUN_CODE or self.input.has_secrets
         return may_be and MASK in dumps(arguments)
 
     @cached_property
