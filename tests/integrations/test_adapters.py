@@ -401,14 +401,15 @@ def test_a_history_that_has_lost_its_metadata_is_not_resumed(chat):
 
 
 @pytest.mark.parametrize("framework", by_form(short=["pydantic_ai"], long=["pydantic_ai", "openai_agents"]))
-def test_a_stored_pause_cannot_be_turned_on_another_users_call(chat, keys):
+def test_a_stored_pause_cannot_be_turned_on_another_users_call(framework, chat, keys):
     own = only(chat.say("Pay them", [pay(100)]).pauses)["call_id"]
     agent = chat.cluster.client(keys.agent)
     other = agent.submit(*pay(900), user_id=f"other-{chat.user}")
     file = Path(chat.setup["file"])
     file.write_text(file.read_text().replace(own, other.id))
-    # OpenAI's SDK may notice the edit before the adapter does.
-    with pytest.raises(RuntimeError, match=r"names a call of another turn|reused a tool call ID"):
+    # OpenAI's SDK notices the edit before the adapter does.
+    refusal = "reused a tool call ID" if framework == "openai_agents" else "names a call of another turn"
+    with pytest.raises(RuntimeError, match=refusal):
         chat.resume([APPROVE])
     assert agent.get(other.id).status == "awaiting_approval"
 

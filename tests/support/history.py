@@ -47,18 +47,11 @@ def add_calls(cluster, skill, count, *, ms="10", error_code=None, version="1.0.0
 
 def counted(cluster, skill):
     """How many of a skill's calls are in the statistics, in the usage and in the metrics' counters."""
-    stats, usage = (
-        cluster.sql(f"SELECT coalesce(sum(calls), 0) AS n FROM history.{view} WHERE skill = %s", [skill])[0][
-            "n"
-        ]
-        for view in ("skill_stats", "usage")
-    )
+    sql = "SELECT coalesce(sum(calls), 0) AS n FROM history.{} WHERE skill = %s"
+    stats, usage = (cluster.sql(sql.format(view), [skill])[0]["n"] for view in ("skill_stats", "usage"))
     counters = in_database(cluster, rollup.counters)
-    return (
-        stats,
-        usage,
-        sum(one["count"] for one in counters if (one["name"], one["subject"]) == ("calls", skill)),
-    )
+    metric = sum(one["count"] for one in counters if (one["name"], one["subject"]) == ("calls", skill))
+    return stats, usage, metric
 
 
 def in_database(cluster, work):
