@@ -26,12 +26,13 @@ from skillyard.common.settings import Settings
 from skillyard.errors import Code, Forbidden
 from skillyard.messaging.notifications import Notifications
 from skillyard.sdk.statuses import Status
-from skillyard.store import connections, lookups, retries, transitions, values
+from skillyard.store import connections, lookups, retries, transitions
 from skillyard.store.database import Database, until_available
 from skillyard.store.journal import Journal
-from skillyard.store.records import Call
+from skillyard.store.records import Call, Outcome
 from skillyard_worker import ctx_handlers, scheduling, sub_agents, waiting
 from skillyard_worker.children import ChildFacts, Children
+from skillyard_worker.early_result import EarlyResult
 from skillyard_worker.files import FileRequests, Patient, StoredCallFiles
 from skillyard_worker.functions import FunctionRequests
 from skillyard_worker.health import Health
@@ -45,7 +46,7 @@ from skillyard_worker.memory import MemoryBudget, Reservation
 from skillyard_worker.output import ChunkWriter, Emits
 from skillyard_worker.prefetch import Prefetch
 from skillyard_worker.replay import Replay
-from skillyard_worker.slot import Slot
+from skillyard_worker.slot import OnSuccess, Slot
 from skillyard_worker.spans import OwnSpans
 from skillyard_worker.suspension import Suspension
 from skillyard_worker.verdicts import Judge, has_started
@@ -58,6 +59,7 @@ WAITS_SHARE = 0.1
 QUICK_LOAD_SECONDS = 0.05
 # A child that cannot start is rejected this long before its parent's timeout, so that the parent hears of it.
 REJECT_MARGIN_SECONDS = 0.25
+MISLED = "a child whose result it was given ended otherwise on record"
 
 logger = structlog.get_logger()
 
@@ -86,6 +88,7 @@ class Attempt:
         self.call, self.skill = self.claim.call, self.claim.skill
         self._suspension = Suspension(self.call, self.interrupt, self._put_off_timeout)
         self._facts = ChildFacts()
+        self._early = EarlyResult(self.slot, self.database, self.interrupt)
         self.reservation.is_waiting_for_children = lambda: bool(self._runner and self._suspension.waits)
         self._runner: Runner | None = None
         self._children: Children | None = None
@@ -102,7 +105,7 @@ class Attempt:
         self._is_interrupted = self._must_check = self._is_cut_by_deadline = False
         self._ends_in = 0.0  # seconds from the claim to the timeout
 
-    async def run(self) -> Call | None:
+    async def run(self, on_success: OnSuccess | None = None) -> Call | None:
         if self.skill.unsupported:
             return await self._leave_to_a_newer_worker()
         # A large result takes this turn, and keeps it until it is written.
@@ -128,7 +131,7 @@ class Attempt:
                 await asyncio.wait([self._reporting])
             if self.runners.workspace.is_noexec:
                 report = explain_noexec(report)
-            return await self._record(report)
+            return await self._record(report, on_success)
 
     async def _keep_progress(self, progress: str) -> None:
         """The runner's end does not cancel the write, so a report just before it is still seen."""
@@ -192,6 +195,7 @@ class Attempt:
             if request.get("op") in ("call", "run", "wait", "progress")
             else self._suspension.busy()
         ):
+            await self._early.hold_back(is_call=request.get("op") == "call")
             self._prefetch.count_used(request.pop("replay_used", None))
             if request.get("op") == "used":
                 return {"value": None}
@@ -251,6 +255,7 @@ class Attempt:
             slot=self.slot,
             suspension=self._suspension,
             facts=self._facts,
+            early=self._early,
             admission=self.admission,
             database=database,
             notifications=self.notifications,
@@ -268,7 +273,6 @@ class Attempt:
         no_waits = waiting.refusal(call.skill, call.effects, bool(call.start_by), bool(call.undoes))
         later = scheduling.LaterCalls(call, skill, self.admission, self._key_and_request)
         charges = ctx_handlers.Charges(self.digests, Account(database, call), self._facts.refusals)
-        read_result = partial(values.result, database, patient=True)
         progress = partial(ctx_handlers.report_progress, self._secrets, self._keep_progress)
         stored = StoredCallFiles(self.settings, Patient(database), self.digests, call)
         self._files = FileRequests(stored, self._secrets, skill.manifest.execute.scratch_mb)
@@ -287,7 +291,7 @@ class Attempt:
         run_tools = partial(self._children.call, is_step_running=lambda: bool(steps.running))
         return {
             **sub_agents.SubAgent(self.settings, steps, toolbox, run_tools).handlers(),
-            "call": partial(ctx_handlers.call_children, self.settings, self._children.call, read_result),
+            "call": partial(ctx_handlers.call_children, self.settings, self._children.call, self._early.read),
             "step": steps.recall,
             "record_step": steps.record,
             "abandon_step": steps.abandon,
@@ -309,8 +313,9 @@ class Attempt:
         emits = Emits(self._secrets, self.call.owner, self._output.add)
         return self._output.before(handlers) | {"emit": emits.emit}
 
-    async def _record(self, report: Report | LoadFailed) -> Call | None:
+    async def _record(self, report: Report | LoadFailed, on_success: OnSuccess | None) -> Call | None:
         """A result in hand is kept until Postgres can take it."""
+        is_misled = not await self._early.holds()
         judge, waits = self._judge(), self._suspension.suspended_for
         if isinstance(report, Report) and report.kind == "stopped" and waits and not self._facts.mismatch:
             log = judge.recordable(report.log)
@@ -328,10 +333,15 @@ class Attempt:
                 await until_available(partial(connections.refused, self.database, one.row))
         if self.call.cost and not (isinstance(report, Report) and report.started):
             await self._mark_started(False)  # or the call would pay for a run that never began
-        trouble = await self._workers_trouble(report)
+        trouble = MISLED if is_misled else await self._workers_trouble(report)
         if trouble and (queued := await self._hand_back(report, trouble)):
             return queued
         verdict, end = judge.verdict(report, trouble)
+        # A policy's part in the end, such as closing a breaker, may bear on the parent's next call.
+        if on_success and isinstance(verdict, Outcome) and not (verdict.error or self.claim.has_policies):
+            ended = {"result": verdict.result, "stale": verdict.stale, "finished_at": judge.call.read_at}
+            succeeded = self.call.replace(status=Status.SUCCEEDED, **ended)
+            asyncio.get_running_loop().call_soon(on_success, succeeded)  # Postgres gets its work first.
         return await until_available(lambda: self.lifecycle.conclude(self.claim, verdict, end))
 
     def _judge(self) -> Judge:

@@ -17,6 +17,7 @@ from skillyard.sdk.statuses import Status
 from skillyard.store import lookups
 from skillyard.store.database import Database, until_available
 from skillyard.store.records import Call, Error, Undoing
+from skillyard_worker.early_result import EarlyResult
 from skillyard_worker.inheritance import Inheritance
 from skillyard_worker.prefetch import Prefetch
 from skillyard_worker.replay import Replay
@@ -67,6 +68,7 @@ class Children:
     slot: Slot
     suspension: Suspension
     facts: ChildFacts
+    early: EarlyResult
     admission: Admission
     database: Database
     notifications: Notifications
@@ -174,15 +176,22 @@ class Children:
                 submission = asked.read()
                 submission.occurrence, submission.retry_of = asked.occurrence, asked.retry_of
                 checked = await self.admission.check(key, request, submission, parent)
+                if not await self.early.holds():
+                    raise asyncio.CancelledError
                 if is_alone and not asked.size and checked.is_plain and checked.call.picked:
                     # The claim is sent right behind the admission. They share a commit.
                     # If the admission fails, the claim finds nothing.
-                    run = self.slot.worker.run(checked.call, self.slot)
-                    self._begun[checked.call.id] = self.slot.run_to_the_end(run)
+                    self._begun[checked.call.id] = self._begin(checked.call, asked)
                 return await self.admission.record(checked)
 
         # A gather may hold 10,000 children, so none keeps its values.
         return (await until_available(admit)).replace(arguments=None, secrets=None, result=None)
+
+    def _begin(self, child: Call, asked: ChildRequest) -> asyncio.Future[Call | None]:
+        # The result of a model's tool call may be read back from Postgres at once.
+        if child.read_only and self.parent.call.effects == "none" and not asked.is_from_model:
+            return self.early.run(child)
+        return self.slot.run_to_the_end(self.slot.worker.run(child, self.slot))
 
     async def _follow_all(self, children: list[Call], wait: ChildrenEnd) -> list[Call]:
         if len(children) == 1:

@@ -1,12 +1,13 @@
 """One unit of a worker's concurrency, which a waiting parent lends to its children."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, Self, TypeVar
 
 from skillyard.store.records import Call
 
 T = TypeVar("T")
+OnSuccess = Callable[[Call], None]  # is given a call that has succeeded, before that is on record
 
 
 class LocalWorker(Protocol):
@@ -15,7 +16,7 @@ class LocalWorker(Protocol):
     @property
     def queues(self) -> list[str]: ...
 
-    async def run(self, child: Call, slot: "Slot") -> Call | None: ...
+    async def run(self, child: Call, slot: "Slot", on_success: OnSuccess | None = None) -> Call | None: ...
 
     async def unwind(self, call: Call, slot: "Slot") -> Call: ...
 

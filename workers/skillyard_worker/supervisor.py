@@ -34,7 +34,7 @@ from skillyard_worker.isolation.pool import RunnerPool
 from skillyard_worker.isolation.preflight import unenforced
 from skillyard_worker.isolation.refusals import NOEXEC
 from skillyard_worker.memory import MemoryBudget, Reservation
-from skillyard_worker.slot import Slot
+from skillyard_worker.slot import OnSuccess, Slot
 
 RENEWALS_A_LEASE = 5
 LOOK_AGAIN_SECONDS = 0.25
@@ -126,20 +126,23 @@ class Supervisor:
         await asyncio.gather(*self._forwarded.values())
         await self.hosting.close()
 
-    async def run(self, child: Call, slot: Slot) -> Call | None:
+    async def run(self, child: Call, slot: Slot, on_success: OnSuccess | None = None) -> Call | None:
         """One attempt at a child. Gives it as it then stands, or None if it could not be taken just now."""
         reservation = await self.memory.reserve(child)
-        return await self._run(child.id, slot, reservation) if reservation else None
+        return await self._run(child.id, slot, reservation, on_success) if reservation else None
 
-    async def _run(self, call_id: UUID, slot: Slot, reservation: Reservation) -> Call | None:
+    async def _run(
+        self, call_id: UUID, slot: Slot, reservation: Reservation, on_success: OnSuccess | None = None
+    ) -> Call | None:
         try:
             if (claim := await self._claim(call_id)) is None:
                 return None
             self.memory.resize(reservation, claim.skill.id)
-            self.events.started(claim.call)
+            # This runs once the runner has its job, so the two work side by side.
+            asyncio.get_running_loop().call_soon(self.events.started, claim.call.replace())
             self._attempts.add(attempt := self.new_attempt(claim, slot, reservation))
             try:
-                call = await attempt.run()
+                call = await attempt.run(on_success)
             finally:
                 self._attempts.remove(attempt)
         finally:

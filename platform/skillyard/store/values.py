@@ -52,12 +52,14 @@ async def arguments(queries: Queries, call: Call) -> bytes | None:
     return data
 
 
-async def result(queries: Queries, call: Call, *, patient: bool = False) -> AsyncIterator[bytes]:
+async def result(
+    queries: Queries, call: Call, *, patient: bool = False, skip: int = 0
+) -> AsyncIterator[bytes]:
     if not is_result_unread(call):
         yield (call.result or "null").encode()
         return
     sql = "SELECT result FROM calls WHERE id = %(id)s"
-    async for piece in pieces(queries, call, sql, {"id": call.id}, patient=patient):
+    async for piece in pieces(queries, call, sql, {"id": call.id}, patient=patient, skip=skip):
         yield piece
 
 
@@ -73,15 +75,15 @@ async def from_result(queries: Queries, call: Call, function: Callable[[bytes], 
 
 
 async def pieces(
-    queries: Queries, call: Owned, text: str, parameters: dict[str, Any], *, patient: bool
+    queries: Queries, call: Owned, text: str, parameters: dict[str, Any], *, patient: bool, skip: int = 0
 ) -> AsyncIterator[bytes]:
     """Of the text that the SQL `text` selects, which must never change. A piece may end inside a character.
 
     No connection is held between pieces, so a slow reader costs nobody else anything.
-    A `patient` reader waits for as long as Postgres is away.
+    A `patient` reader waits for as long as Postgres is away. `skip` is in bytes.
     """
     sql = f"SELECT substring(convert_to(({text}), 'UTF8') FROM %(start)s::int FOR {PIECE_BYTES}) AS data"
-    start, data = 1, None
+    start, data = 1 + skip, None
     while data is None or len(data) == PIECE_BYTES:
         async with large.turn(call.owner, PIECE_BYTES, "reading"):
             data = (await _row(queries, sql, {**parameters, "start": start}, patient))["data"]

@@ -1,0 +1,123 @@
+"""A parent with no effects goes on while its child's result is being written, and nothing gets ahead of that."""
+
+import os
+import signal
+from contextlib import contextmanager
+
+import psycopg
+import pytest
+
+from skillyard.testing.cluster import wait_until
+from support.calls import ended, outcome, reread, start, statuses, tree
+
+CANCEL = """
+    UPDATE skillyard.calls SET status = 'cancelled', finished_at = now(), lease_until = NULL, error_code = 'cancelled',
+        error = '{"code": "cancelled", "message": "Stopped.", "retryable": false, "details": {}}'
+    WHERE request_id = %s AND parent_id IS NOT NULL"""
+BLOCKED = "SELECT 1 FROM pg_locks WHERE NOT granted AND %s = ANY(pg_blocking_pids(pid)) AND waitstart < now() - interval '0.1 s'"
+NEXT_STEPS = {
+    "child": 'ctx.call("{name}_send", value=value)',
+    "step": 'ctx.step("keep", lambda: note(f"step {{value}}") or value)',
+    "chunk": "ctx.emit(value)",
+    "progress": "ctx.progress(1, message=value)",
+    "end": "pass",
+}
+
+
+def publish(skills, ledger, name, then="pass", *, result='"found"', parent="none", child="none"):
+    code = f"""
+        note(os.getpid())
+        try:
+            value = ctx.call("{name}_read")
+        except CallFailed as failure:
+            value = failure.code
+        note(f"got {{value[:20]}}")
+        {then.format(name=name)}
+        return value
+        """
+    read = ledger.code("reading", then=f'wait_for("read")\nreturn {result}')
+    with skills:
+        skills.add(f"{name}_read", read, effects=child, execute=ledger.access)
+        skills.add(
+            f"{name}_send", ledger.code('sent {arguments["value"]}'), effects="once", execute=ledger.access
+        )
+        uses = [f"{name}_read", f"{name}_send"]
+        skills.add(name, ledger.code(then=code), uses=uses, effects=parent, execute=ledger.access)
+
+
+@contextmanager
+def write_held_up(cluster, ledger, root):
+    """The child's code has ended, and its end waits for this transaction."""
+    ledger.wait_for("reading")
+    with psycopg.connect(cluster.database_url) as connection:
+        children = "SELECT FROM skillyard.calls WHERE parent_id = %s FOR UPDATE"
+        connection.execute(children, [root["id"]])
+        [(pid,)] = connection.execute("SELECT pg_backend_pid()")
+        ledger.open("read")
+        wait_until(lambda: cluster.sql(BLOCKED, [pid]))
+        yield connection
+
+
+def test_a_parent_goes_on_and_its_effect_waits_for_the_write(cluster, http, skills, ledger):
+    publish(skills, ledger, "early", NEXT_STEPS["child"])
+    root = start(http, "early")
+    with write_held_up(cluster, ledger, root):
+        ledger.wait_for("got found")
+        assert [call["status"] for call in tree(http, root)["calls"]] == ["running", "running"]
+    assert ended(http, root)["result"] == "found"
+    assert ledger.lines()[1:] == ["reading", "got found", "sent found"]
+
+
+@pytest.mark.parametrize("step", NEXT_STEPS)
+def test_nothing_comes_of_a_result_that_is_never_recorded(cluster, http, skills, ledger, step):
+    publish(skills, ledger, name := f"early_{step}", NEXT_STEPS[step])
+    root = start(http, name)
+    with write_held_up(cluster, ledger, root) as connection:
+        ledger.wait_for("got found")
+        assert reread(http, root)["progress"] is None
+        connection.execute(CANCEL, [root["request_id"]])
+
+    root = ended(http, root)
+    assert (outcome(root), root["result"], root["attempts"]) == (("succeeded", None), "cancelled", 1)
+    assert [line for line in ledger.lines() if "found" in line] == ["got found"]
+    assert statuses(tree(http, root), f"{name}_send") == [("succeeded", None)] * (step == "child")
+    chunks = cluster.sql("SELECT data FROM chunks WHERE call_id = %s", [root["id"]])
+    assert chunks == [{"data": '"cancelled"'}] * (step == "chunk")
+
+
+@pytest.mark.parametrize(
+    ("parent", "child"), [("idempotent", "none"), ("once", "none"), ("none", "idempotent")]
+)
+def test_where_either_has_effects_the_parent_waits_for_the_write(
+    cluster, http, skills, ledger, parent, child
+):
+    publish(skills, ledger, name := f"early_{parent}_{child}", parent=parent, child=child)
+    root = start(http, name)
+    with write_held_up(cluster, ledger, root):
+        assert ledger.lines()[1:] == ["reading"]
+    assert ended(http, root)["result"] == "found"
+
+
+LARGE = '"".join(f"{n}é🎉" for n in range(500_000))'  # Its pieces end inside characters.
+
+
+def test_a_large_result_is_given_early_too(cluster, http, skills, ledger):
+    publish(skills, ledger, "early_large", "value = value == " + LARGE.replace("{n}", "{{n}}"), result=LARGE)
+    root = start(http, "early_large")
+    with write_held_up(cluster, ledger, root):
+        wait_until(lambda: ledger.lines()[-1].startswith("got 0é🎉1é🎉"))
+    assert ended(http, root)["result"] is True
+
+
+def test_a_parent_that_reads_slowly_gets_the_rest_from_the_record(cluster, http, skills, ledger):
+    publish(skills, ledger, "early_slow", "value = value == " + LARGE.replace("{n}", "{{n}}"), result=LARGE)
+    root = start(http, "early_slow")
+    ledger.wait_for("reading")
+    os.kill(runner := int(ledger.lines()[0]), signal.SIGSTOP)
+    try:
+        ledger.open("read")
+        sql = "SELECT 1 FROM calls WHERE parent_id = %s AND status = 'succeeded'"
+        wait_until(lambda: cluster.sql(sql, [root["id"]]))
+    finally:
+        os.kill(runner, signal.SIGCONT)
+    assert ended(http, root)["result"] is True
