@@ -14,7 +14,9 @@ CANCEL = """
     UPDATE skillyard.calls SET status = 'cancelled', finished_at = now(), lease_until = NULL, error_code = 'cancelled',
         error = '{"code": "cancelled", "message": "Stopped.", "retryable": false, "details": {}}'
     WHERE request_id = %s AND parent_id IS NOT NULL"""
-BLOCKED = "SELECT 1 FROM pg_locks WHERE NOT granted AND %s = ANY(pg_blocking_pids(pid)) AND waitstart < now() - interval '0.1 s'"
+BLOCKED = """
+    SELECT 1 FROM pg_locks
+    WHERE NOT granted AND %s = ANY(pg_blocking_pids(pid)) AND waitstart < now() - interval '0.1 s'"""
 NEXT_STEPS = {
     "child": 'ctx.call("{name}_send", value=value)',
     "step": 'ctx.step("keep", lambda: note(f"step {{value}}") or value)',
@@ -106,7 +108,8 @@ def test_a_large_result_is_given_early_too(cluster, http, skills, ledger):
     root = start(http, "early_large")
     with write_held_up(cluster, ledger, root):
         wait_until(lambda: ledger.lines()[-1].startswith("got 0é🎉1é🎉"))
-    assert ended(http, root)["result"] is True
+    root = ended(http, root)
+    assert (root["result"], root["attempts"]) == (True, 1)
 
 
 def test_a_parent_that_reads_slowly_gets_the_rest_from_the_record(cluster, http, skills, ledger):
@@ -120,4 +123,5 @@ def test_a_parent_that_reads_slowly_gets_the_rest_from_the_record(cluster, http,
         wait_until(lambda: cluster.sql(sql, [root["id"]]))
     finally:
         os.kill(runner, signal.SIGCONT)
-    assert ended(http, root)["result"] is True
+    root = ended(http, root)
+    assert (root["result"], root["attempts"]) == (True, 1)

@@ -146,7 +146,8 @@ def test_floods_share_two_workers_and_a_newcomer_gets_the_next_slot(make_cluster
         code = ledger.code(
             "{ctx.user_id}", then="while not (is_open(ctx.call_id) or is_open('all')): time.sleep(0.01)"
         )
-        skills.add("work", code, execute={**ledger.access, "queue": "shared"})
+        # The first calls are held for the whole test, and would run again if they timed out.
+        skills.add("work", code, execute={**ledger.access, "queue": "shared", "timeout_seconds": 300})
         skills.add(
             "fan", 'def run(ctx):\n    ctx.gather([("work", {"n": n}) for n in range(30)])', uses=["work"]
         )

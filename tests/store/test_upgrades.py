@@ -100,8 +100,6 @@ def test_a_rolling_restart_across_a_migration_under_load(make_cluster, tmp_path,
     orchestrators = [cluster.start_orchestrator(), cluster.start_orchestrator()]
     workers, http = [cluster.start_worker(), cluster.start_worker()], cluster.http()
     cluster.publish(write_pack(tmp_path / "skills", ledger))
-    # Opening a session makes the other orchestrator read the registry now.
-    http.post(f"{orchestrators[1].url}/v1/sessions", json={}).raise_for_status()
 
     def upgrade_warnings():
         checks = json.loads(cluster.cli("doctor", "--json").stdout)["checks"]

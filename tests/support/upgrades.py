@@ -1,11 +1,11 @@
 """A next release to upgrade to, and a restart of every part into it while calls go on."""
 
 import os
+import runpy
 import shutil
 from pathlib import Path
 
 from skillyard.stack.parts import Worker
-from skillyard.store.schema import own_revision
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,12 +23,13 @@ END $$"""
 
 
 def add_migration(folder, sql, *, oldest_revision=None):
-    """Adds one to a copy of `migrations`, and gives its revision. By default today's code can run on it."""
-    last = max(file.name[:4] for file in folder.glob("versions/[0-9]*.py"))
+    """Adds one to a copy of `migrations`, and gives its revision. By default it contracts nothing."""
+    before = runpy.run_path(max(map(str, folder.glob("versions/[0-9]*.py"))))
+    last, oldest_revision = before["revision"], oldest_revision or before["oldest_revision"]
     revision = f"{int(last) + 1:04}"
     (folder / "versions" / f"{revision}_trial.py").write_text(
         "from alembic import op\n"
-        f"revision, down_revision, oldest_revision = {(revision, last, oldest_revision or own_revision())}\n"
+        f"revision, down_revision, oldest_revision = {(revision, last, oldest_revision)}\n"
         f"def upgrade(): op.get_bind().exec_driver_sql({sql!r})\n"
     )
     return revision

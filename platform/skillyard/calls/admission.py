@@ -88,6 +88,7 @@ class Admission:
     broker: Broker
     events: Events
     policies: Sequence[Policy]
+    listener: int
     _rejected_this_minute: TTLCache[str, list[int]] = field(default_factory=lambda: TTLCache(10_000, ttl=60))
 
     async def admit(
@@ -119,6 +120,9 @@ class Admission:
             for policy in self.policies:
                 await policy.at_admission(context)
         except Rejection as rejection:
+            # It may be right by a publish that this process has not yet heard of.
+            if asked.verdict is None and await self.requests.repin(request):
+                return await self.check(key, request, submission, parent)
             asked.verdict = rejection
         return asked
 
@@ -193,6 +197,7 @@ class Admission:
             undoes=submission.undoes or (parent.call.undoes if parent else None),
             start_by=parent.start_by if parent else None,
             deadline=parent.call.deadline if parent else None,
+            listener=None if parent else self.listener,
             created_at=now,
             read_at=now,
         )

@@ -129,6 +129,14 @@ class Requests:
             raise NotFound(f"There is no request {request_id}. Open one with POST /v1/requests.")
         return await self._from_row(row)
 
+    async def repin(self, request: Request) -> bool:
+        """Moves a request that is not stored and has no session to the latest revision. Whether that changed it."""
+        if request.is_stored or request.session:
+            return False
+        await self._catalog.refresh()
+        before, request.pin = request.pin, replace(request.pin, revision=self._catalog.revision)
+        return request.pin != before
+
     async def _draft(self, key: Key, scope: Scope, request_id: UUID) -> Request:
         session = await self._sessions.get(scope.session_id, key) if scope.session_id else None
         if session:

@@ -2,14 +2,15 @@
 
 import asyncio
 import json
+import secrets
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
-from uuid import UUID, uuid4
+from uuid import UUID
 
 import psycopg
 import structlog
@@ -17,7 +18,7 @@ from cachetools import FIFOCache
 
 from skillyard.errors import Unavailable
 from skillyard.sdk.statuses import Status
-from skillyard.store import chunks, lookups
+from skillyard.store import chunks, lookups, transitions
 from skillyard.store.chunks import Chunk
 from skillyard.store.database import CONNECT_SECONDS, Database, time_limit
 from skillyard.store.records import Call
@@ -72,6 +73,7 @@ class Notifications:
         self._recent_news: FIFOCache[str, str] = FIFOCache(4096)
         self._first_poll = POLL_SECONDS
         self.is_closing = False
+        self.listener = secrets.randbits(63)  # names this process's own channel
 
     async def wait(self, call: Call, seconds: float, follower: Follower | None = None) -> Call:
         """The call once it has ended, needs a person or will sleep for longer, or as it stands after `seconds`.
@@ -83,7 +85,7 @@ class Notifications:
         if call.has_ended or call.needs_someone or seconds <= 0:
             return call
         until = time.monotonic() + seconds
-        with self.watch(call.id) as watch:
+        async with self.watch_call(call) as watch:
             while not (call.has_ended or call.needs_someone or self.is_closing):
                 if (left := until - time.monotonic()) <= 0 or (call.waiting_for and call.sleeps_beyond(left)):
                     break
@@ -97,7 +99,7 @@ class Notifications:
         until, looked_at, since = time.monotonic() + seconds, float("-inf"), call.read_at
         reported: dict[UUID, str | None] = {}
         latest = call
-        with self.watch_output(call) as watch:
+        async with self.watch_output(call) as watch:
             while True:
                 left = until - time.monotonic()
                 is_paused = (
@@ -135,11 +137,22 @@ class Notifications:
                 await follower.on_chunk(chunk)
                 follower.after = chunk.number
 
-    @contextmanager
-    def watch_output(self, call: Call) -> Iterator[Watch]:
-        """Also wakes for chunks and progress anywhere in the call's tree."""
-        with self.watch(call.id) as watch, self.calling(chunks.topic(call), watch.wake):
+    @asynccontextmanager
+    async def watch_call(self, call: Call) -> AsyncIterator[Watch]:
+        """Only the process that admitted a root call hears of its end, unless another asks to here."""
+        with self.watch(call.id) as watch:
+            if call.listener not in (None, self.listener) and not call.has_ended:
+                with suppress(Unavailable):  # The poll will find it.
+                    if not await transitions.drop_listener(self._database, call):
+                        watch.wake()
             yield watch
+
+    @asynccontextmanager
+    async def watch_output(self, call: Call) -> AsyncIterator[Watch]:
+        """Also wakes for chunks and progress anywhere in the call's tree."""
+        async with self.watch_call(call) as watch:
+            with self.calling(chunks.topic(call), watch.wake):
+                yield watch
 
     def stop_waiting(self) -> None:
         """Lets waiting callers go with their calls still open, so that a shutdown is prompt."""
@@ -194,7 +207,7 @@ class Notifications:
                 on_news()
 
     async def listen(self, *channels: str) -> None:
-        database, own = self._database, f"skillyard_{uuid4().hex}"
+        database, own = self._database, f"{transitions.ROOTS_ENDED}_{self.listener}"
         while True:
             pause = 0.5
             with suppress(Unavailable, psycopg.OperationalError):

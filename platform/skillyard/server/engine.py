@@ -106,6 +106,7 @@ class Engine:
             broker,
             events,
             policies,
+            self.notifications.listener,
         )
         self.lifecycle = lifecycle = Lifecycle(
             database, pipeline, catalog, broker, events, self.notifications, policies

@@ -128,6 +128,7 @@ class Call:
     limited: bool = False  # its skill has a rate or concurrency limit, or an MCP server
     connects: bool = False  # its skill needs tokens of its user's
     picked: bool = False  # a worker is about to claim it, so no other slot is given to it
+    listener: int | None = None  # the one process that is told of a root call's end, or else all are
     held_for: str | None = None  # the limit that is holding it back
     run_at: datetime | None = None  # when it is next due, or when its approval expires
     published_at: datetime | None = None  # when its message was last sent

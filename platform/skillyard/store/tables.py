@@ -291,6 +291,7 @@ calls = table(
     flag("has_callback"),
     Column("scheduled_for", Uuid),  # stands for its user, if `ctx.schedule` made it
     flag("picked"),
+    Column("listener", BigInteger),
     Column("held_for", Text),
     required(
         "round", BigInteger, server_default="0"

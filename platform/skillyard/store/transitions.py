@@ -34,6 +34,7 @@ from skillyard.store.lookups import find
 from skillyard.store.records import COLUMNS, AttemptEnd, Call, Outcome, Undoing
 
 # The channels that a change is announced on. Most are ends of root calls, which no other worker needs to hear.
+# A call's `listener`, if it has one, is added to that name.
 ROOTS_ENDED = "skillyard_roots_ended"
 CHANGES = "skillyard_changes"
 
@@ -72,7 +73,7 @@ _INSERT = """
         effects, read_only, traceparent, arguments, secrets, repairs, arguments_digest, fingerprint,
         occurrence, idempotency_key, cache_key, status, lane, limited, connects, start_by, result, error_code, error,
         cached, timeout_seconds, step, undoes, resend_of, sent_digest, deadline, run_at, published_at,
-        finished_at, tenant_id, picked, retry_of, span_attributes)
+        finished_at, tenant_id, picked, retry_of, span_attributes, listener)
     SELECT %(id)s, request.id, %(session_id)s, %(parent_id)s, %(ancestors)s, %(caller)s, %(key_id)s,
         %(user_id)s, %(skill)s, %(version_id)s, %(version)s, %(effects)s, %(read_only)s,
         -- A request's trace is that of its first call, which may have come since the request was read.
@@ -87,7 +88,7 @@ _INSERT = """
         now() + make_interval(secs => %(approval_seconds)s),
         CASE WHEN %(status)s::text = 'queued' THEN now() END,
         CASE WHEN %(status)s::text IN ('rejected', 'succeeded') THEN now() END, %(tenant_id)s, %(picked)s,
-        %(retry_of)s, %(span_attributes)s
+        %(retry_of)s, %(span_attributes)s, %(listener)s
     FROM request
     RETURNING created_at, deadline, run_at, published_at, finished_at, traceparent"""
 
@@ -200,6 +201,12 @@ async def disown(queries: Queries, call_id: UUID, worker: str) -> None:
     """A claim whose answer was lost may have been committed. Its code never started, so it can be tried again."""
     sql = "UPDATE calls SET code_started = false WHERE id = %(id)s AND status = 'running' AND worker = %(worker)s"
     await queries.fetch(sql, {"id": call_id, "worker": worker})
+
+
+async def drop_listener(queries: Queries, call: Call) -> bool:
+    """Every orchestrator is to be told of the call's end. False if it has ended already."""
+    sql = "UPDATE calls SET listener = NULL WHERE id = %(id)s AND finished_at IS NULL RETURNING 1"
+    return await queries.fetch_one(sql, {"id": call.id}) is not None
 
 
 async def report_progress(queries: Queries, call: Call, progress: str) -> None:
@@ -372,13 +379,13 @@ _END_CALL = f"""
           AND EXISTS (SELECT FROM parent)  -- lock the parent first
           AND NOT EXISTS (SELECT FROM calls WHERE parent_id = %(id)s AND finished_at IS NULL)
         RETURNING id, attempts, worker, claimed_at, resuming, progress, undoing, started_at, finished_at, cost,
-            waited_seconds
+            waited_seconds, CASE WHEN %(runner_stopped)s THEN listener END AS listener
     ), attempt AS ({_RECORD_ATTEMPT})"""
 
 _END_ALONE = f"""
     WITH parent AS (SELECT), {_END_CALL}
     SELECT finished_at, undoing, cost, waited_seconds, NULL AS parent_lane
-    FROM changed, pg_notify(%(channel)s, id::text || {_SUCCESS_NOTICE})"""
+    FROM changed, pg_notify(concat_ws('_', %(channel)s::text, listener), id::text || {_SUCCESS_NOTICE})"""
 
 # A running parent needs no waking. `_END_AND_WAKE` would do, but Postgres takes time to set up its unused parts.
 _END_QUIETLY = f"""

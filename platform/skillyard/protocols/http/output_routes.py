@@ -58,7 +58,7 @@ async def read_output(
         after = after if resumed is None else resumed
         return stream_call(engine, call, wait or STREAM_SECONDS, after, through_people=True)
     until = time.monotonic() + wait
-    with notifications.watch_output(call) as watch:
+    async with notifications.watch_output(call) as watch:
         # The call is read before its chunks, so `ended` is never said with a chunk unread.
         while not (page := await chunks.page(database, call, after)).chunks:
             if call.has_ended or notifications.is_closing or (left := until - time.monotonic()) <= 0:

@@ -272,7 +272,7 @@ class McpMethods:
         """Gives the user time to consent. Whether the call has then stopped waiting for that."""
         until, notifications = time.monotonic() + self.settings.mcp_wait_seconds, self.tools.notifications
         link = json.loads(call.waiting_for or "{}").get("url")
-        with notifications.watch(call.id) as watch:
+        async with notifications.watch_call(call) as watch:
             while link and link in (call.waiting_for or ""):
                 if time.monotonic() >= until or notifications.is_closing:
                     return False
