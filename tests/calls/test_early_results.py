@@ -8,7 +8,8 @@ import psycopg
 import pytest
 
 from skillyard.testing.cluster import wait_until
-from support.calls import ended, outcome, reread, start, statuses, tree
+from skillyard_worker.waiting import BRANCHES_SETTLE_SECONDS
+from support.calls import ended, outcome, reread, start, statuses, submit, tree
 
 CANCEL = """
     UPDATE skillyard.calls SET status = 'cancelled', finished_at = now(), lease_until = NULL, error_code = 'cancelled',
@@ -16,7 +17,7 @@ CANCEL = """
     WHERE request_id = %s AND parent_id IS NOT NULL"""
 BLOCKED = """
     SELECT 1 FROM pg_locks
-    WHERE NOT granted AND %s = ANY(pg_blocking_pids(pid)) AND waitstart < now() - interval '0.1 s'"""
+    WHERE NOT granted AND %s = ANY(pg_blocking_pids(pid)) AND waitstart < now() - make_interval(secs => %s)"""
 NEXT_STEPS = {
     "child": 'ctx.call("{name}_send", value=value)',
     "step": 'ctx.step("keep", lambda: note(f"step {{value}}") or value)',
@@ -48,7 +49,7 @@ def publish(skills, ledger, name, then="pass", *, result='"found"', parent="none
 
 
 @contextmanager
-def write_held_up(cluster, ledger, root):
+def write_held_up(cluster, ledger, root, seconds=0.1):
     """The child's code has ended, and its end waits for this transaction."""
     ledger.wait_for("reading")
     with psycopg.connect(cluster.database_url) as connection:
@@ -56,7 +57,7 @@ def write_held_up(cluster, ledger, root):
         connection.execute(children, [root["id"]])
         [(pid,)] = connection.execute("SELECT pg_backend_pid()")
         ledger.open("read")
-        wait_until(lambda: cluster.sql(BLOCKED, [pid]))
+        wait_until(lambda: cluster.sql(BLOCKED, [pid, seconds]))
         yield connection
 
 
@@ -98,6 +99,49 @@ def test_where_either_has_effects_the_parent_waits_for_the_write(
     with write_held_up(cluster, ledger, root):
         assert ledger.lines()[1:] == ["reading"]
     assert ended(http, root)["result"] == "found"
+
+
+BRANCHES = """
+    import asyncio
+    from skillyard import CallFailed
+
+    async def run(ctx):
+        async def read_and_nap():
+            try:
+                await ctx.call("{name}_read")
+            except CallFailed:
+                pass
+            else:
+                await ctx.sleep(0.01)
+            await ctx.call("{name}_send", value="on")
+
+        await asyncio.gather(read_and_nap(), ctx.wait_for("never", 3600))
+    """
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_a_branch_goes_on_after_a_slow_write_while_another_waits_long(
+    cluster, http, skills, ledger, is_recorded
+):
+    publish(skills, ledger, name := f"early_branch_{is_recorded:d}")
+    with skills:
+        skills.add(f"{name}_top", BRANCHES.format(name=name), uses=[f"{name}_read", f"{name}_send"])
+    root = start(http, f"{name}_top")
+    with write_held_up(cluster, ledger, root, BRANCHES_SETTLE_SECONDS + 0.3) as connection:
+        if not is_recorded:
+            connection.execute(CANCEL, [root["request_id"]])
+    ledger.wait_for("sent on")
+    http.post(f"/v1/calls/{root['id']}/cancel").raise_for_status()
+
+
+@pytest.mark.parametrize("effects", ["none", "idempotent"])
+def test_progress_just_before_the_end_is_kept(http, skills, effects):
+    name = f"early_last_{effects}"
+    with skills:
+        skills.add(f"{name}_read", "def run(ctx): pass")
+        code = f"def run(ctx):\n    ctx.call('{name}_read')\n    ctx.progress(1)"
+        skills.add(name, code, effects=effects, uses=[f"{name}_read"])
+    assert [submit(http, name)["progress"]["done"] for _ in range(10)] == [1] * 10
 
 
 LARGE = '"".join(f"{n}é🎉" for n in range(500_000))'  # Its pieces end inside characters.

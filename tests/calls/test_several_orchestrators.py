@@ -109,7 +109,21 @@ def test_a_call_is_not_refused_for_want_of_a_publish_that_has_just_happened(run)
         await pair.publish(build("greet", version="1.1.0", effects="none", input_schema=schema))
         assert (await pair.admit(name="Ada")).version == "1.1.0"
 
+        await pair.publish(build("pay", effects="once"))
+        assert not (await pair.admit("skillyard_run_code", code="await pay()")).read_only
+
         # A request that was opened before keeps its versions.
         assert (await pair.admit("wave", Scope(request_id=request.id))).error.code == "unknown_skill"
+
+    run(test)
+
+
+def test_a_second_look_is_not_counted_against_a_window(run):
+    async def test(pair):
+        request = await pair.one.requests.for_scope(pair.key, Scope())
+        request.window = b"an MCP client"
+        await pair.publish(build("wave", effects="none"))
+        call = await pair.one.admission.admit(pair.key, request, Submission(skill="wave", arguments={}))
+        assert (call.status, len(await pair.one.database.fetch("SELECT 1 FROM recent_uses"))) == ("queued", 1)
 
     run(test)

@@ -88,7 +88,7 @@ class Attempt:
         self.call, self.skill = self.claim.call, self.claim.skill
         self._suspension = Suspension(self.call, self.interrupt, self._put_off_timeout)
         self._facts = ChildFacts()
-        self._early = EarlyResult(self.slot, self.database, self.interrupt)
+        self._early = EarlyResult(self.slot, self.database, self._suspension, self.interrupt)
         self.reservation.is_waiting_for_children = lambda: bool(self._runner and self._suspension.waits)
         self._runner: Runner | None = None
         self._children: Children | None = None
@@ -135,7 +135,14 @@ class Attempt:
 
     async def _keep_progress(self, progress: str) -> None:
         """The runner's end does not cancel the write, so a report just before it is still seen."""
-        self._reporting = asyncio.create_task(transitions.report_progress(self.database, self.call, progress))
+
+        async def write(before: asyncio.Task[None] | None) -> None:
+            if before and not before.done():
+                await asyncio.wait([before])
+            if await self._early.holds():
+                await transitions.report_progress(self.database, self.call, progress)
+
+        self._reporting = asyncio.create_task(write(self._reporting))
         await asyncio.shield(self._reporting)
 
     async def _leave_to_a_newer_worker(self) -> Call | None:
@@ -195,7 +202,7 @@ class Attempt:
             if request.get("op") in ("call", "run", "wait", "progress")
             else self._suspension.busy()
         ):
-            await self._early.hold_back(is_call=request.get("op") == "call")
+            await self._early.hold_back(request.get("op"))
             self._prefetch.count_used(request.pop("replay_used", None))
             if request.get("op") == "used":
                 return {"value": None}
@@ -316,7 +323,7 @@ class Attempt:
     async def _record(self, report: Report | LoadFailed, on_success: OnSuccess | None) -> Call | None:
         """A result in hand is kept until Postgres can take it."""
         is_misled = not await self._early.holds()
-        judge, waits = self._judge(), self._suspension.suspended_for
+        judge, waits = self._judge(), [] if is_misled else self._suspension.suspended_for
         if isinstance(report, Report) and report.kind == "stopped" and waits and not self._facts.mismatch:
             log = judge.recordable(report.log)
             if suspended := await until_available(lambda: self.lifecycle.suspend(self.claim, waits, log)):

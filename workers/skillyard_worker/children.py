@@ -170,13 +170,13 @@ class Children:
         )
 
         async def admit() -> Call:
+            if asked.size:  # A turn for a large value is not held through the wait below.
+                await self.early.holds()
             async with large.turn(parent.call.owner, asked.size):
-                if self._is_closed:
-                    raise asyncio.CancelledError
                 submission = asked.read()
                 submission.occurrence, submission.retry_of = asked.occurrence, asked.retry_of
                 checked = await self.admission.check(key, request, submission, parent)
-                if not await self.early.holds():
+                if not await self.early.holds() or self._is_closed:
                     raise asyncio.CancelledError
                 if is_alone and not asked.size and checked.is_plain and checked.call.picked:
                     # The claim is sent right behind the admission. They share a commit.

@@ -6,6 +6,7 @@ end. If the record turns out otherwise, as when the child was cancelled just the
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack
 from uuid import UUID
 
 from skillyard.sdk.statuses import Status
@@ -13,13 +14,20 @@ from skillyard.store import values
 from skillyard.store.database import Database
 from skillyard.store.records import Call
 from skillyard_worker.slot import Slot
+from skillyard_worker.suspension import Suspension
+
+# These write nothing, or wait by themselves. Held back, they would be lost if the parent ended meanwhile.
+_NEVER_HELD = ("scrub", "span", "progress")
 
 
 class EarlyResult:
     """For one attempt of a parent. Its next child waits for the write, so only one result is ever early."""
 
-    def __init__(self, slot: Slot, database: Database, stop_runner: Callable[[], None]) -> None:
-        self._slot, self._database, self._stop_runner = slot, database, stop_runner
+    def __init__(
+        self, slot: Slot, database: Database, suspension: Suspension, stop_runner: Callable[[], None]
+    ) -> None:
+        self._slot, self._database = slot, database
+        self._suspension, self._stop_runner = suspension, stop_runner
         self._written: asyncio.Event | None = None
         self._large: dict[UUID, bytes] = {}  # only until it is written, however slowly the parent reads
         self._in_order = asyncio.Lock()
@@ -37,10 +45,12 @@ class EarlyResult:
             await self._written.wait()
         return not self._is_wrong
 
-    async def hold_back(self, is_call: bool) -> None:
+    async def hold_back(self, op: object) -> None:
         """Delays a `ctx` request, and keeps requests in order. A call may be checked meanwhile, and waits later."""
+        if op in _NEVER_HELD:
+            return
         async with self._in_order:
-            if not is_call and not await self.holds():
+            if op != "call" and not await self.holds():
                 await asyncio.Future()  # The skill gets no answer, and this is cancelled with it.
 
     async def read(self, child: Call) -> AsyncIterator[bytes]:
@@ -56,12 +66,14 @@ class EarlyResult:
 
     async def _run(self, child: Call, ran: asyncio.Future[Call | None]) -> None:
         given = recorded = None
-        written = asyncio.Event()
+        written, until_written = asyncio.Event(), ExitStack()
 
         def give(succeeded: Call) -> None:
             nonlocal given
             if not ran.done():
                 given, self._written = values.without_large(succeeded), written
+                # A branch whose next request is held back must not be taken for one that has finished.
+                until_written.enter_context(self._suspension.busy())
                 if succeeded.result and not given.result:
                     self._large[child.id] = succeeded.result.encode()
                 ran.set_result(given)
@@ -82,3 +94,4 @@ class EarlyResult:
                 self._stop_runner()
             self._large.pop(child.id, None)
             written.set()
+            until_written.close()

@@ -107,7 +107,18 @@ class Admission:
         call = self._new_call(key, request, submission.read(self.settings), parent)
         asked = Applicant(key, request, submission, parent, call)
         try:
-            asked.verdict = context = await self._check(call, asked)
+            try:
+                context = await self._check(call, asked)
+            except Rejection as rejection:
+                # It may be right by a publish that this process has not yet heard of.
+                if not submission.unpublished and await self.requests.repin(request):
+                    return await self.check(key, request, submission, parent)
+                for policy in self.policies:
+                    await policy.at_rejection(call, request, rejection)
+                raise
+            if request.is_spent:  # the rest of a long batch is refused without a query
+                raise await self._why_not_charged(asked, 0)
+            asked.verdict = context
             # The callback is written first, so that it hears of an approval that a policy asks for.
             if url := submission.callback_url:
                 context.writes.append(
@@ -120,9 +131,6 @@ class Admission:
             for policy in self.policies:
                 await policy.at_admission(context)
         except Rejection as rejection:
-            # It may be right by a publish that this process has not yet heard of.
-            if asked.verdict is None and await self.requests.repin(request):
-                return await self.check(key, request, submission, parent)
             asked.verdict = rejection
         return asked
 
@@ -205,27 +213,20 @@ class Admission:
     async def _check(self, call: Call, asked: Applicant) -> AdmissionContext:
         """Which version the call gets, and whether it may have it, this deep and with these arguments."""
         request, parent = asked.request, asked.parent
-        try:
+        resolved = await self._resolve(call.skill, asked)
+        if resolved.skill.manifest.cache:
+            # A call that the cache answers has no claim, which is what catches a guard added a moment ago.
+            await self.catalog.refresh()
             resolved = await self._resolve(call.skill, asked)
-            if resolved.skill.manifest.cache:
-                # A call that the cache answers has no claim, which is what catches a guard added a moment ago.
-                await self.catalog.refresh()
-                resolved = await self._resolve(call.skill, asked)
-            skill, execute = resolved.skill, resolved.skill.manifest.execute
-            call.skill, call.version_id, call.version = skill.name, skill.id, skill.version
-            call.effects, call.read_only = skill.manifest.effects, resolved.read_only
-            call.timeout_seconds = execute.timeout_seconds
-            permissions.require_actions(call.skill, resolved.actions, asked.key, request)
-            await self._require_depth(call.skill, call, 0, request)
-            final = await arguments.attach(
-                self.settings, self.digests, self.cipher, call, asked.submission, skill, asked.secrets
-            )
-        except Rejection as rejection:
-            for policy in self.policies:
-                await policy.at_rejection(call, request, rejection)
-            raise
-        if request.is_spent:  # the rest of a long batch is refused without a query
-            raise await self._why_not_charged(asked, 0)
+        skill, execute = resolved.skill, resolved.skill.manifest.execute
+        call.skill, call.version_id, call.version = skill.name, skill.id, skill.version
+        call.effects, call.read_only = skill.manifest.effects, resolved.read_only
+        call.timeout_seconds = execute.timeout_seconds
+        permissions.require_actions(call.skill, resolved.actions, asked.key, request)
+        await self._require_depth(call.skill, call, 0, request)
+        final = await arguments.attach(
+            self.settings, self.digests, self.cipher, call, asked.submission, skill, asked.secrets
+        )
         call.lane, call.picked = execute.queue, bool(parent and execute.queue in parent.local_queues)
         return AdmissionContext(call, asked.key, request, resolved, final, asked.submission.run_at)
 
@@ -234,6 +235,7 @@ class Admission:
         if submission.unpublished:
             return await self.catalog.resolve_unpublished(submission.unpublished, request.pin)
         if name == RUN_CODE and not (parent or submission.version):
+            await self.requests.repin(request)  # Its own calls could not be checked again.
             resolved, asked.in_program = await programs.resolve(
                 self.catalog, submission.arguments, request.pin, asked.call.owner
             )

@@ -153,6 +153,7 @@ class Runner:
         if self._stopped:
             return Report("stopped"), False
         reusable = self._lift_limits(final)
+        await requests.begin_all()
         await requests.close()
         if final.progress:
             await requests.last_progress(final.progress)
@@ -273,6 +274,11 @@ class CtxRequests:
             task = asyncio.create_task(self._serve(frame.token, number, request))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
+
+    async def begin_all(self) -> None:
+        """A span or a progress report waits for no reply, so it may have been read together with the final message."""
+        if self._tasks:
+            await asyncio.sleep(0)
 
     async def close(self) -> None:
         self.muted = True
