@@ -168,7 +168,9 @@ def test_a_script_deleted_under_a_warm_command_is_restored(cluster, worker, http
     cluster.publish(tmp_path / "pack")
     submit(http, "script")
     worker.shell('find "$SKILLYARD_CACHE_DIR" -name go.sh -delete')
-    assert_unharmed(cluster, http, submit(http, "script"))
+    assert_unharmed(cluster, http, call := submit(http, "script"))
+    [attempt] = cluster.sql("SELECT log FROM history.attempts WHERE call_id = %(id)s", call)
+    assert attempt["log"].count("skillyard: to be run again") == 1
 
 
 def test_a_skills_own_fault_still_counts_and_a_missing_secret_does_not(worker, http):

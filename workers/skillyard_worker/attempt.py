@@ -419,13 +419,16 @@ class Attempt:
 
     async def _hand_back(self, report: Report | LoadFailed, trouble: str) -> Call | None:
         """Queue the call again with no attempt spent, unless that could repeat an effect."""
-        call, started = self.call, has_started(report)
-        reruns = call.hand_backs
-        if (started and call.effects == "once") or (reruns >= FREE_RERUNS and not self.health.trouble):
+        call, acted = self.call, has_started(report)
+        # A tool that refused has done nothing, but it was asked, and the record must say so.
+        ran, reruns = isinstance(report, Report) and report.started, call.hand_backs
+        if (acted and call.effects == "once") or (reruns >= FREE_RERUNS and not self.health.trouble):
             return None
         note = f"{report.log}{report.traceback or ''}skillyard: to be run again, because {trouble}.\n"
         log, delay = self._judge().recordable(note), 0.05 * 2 ** min(reruns, FREE_RERUNS + 1)
-        return await until_available(lambda: self.lifecycle.hand_back(self.claim, started, log, delay))
+        return await until_available(
+            lambda: self.lifecycle.hand_back(self.claim, ran, log, delay, refused=not acted)
+        )
 
     async def _rerun_without_waits(self, report: Report) -> Call | None:
         """Runs a call again if short waits helped to time it out. The next run finds them on record.

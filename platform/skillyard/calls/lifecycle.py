@@ -76,10 +76,19 @@ class Lifecycle:
                     await locked.end_wait()
 
     async def hand_back(
-        self, claim: Claim, started: bool, log: str, delay: float, cause: Code = Code.WORKER_LOST
+        self,
+        claim: Claim,
+        started: bool,
+        log: str,
+        delay: float,
+        cause: Code = Code.WORKER_LOST,
+        *,
+        refused: bool = False,
     ) -> Call | None:
         """Queue the call again with no attempt spent, as when the worker is in trouble."""
-        if call := await transitions.hand_back(self.database, claim.call, started, log, delay):
+        if call := await transitions.hand_back(
+            self.database, claim.call, started, log, delay, refused=refused
+        ):
             self.events.will_retry(call, cause, delay)
             await self._after_attempt(claim)
         return call

@@ -249,7 +249,7 @@ async def requeue(
 # An attempt whose code has run, now or before it suspended, goes on under its number. Any other is forgotten.
 _HAND_BACK = f"""
     WITH changed AS (
-        UPDATE calls SET status = 'queued', {_LEAVE_WORKER}, cut_off = cut_off OR %(ran)s,
+        UPDATE calls SET status = 'queued', {_LEAVE_WORKER}, cut_off = cut_off OR %(acted)s,
             restarts = restarts + (%(ran)s)::int, hand_backs = hand_backs + 1,
             run_at = now() + make_interval(secs => %(delay)s),
             (resuming, attempts, started_at) = (
@@ -261,9 +261,12 @@ _HAND_BACK = f"""
     SELECT {COLUMNS} FROM changed c"""
 
 
-async def hand_back(queries: Queries, call: Call, started: bool, log: str, delay: float) -> Call | None:
-    """Like `requeue`, for what is not the call's fault: no attempt is spent."""
-    return await _change(queries, _HAND_BACK, call, AttemptEnd(log=log) if started else None, delay=delay)
+async def hand_back(
+    queries: Queries, call: Call, started: bool, log: str, delay: float, *, refused: bool = False
+) -> Call | None:
+    """Like `requeue`, for what is not the call's fault: no attempt is spent. A run that `refused` did nothing."""
+    attempt = AttemptEnd(log=log) if started else None
+    return await _change(queries, _HAND_BACK, call, attempt, delay=delay, acted=started and not refused)
 
 
 _SUSPEND = f"""
