@@ -4,7 +4,7 @@ import random
 import sys
 import time
 from collections.abc import Callable, Coroutine, Mapping
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import IO, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
 import httpx2
@@ -25,6 +25,8 @@ FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 3
 # A server that has never been reached is more likely a wrong address than a restart.
 FIRST_CONTACT_SECONDS = 2
+
+_parsed = lru_cache(64)(httpx2.URL)  # Most requests go to the same few.
 
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 _TRY_LATER = (502, 503, 504)
@@ -105,7 +107,7 @@ class Api(Generic[Driver]):
         timeouts = {"connect": CONNECT_SECONDS, "write": self._timeout, "read": self._timeout + wait}
         return httpx2.Request(
             method,
-            f"{self.url}/{path.lstrip('/')}",
+            _parsed(f"{self.url}/{path.lstrip('/')}"),
             params=given(**params) if params else None,
             headers=self._headers | _trace_headers() | headers,
             content=content,

@@ -19,6 +19,7 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
+from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
@@ -87,7 +88,7 @@ class Traces:
 
     def begin(self, given: str | None) -> str:
         """What to record for a root call: the caller's span if what it gave is valid, and else a new trace."""
-        context = _PROPAGATOR.extract(as_headers(given) if given else {})
+        context = _PROPAGATOR.extract(as_headers(given)) if given else Context()
         caller = get_current_span(context).get_span_context()
         trace_id = caller.trace_id or secrets.randbits(128)
         decision = self._sampler.should_sample(context, trace_id, "execute_tool").decision

@@ -1,13 +1,15 @@
 """Celery and Redis. A message only tells a worker to try to claim a call, so losing or repeating one is harmless."""
 
 import asyncio
+import json
 import os
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import groupby
 from typing import Any, Self, TypeVar
 from uuid import UUID
 
@@ -38,6 +40,16 @@ class Message:
         """From what Celery gives its pool."""
         queue = request["delivery_info"]["routing_key"]
         return cls(UUID(request["id"]), queue, float(request.get("published_at", 0)))
+
+    def envelope(self) -> str:
+        """A Celery task with no arguments, as Kombu keeps it in Redis. Kombu's producer costs several times as much."""
+        headers = {"lang": "py", "task": TASK, "id": str(self.call_id), "published_at": self.published_at}
+        properties = {
+            "delivery_tag": secrets.token_hex(16),
+            "delivery_info": {"exchange": "", "routing_key": self.queue},
+        }
+        body = {"body": "[[], {}, {}]", "content-type": "application/json", "content-encoding": "utf-8"}
+        return json.dumps({**body, "headers": headers, "properties": properties})
 
 
 class Broker:
@@ -112,8 +124,7 @@ class Broker:
 
     async def length(self, queue: str) -> int:
         def count(producer: Any) -> int:
-            with producer.channel.conn_or_acquire() as client:
-                return int(client.llen(queue))
+            return int(producer.channel.client.llen(queue))
 
         self._flush_messages()
         return await asyncio.wrap_future(self._thread.submit(self._use_redis, count))
@@ -122,17 +133,8 @@ class Broker:
         messages, self._messages = self._messages, []
 
         def publish(producer: Any) -> None:
-            with producer.batch() if len(messages) > 1 else nullcontext():
-                for one in messages:
-                    headers = {
-                        "lang": "py",
-                        "task": TASK,
-                        "id": str(one.call_id),
-                        "published_at": one.published_at,
-                    }
-                    producer.publish(
-                        ([], {}, {}), exchange="", routing_key=one.queue, serializer="json", headers=headers
-                    )
+            for queue, some in groupby(messages, lambda message: message.queue):
+                producer.channel.client.lpush(queue, *(message.envelope() for message in some))
 
         if messages:
             self._thread.submit(self._use_redis, publish)

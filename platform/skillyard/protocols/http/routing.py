@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from fastapi import Depends, Query, Request
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security.utils import get_authorization_scheme_param
 from pydantic import BaseModel, TypeAdapter
 from starlette.routing import Match
 from starlette.types import Scope
@@ -32,20 +33,21 @@ async def _engine(request: Request) -> Engine:
 async def _key(
     request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 ) -> Key:
-    if given is None:
-        raise Unauthenticated("Send an API key in the header `Authorization: Bearer KEY`.")
-    return await (await _engine(request)).keys.authenticate(given.credentials)
+    """`given` only declares the scheme in OpenAPI."""
+    return await key_of(request)
 
 
 async def key_of(request: Request) -> Key:
     """The caller's key, for a handler that is not a FastAPI route."""
-    return await _key(request, await _bearer(request))
+    if (token := await bearer_token(request)) is None:
+        raise Unauthenticated("Send an API key in the header `Authorization: Bearer KEY`.")
+    return await (await _engine(request)).keys.authenticate(token)
 
 
 async def bearer_token(request: Request) -> str | None:
     """For a handler that takes something besides API keys."""
-    given = await _bearer(request)
-    return given.credentials if given else None
+    scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
+    return token if token and scheme.lower() == "bearer" else None
 
 
 def visible_caller(key: Key) -> str | None:

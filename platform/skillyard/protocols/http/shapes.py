@@ -63,8 +63,11 @@ class RequestLimits(OnBehalfOf):
     )
 
     def scope(self, request_id: UUID | None, *, has_program: bool = False) -> Scope:
-        limits = {name: getattr(self, name) for name in RequestLimits.model_fields}
+        limits = {name: getattr(self, name) for name in _LIMITS}
         return Scope(request_id=request_id, has_program=has_program, **limits)
+
+
+_LIMITS = tuple(RequestLimits.model_fields)
 
 
 class CallOptions(RequestLimits):

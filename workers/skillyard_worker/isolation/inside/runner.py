@@ -106,13 +106,18 @@ def _encode(value: Any, attempt: AttemptInfo) -> tuple[dict[str, Any], bytes]:
         return {"kind": "invalid_output", "message": str(problem)}, b""
 
 
+def _raw_environment() -> dict[Any, Any]:
+    """To compare. Reading `os.environ` itself decodes each variable, which is slow beside a small call."""
+    return dict(getattr(os.environ, "_data", os.environ))
+
+
 class Baseline:
     """The process state that every call starts with: folder, environment, streams and umask."""
 
     def __init__(self, scratch: str) -> None:
         move_into(scratch)
         self._scratch = scratch
-        self._environment = dict(os.environ)
+        self._environment, self._raw_environment = dict(os.environ), _raw_environment()
         self._streams = sys.stdout, sys.stderr
         self._umask = os.umask(0)
         os.umask(self._umask)
@@ -129,7 +134,7 @@ class Baseline:
         signal.alarm(0)
         os.umask(self._umask)
         sys.stdout, sys.stderr = self._streams
-        if dict(os.environ) != self._environment:
+        if _raw_environment() != self._raw_environment:
             os.environ.clear()
             os.environ.update(self._environment)
         try:
