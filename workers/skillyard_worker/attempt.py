@@ -2,11 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import structlog
@@ -91,6 +90,7 @@ class Attempt:
         self._early = EarlyResult(self.slot, self.database, self._suspension, self.interrupt)
         self.reservation.is_waiting_for_children = lambda: bool(self._runner and self._suspension.waits)
         self._runner: Runner | None = None
+        self._made_handlers: dict[str, ctx_handlers.Handler] = {}
         self._children: Children | None = None
         self._inheritance: Inheritance | None = None
         self._files: FileRequests | None = None
@@ -186,17 +186,14 @@ class Attempt:
             runner.release()
             return Report("stopped", started=False)
         self._runner, job = runner, self._job(sealed.arguments, secrets, context, prefetched)
-        handlers = cache(lambda: self._with_emit(self._handlers(secrets)))  # Most skills use no `ctx`.
-        return await runner.run(job, partial(self._answer, handlers), turn)
+        return await runner.run(job, partial(self._answer, secrets), turn)
 
     @cached_property
     def _prefetch(self) -> Prefetch:
         replay = Replay([], self.skill.manifest.execute.runtime == "workflow")
         return Prefetch(self.database, self.call, replay)
 
-    async def _answer(
-        self, handlers: Callable[[], dict[str, ctx_handlers.Handler]], request: ctx_handlers.Message
-    ) -> ctx_handlers.Message:
+    async def _answer(self, secrets: dict[str, str], request: ctx_handlers.Message) -> ctx_handlers.Message:
         with (
             nullcontext()
             if request.get("op") in ("call", "run", "wait", "progress")
@@ -206,7 +203,9 @@ class Attempt:
             self._prefetch.count_used(request.pop("replay_used", None))
             if request.get("op") == "used":
                 return {"value": None}
-            return await ctx_handlers.answer(handlers(), request)
+            # Most skills use no `ctx`, and never need these.
+            self._made_handlers = self._made_handlers or self._with_emit(self._handlers(secrets))
+            return await ctx_handlers.answer(self._made_handlers, request)
 
     async def _load(self, secrets: dict[str, str]) -> tuple[Runner, bool]:
         """A runner, and whether it took so long that the call was recorded meanwhile as not started."""
