@@ -116,6 +116,8 @@ print(skillyard.Client().submit("slim_echo", day, wait=None, on_progress=str).re
 print(asyncio.run(skillyard.AsyncClient().call("slim_echo", **day)))
 """
     assert output(programs / "python", "-c", program, env=env).split() == ["2030-01-31"] * 2
+    # The first request loads the server's SDK, which can outlast the bridge's wait once its input has ended.
+    cluster.http().post("/mcp", json=PING)
     reply = output(programs / "skillyard", "mcp", "--user", "u-1", input=json.dumps(PING), env=env)
     assert json.loads(reply) == {"jsonrpc": "2.0", "id": 1, "result": {}}
 
