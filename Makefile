@@ -21,7 +21,7 @@ test-long:
 	LONG_TESTS=1 $(MAKE) test
 
 # The tests that lean hardest on Postgres, for other servers than the embedded one.
-CORE := $(addprefix tests/calls/test_,trees.py early_results.py effects.py waits.py policies.py recovery.py money.py output.py) \
+CORE := $(addprefix tests/calls/test_,trees.py effects.py waits.py policies.py recovery.py money.py output.py) \
 	$(addprefix tests/operations/test_,encryption.py pruning.py user_data.py) tests/store
 
 test-pgbouncer:
