@@ -42,7 +42,7 @@ class Message:
         return cls(UUID(request["id"]), queue, float(request.get("published_at", 0)))
 
     def envelope(self) -> str:
-        """A Celery task with no arguments, as Kombu keeps it in Redis. Kombu's producer costs several times as much."""
+        """A Celery task with no arguments, as Kombu keeps it in Redis. Its producer would make a client for each."""
         headers = {"lang": "py", "task": TASK, "id": str(self.call_id), "published_at": self.published_at}
         properties = {
             "delivery_tag": secrets.token_hex(16),

@@ -8,7 +8,6 @@ from urllib.parse import unquote
 from fastapi import Depends, Query, Request
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from fastapi.security.utils import get_authorization_scheme_param
 from pydantic import BaseModel, TypeAdapter
 from starlette.routing import Match
 from starlette.types import Scope
@@ -33,21 +32,20 @@ async def _engine(request: Request) -> Engine:
 async def _key(
     request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 ) -> Key:
-    """`given` only declares the scheme in OpenAPI."""
-    return await key_of(request)
+    if given is None:
+        raise Unauthenticated("Send an API key in the header `Authorization: Bearer KEY`.")
+    return await (await _engine(request)).keys.authenticate(given.credentials)
 
 
 async def key_of(request: Request) -> Key:
     """The caller's key, for a handler that is not a FastAPI route."""
-    if (token := await bearer_token(request)) is None:
-        raise Unauthenticated("Send an API key in the header `Authorization: Bearer KEY`.")
-    return await (await _engine(request)).keys.authenticate(token)
+    return await _key(request, await _bearer(request))
 
 
 async def bearer_token(request: Request) -> str | None:
     """For a handler that takes something besides API keys."""
-    scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
-    return token if token and scheme.lower() == "bearer" else None
+    given = await _bearer(request)
+    return given.credentials if given else None
 
 
 def visible_caller(key: Key) -> str | None:
