@@ -8,7 +8,6 @@ from datetime import datetime, timedelta
 from uuid import UUID
 
 from sqlalchemy import and_, bindparam, case, delete, exists, func, insert, null, or_, select, update
-from sqlalchemy.dialects import postgresql
 
 from skillyard.errors import Conflict
 from skillyard.store.database import Queries, Row
@@ -17,18 +16,15 @@ from skillyard.store.records import new_id
 from skillyard.store.tables import batches, calls, tickets
 from skillyard.store.transitions import CHANGES
 
-_FIND_BATCH = """
-    SELECT b.*, EXISTS (SELECT FROM erased_calls WHERE id = mark('batches', %(caller)s, %(key)s)) AS was_erased
+_WAS_ERASED = "EXISTS (SELECT FROM erased_calls WHERE id = mark('batches', %(caller)s, %(key)s))"
+_FIND_BATCH = f"""
+    SELECT b.*, {_WAS_ERASED} AS was_erased
     FROM (SELECT) one LEFT JOIN batches b ON caller = %(caller)s AND idempotency_key = %(key)s"""
-_ADD_BATCH = (
-    postgresql.insert(batches)
-    .values(
-        {name: bindparam(name) for name in ("id", "caller", "idempotency_key", "fingerprint", "request_id")}
-    )
-    # A change that changes nothing, so that the row of a concurrent resend is returned.
-    .on_conflict_do_update(index_elements=["caller", "idempotency_key"], set_={"caller": batches.c.caller})
-    .returning(batches)
-)
+_ADD_BATCH = f"""
+    INSERT INTO batches (id, caller, idempotency_key, fingerprint, request_id)
+    SELECT %(id)s, %(caller)s::text, %(key)s::text, %(fingerprint)s, %(request_id)s WHERE NOT {_WAS_ERASED}
+    -- A change that changes nothing, so that the row of an earlier sending is returned.
+    ON CONFLICT (caller, idempotency_key) DO UPDATE SET caller = batches.caller RETURNING *"""
 _KEEP_REFUSALS = (
     update(batches)
     .where(batches.c.id == bindparam("id"), batches.c.refusals.is_(None))
@@ -82,8 +78,17 @@ async def find_batch(queries: Queries, caller: str, key: str) -> Row | None:
 
 
 async def add_batch(queries: Queries, caller: str, key: str, fingerprint: bytes, request_id: UUID) -> Row:
-    batch = {"caller": caller, "idempotency_key": key, "fingerprint": fingerprint, "request_id": request_id}
-    return (await queries.fetch(_ADD_BATCH, {"id": new_id(), **batch}))[0]
+    """If the key is taken, this gives the batch that has it."""
+    batch = {
+        "id": new_id(),
+        "caller": caller,
+        "key": key,
+        "fingerprint": fingerprint,
+        "request_id": request_id,
+    }
+    if (row := await queries.fetch_one(_ADD_BATCH, batch)) is None:
+        raise Conflict(KEY_WAS_ERASED)
+    return row
 
 
 async def keep_refusals(queries: Queries, batch_id: UUID, refusals: str) -> None:

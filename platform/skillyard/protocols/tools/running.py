@@ -15,7 +15,7 @@ from uuid import UUID
 
 from skillyard.auth.keys import Key
 from skillyard.calls import allowances
-from skillyard.calls.admission import Admission
+from skillyard.calls.admission import Admission, Applicant
 from skillyard.calls.requests import Request, Requests, Scope
 from skillyard.calls.submissions import Digests, Submission
 from skillyard.common import large
@@ -70,13 +70,18 @@ class ToolRunner:
     notifications: Notifications
     builtins: BuiltinHandlers
 
-    async def start(self, context: ToolContext, asked: ToolCall, idempotency_key: str | None) -> Started:
+    async def start(
+        self,
+        context: ToolContext,
+        asked: ToolCall,
+        idempotency_key: str | None,
+        checked: Applicant | None = None,
+    ) -> Started:
         """Does not wait for a skill to run."""
         if asked.problem:
             return ToolResult.refusal(Code.INVALID_ARGUMENTS, asked.problem)
-        size = len(asked.arguments) if isinstance(asked.arguments, str) else 0
         owner = large.owner_of(context.key.caller, context.request.tenant_id, context.request.user_id)
-        async with large.turn(owner, size):
+        async with large.turn(owner, _text_size(asked)):
             if builtin := BUILTINS.get(asked.name):
                 try:
                     outcome = await self._run_builtin(context, builtin, asked)
@@ -86,15 +91,9 @@ class ToolRunner:
                     return outcome
                 # It is taken as a skill: one built-in tool never runs another.
                 asked = replace(outcome, id=asked.id)
-            submission = Submission(
-                skill=asked.name,
-                arguments=asked.arguments,
-                idempotency_key=idempotency_key,
-                traceparent=context.traceparent,
-                span_attributes=origin(asked.id, context.span_attributes),
-                expects_text=asked.expects_text,
-            )
-            call = await self.admission.admit(context.key, context.request, submission)
+            checked = checked or await self._check(context, asked)
+            checked.submission.idempotency_key = idempotency_key
+            call = await self.admission.record(checked)
             await link_to_route(self.database, context.key, asked.route_id or context.route_id, call.id)
         return values.without_large(call)
 
@@ -107,7 +106,7 @@ class ToolRunner:
 
     async def start_batch(self, key: Key, batch: Batch) -> tuple[Request, list[Started]]:
         """A batch that is sent again with its idempotency key gives the same request and the same calls."""
-        request, row = await self._open_batch(key, batch)
+        request, row, first = await self._open_batch(key, batch)
         is_resend = row is not None and row["refusals"] is not None
         # By position. A resend must not run a call that the model was told had been refused.
         refusals: dict[str, Any] = json.loads(row["refusals"]) if row and is_resend else {}
@@ -122,7 +121,7 @@ class ToolRunner:
                     outcome = ToolResult.of(refusal, is_error=True)
                 else:
                     call_key = f"batch:{row['id']}:{position}" if row else None
-                    outcome = await self.start(context, one, call_key)
+                    outcome = await self.start(context, one, call_key, None if position else first)
                     if isinstance(outcome, Call) and outcome.status == Status.REJECTED:
                         outcome = failure(outcome)
                     if isinstance(outcome, ToolResult) and outcome.is_error:
@@ -157,6 +156,16 @@ class ToolRunner:
 
         return await asyncio.gather(*(wait_for(position, one) for position, one in enumerate(started)))
 
+    async def _check(self, context: ToolContext, asked: ToolCall) -> Applicant:
+        submission = Submission(
+            skill=asked.name,
+            arguments=asked.arguments,
+            traceparent=context.traceparent,
+            span_attributes=origin(asked.id, context.span_attributes),
+            expects_text=asked.expects_text,
+        )
+        return await self.admission.check(context.key, context.request, submission, None)
+
     async def _run_builtin(
         self, context: ToolContext, builtin: Builtin, asked: ToolCall
     ) -> Started | ToolCall:
@@ -169,25 +178,39 @@ class ToolRunner:
             )
         return await builtin.run(self.builtins, context, builtin.check(submission))
 
-    async def _open_batch(self, key: Key, batch: Batch) -> tuple[Request, Row | None]:
-        """The batch's request and, if it has an idempotency key, its row."""
+    async def _open_batch(self, key: Key, batch: Batch) -> tuple[Request, Row | None, Applicant | None]:
+        """The batch's request, its row if it has an idempotency key, and its first call if that has been checked."""
         if batch.idempotency_key is None:
-            return await self._stored_request(key, batch), None
-        finding, request = resends.find_batch(self.pipeline, key.caller, batch.idempotency_key), None
-        if batch.scope.request_id:  # Both only read, so they share a trip to Postgres.
-            row, request = await asyncio.gather(finding, self._request_if_usable(key, batch))
-        else:
-            row = await finding
+            return await self._stored_request(key, batch), None, None
+        request = await self._request_if_usable(key, batch) if batch.scope.request_id else None
+        row = None if request else await resends.find_batch(self.pipeline, key.caller, batch.idempotency_key)
+        first = None
         if row is None:
             request = request or await self._stored_request(key, batch)
-            row = await resends.add_batch(
-                self.pipeline, key.caller, batch.idempotency_key, batch.fingerprint, request.id
+            adding = asyncio.create_task(
+                resends.add_batch(
+                    self.pipeline, key.caller, batch.idempotency_key, batch.fingerprint, request.id
+                )
             )
+            try:
+                first = await self._check_first(key, request, batch)
+            finally:
+                row = await adding
         if row["fingerprint"] != batch.fingerprint:
             raise Conflict("This idempotency key was already used for another batch. Use a new key for each.")
         if request is None or request.id != row["request_id"]:
             request = await self.requests.for_scope(key, replace(batch.scope, request_id=row["request_id"]))
-        return request, row
+            first = None
+        return request, row, first
+
+    async def _check_first(self, key: Key, request: Request, batch: Batch) -> Applicant | None:
+        """A check records nothing, so it can be made while the batch's row is being committed."""
+        asked = batch.calls[0] if batch.calls else None
+        if not asked or asked.problem or asked.name in BUILTINS or _text_size(asked) > large.INLINE_BYTES:
+            return None
+        for _ in range(2):  # In two turns of the loop, the row's statement is queued and sent.
+            await asyncio.sleep(0)
+        return await self._check(ToolContext(key, request, batch.traceparent), asked)
 
     async def _request_if_usable(self, key: Key, batch: Batch) -> Request | None:
         """Its error can wait: that the batch's key was erased or used before says more."""
@@ -217,3 +240,7 @@ class ToolRunner:
                     copies[position] = first
                 await asyncio.sleep(0)  # each entry's arguments may be large
         return copies
+
+
+def _text_size(asked: ToolCall) -> int:
+    return len(asked.arguments) if isinstance(asked.arguments, str) else 0
