@@ -84,7 +84,9 @@ def cold_and_warm_burst(cluster: Cluster) -> Pair:
             return (time.perf_counter() - began) * 1000
 
     cluster.client().call("nap", seconds=0)
-    return Pair(asyncio.run(nap_at_once()), asyncio.run(nap_at_once()))
+    # The first burst reuses some runners, so the second still forks. Only the third is wholly warm.
+    cold, _, warm = (asyncio.run(nap_at_once()) for _ in range(3))
+    return Pair(cold, warm)
 
 
 SHAPES = {shape.__name__: shape for shape in (turn, catalogue, large, burst)}

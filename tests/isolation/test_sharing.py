@@ -1,5 +1,6 @@
 """Skills of one bundle share processes, all of which are forks of a base that holds nothing of theirs."""
 
+import asyncio
 import json
 import re
 import secrets
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from skillyard.testing.cluster import wait_until
+from skillyard_worker.isolation.group import FORKS_AT_ONCE
 from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.preflight import can_confine
 from support.runners import Pool, is_dead, job, refuse
@@ -58,6 +60,22 @@ def test_calls_of_several_skills_at_once_share_one_import(pool):
     bundle = pool.skill("", files={"lib/shop.py": APPLICATION, **{f"{name}.py": USES_IT for name in "abc"}})
     calls = [pool.start(pool.attempt(pool.sibling(bundle, entry=f"{name}.py:first"))) for name in "abc" * 3]
     assert len({json.loads(call.result().result)[0] for call in calls}) <= 2
+
+
+def test_calls_in_line_for_a_fork_take_the_runners_that_come_free(pool):
+    skill, calls = pool.skill("def run(ctx): pass"), 10 * FORKS_AT_ONCE
+    in_new_runners(pool, skill)
+
+    async def borrow():
+        runner = await pool.runners.acquire(skill, {})
+        await asyncio.sleep(0)  # so that the others find no idle one
+        runner.release()
+        return runner._process.pid
+
+    async def burst():
+        return await asyncio.gather(*(borrow() for _ in range(calls)))
+
+    assert len(set(pool.wait(burst()))) < calls / 2
 
 
 def test_a_slow_import_that_only_one_skill_needs_gets_a_template_too(pool):

@@ -6,8 +6,9 @@ import pytest
 from skillyard.common.settings import MIB
 from skillyard.testing.cluster import wait_until
 from skillyard_worker.isolation.usage import default_budget
+from skillyard_worker.memory import MemoryBudget
 from support.calls import Ledger, Skills, ended, outcome, reread, start, submit
-from support.runners import is_dead
+from support.runners import Pool, is_dead
 
 BUDGET_MB, HOG_MB = 500, 100
 
@@ -83,6 +84,21 @@ def test_with_no_room_at_all_trees_still_finish_one_call_at_a_time(cluster, work
     calls = [start(http, "top", {"tag": "none"}, max_calls=13), start(http, "hog", {"tag": "none"})]
     assert [outcome(ended(http, call)) for call in calls] == [("succeeded", None)] * 2
     assert (ledger.lines().count("+none"), most_at_once(ledger, "none")) == (10, 1)
+
+
+def test_calls_that_are_not_yet_claimed_evict_no_runner(tmp_path):
+    async def take_a_burst(skill):
+        budget = MemoryBudget(pool.settings, pool.runners)
+        first, *_ = iter(lambda: budget.reserve_now(None), None)
+        budget.assign(first, runner := await pool.runners.acquire(skill, {}), skill.id)
+        runner.release()
+
+    with Pool(tmp_path, worker_memory_mb=1000) as pool:
+        skill = pool.skill("def run(ctx): pass")
+        for runner in [pool.hold(skill) for _ in range(20)]:
+            pool.call(runner.release)
+        pool.wait(take_a_burst(skill))
+        assert sum(len(group.idle) for group in pool.runners._groups.values()) == 20
 
 
 @pytest.mark.parametrize(

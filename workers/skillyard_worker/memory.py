@@ -148,7 +148,11 @@ class MemoryBudget:
         return reservation
 
     def _evict(self) -> None:
-        if not self._has_plenty(0) and (excess := self._committed() - self.limit) > 0:
+        if self._has_plenty(0):
+            return
+        # Until its claim, a call reserves the most that any needs, and it may want the very runner that would go.
+        unclaimed = sum(each.size for each in self._reservations if each.version_id is None)
+        if (excess := self._committed() - unclaimed - self.limit) > 0:
             self._runners.evict(excess + min(self.limit // 100, _EVICTED_AHEAD_BYTES))
             self._is_tight.set()  # what takes their place has yet to be measured
 

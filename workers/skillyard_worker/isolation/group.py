@@ -22,6 +22,8 @@ _BY_RUNTIME = {"python": {"env", "python_path", "fresh_process"}}
 
 # How long a skill waits for another's import, which probably includes most of its own.
 _PATIENCE_SECONDS = 10
+# A burst's other calls wait in line, and take a runner that has come free by their turn instead of a new one.
+FORKS_AT_ONCE = 16
 _FULL_SHARE = 0.75  # of the memory limit, from which a runner imports no more skills
 
 
@@ -66,6 +68,7 @@ class Group:
         self._resources, self._marker = replace(resources, cache_entries={}), resources.workspace.marker
         self.idle: list[Member] = []
         self.templates: dict[Member, NewProcess] = {}
+        self.forking = asyncio.Semaphore(FORKS_AT_ONCE)
         self.users = 0
         self.since = time.monotonic()  # when it was last used
         self.peak = self.highest_limit = 0  # the most that one of its processes has held, and been allowed
@@ -111,8 +114,13 @@ class Group:
         return None if skill.id in self.failed else next(roomy, None)
 
     def is_warm(self, skill: SkillVersion) -> bool:
-        runner, template = self.idle_runner(skill), self._template_for(skill)
-        return runner.process.is_alive() if runner else bool(template and skill.id in template.skills)
+        runner = self.idle_runner(skill)
+        return runner.process.is_alive() if runner else self.can_fork(skill)
+
+    def can_fork(self, skill: SkillVersion) -> bool:
+        """Whether a template has imported the skill."""
+        template = self._template_for(skill)
+        return template is not None and skill.id in template.skills
 
     def needs_preparing(self, skill: SkillVersion) -> bool:
         """Whether to wait for one new runner of the skill before starting others, which may then be forks."""

@@ -206,6 +206,10 @@ class RunnerPool:
                     self._kill(runner)
                 elif (preparing := group.preparing.get(skill.id)) and not preparing.done():
                     await asyncio.shield(preparing)
+                elif group.can_fork(skill):
+                    async with group.forking:
+                        if not group.idle_runner(skill) and group.can_fork(skill):
+                            return await self._wait_for_runner(group, skill)
                 else:
                     return await self._wait_for_runner(group, skill)
         except BaseException:
