@@ -267,7 +267,9 @@ def test_an_erasure_neither_repeats_nor_hides_an_effect(cluster, backend, ledger
     assert (entry["action"], entry["details"]["erasure"]) == ("erase_unresolved_call", erasure.id)
     resent = submit(http, "book", **booking)
     assert outcome(resent) == ("rejected", "idempotency_conflict") and "erased" in resent["error"]["message"]
-    assert "has since been erased" in http.post("/v1/tool-calls", json=batch).json()["error"]["message"]
+    for more in ({}, {"request_id": client.request(user_id="bob").id, "user_id": "bob"}):
+        refusal = http.post("/v1/tool-calls", json=batch | more).json()
+        assert "has since been erased" in refusal["error"]["message"]
     with pytest.raises(NotFound, match="no session"):
         session.call("echo")
     assert tables_with(cluster, "quokka") == set()

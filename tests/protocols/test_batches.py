@@ -90,22 +90,30 @@ def test_a_client_can_have_one_call_refused(http):
     assert (said(refused)["error"]["message"], code_of(said(ran))) == ("It was rounded.", None)
 
 
-def test_a_resent_batch_runs_nothing_again(cluster, http, ledger):
+@pytest.mark.parametrize("has_request", [False, True])
+def test_a_resent_batch_runs_nothing_again(cluster, http, ledger, has_request):
     tag, key = new_tag(), new_tag()
+    sent = {"idempotency_key": key}
+    if has_request:
+        sent["request_id"] = http.post("/v1/requests", json={"user_id": "u-1"}).json()["id"]
+        # A batch that is refused whole leaves its key unused.
+        refused = {"format": "openai", "tool_calls": [chat_call("tool_note", {"tag": tag})], "user_id": "u-2"}
+        assert http.post("/v1/tool-calls", json=refused | sent).status_code == 422
     calls = [
         chat_call("tool_note", {"tag": tag}),
         chat_call("tool_nope", {}),
         chat_call("tool_note", {"tag": tag}, id="call_1"),
     ]
     with ThreadPoolExecutor() as threads:
-        first, *others = threads.map(lambda _: post_batch(http, calls, idempotency_key=key), range(3))
+        first, *others = threads.map(lambda _: post_batch(http, calls, **sent), range(3))
     recorded = len(http.get(f"/v1/requests/{first['request_id']}").json()["calls"])
-    assert [*others, post_batch(http, calls, idempotency_key=key)] == [first] * 3
+    assert [*others, post_batch(http, calls, **sent)] == [first] * 3
     assert ledger.lines().count(tag) == 2
     assert len(http.get(f"/v1/requests/{first['request_id']}").json()["calls"]) == recorded
 
     other = {"format": "openai", "tool_calls": calls[:1], "idempotency_key": key}
-    assert http.post("/v1/tool-calls", json=other).status_code == 409
+    assert http.post("/v1/tool-calls", json=other | sent).status_code == 409
+    assert len(http.get(f"/v1/requests/{first['request_id']}").json()["calls"]) == recorded
     assert cluster.http(cluster.key("tools-other")).post("/v1/tool-calls", json=other).status_code == 200
 
 
