@@ -2,10 +2,14 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 
+from skillyard.calls.submissions import Digests, Submission
 from skillyard.common import large
+from skillyard.common.settings import Settings
+from skillyard.sdk.jsonvalues import Unparsed
 from skillyard.store.values import PIECE_BYTES
 from support.calls import Skills, outcome, submit, tree
 from support.console import Visitor
@@ -108,6 +112,38 @@ def test_large_arguments_arrive_over_mcp_without_a_repair(http):
     assert result["structuredContent"] == ROWS[-1]
     call = http.get(f"/v1/calls/{result['_meta']['skillyard/call_id']}").json()
     assert (call["arguments"], call["repairs"]) == (params["arguments"], [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps({"rows": ROWS, "text": "下🎉"}),
+        f"```json\n{json.dumps({'rows': ROWS})}\n```",
+        json.dumps(ROWS),
+        json.dumps({"rows": [*ROWS, float("nan")]}),
+        json.dumps({"rows": ROWS})[:-1],
+        '{"n": 1' + " " * large.INLINE_BYTES + "}",
+    ],
+    ids=["object", "fenced", "list", "nan", "cut_off", "padded"],
+)
+def test_a_helper_reads_large_arguments_as_the_event_loop_would(text):
+    """Above all their fingerprint, by which a resend finds a call that an earlier release stored."""
+    settings, digests = Settings(), Digests(b"key")
+    here = Submission(skill="big", arguments=text).read(settings)
+    sent = Submission(skill="big", arguments=text)
+    apart, fingerprint = asyncio.run(sent.identify(settings, digests, ["u-17"], "owner"))
+    assert fingerprint == digests.of([*here.identity, "u-17"])
+    assert replace(apart, arguments=apart.parsed()) == here
+    assert isinstance(apart.arguments, Unparsed) == (len(here.text) > large.INLINE_BYTES)
+
+
+def test_large_arguments_over_http_need_no_repair_and_a_bad_one_is_named(http):
+    arguments = {"code": "given['rows'][-1]", "rows": ROWS}
+    call = submit(http, "big", arguments, idempotency_key="rows")
+    assert (call["result"], call["arguments"], call["repairs"]) == (ROWS[-1], arguments, [])
+    assert submit(http, "big", arguments, idempotency_key="rows")["id"] == call["id"]
+    body = json.dumps({"skill": "big", "arguments": {"rows": [*ROWS, float("nan")]}})
+    assert "arguments.rows[2000]" in http.post("/v1/calls", content=body).json()["error"]["message"]
 
 
 def test_lists_longer_than_a_page_lose_and_repeat_nothing(http):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cache
+from typing import Any
 
 from cachetools import TTLCache
 from psycopg import Rollback
@@ -15,7 +16,7 @@ from skillyard.calls.policies.base import AdmissionContext, Policy
 from skillyard.calls.policies.spending import over_budget
 from skillyard.calls.requests import Request, Requests
 from skillyard.calls.submissions import Digests, Submission
-from skillyard.common import traces
+from skillyard.common import large, traces
 from skillyard.common.encryption import Cipher, Sealed
 from skillyard.common.scrubbing import Scrubber
 from skillyard.common.settings import Settings
@@ -104,8 +105,8 @@ class Admission:
         self, key: Key, request: Request, submission: Submission, parent: Parent | None
     ) -> Applicant:
         """The first half of `admit`: the call is made and judged, and not yet on record."""
-        call = self._new_call(key, request, submission.read(self.settings), parent)
-        asked = Applicant(key, request, submission, parent, call)
+        asked = await self._apply(key, request, submission, parent)
+        call = asked.call
         try:
             try:
                 context = await self._check(call, asked)
@@ -158,8 +159,8 @@ class Admission:
 
     async def rehearse(self, key: Key, request: Request, submission: Submission) -> AdmissionContext:
         """Checks a root call that is to be made later, or raises `Rejection`. Nothing is charged or recorded."""
-        call = self._new_call(key, request, submission.read(self.settings), None)
-        return await self._check(call, Applicant(key, request, submission, None, call))
+        asked = await self._apply(key, request, submission, None)
+        return await self._check(asked.call, asked)
 
     def fingerprint(self, submission: Submission) -> bytes:
         """That of the child that `submission` would make."""
@@ -171,11 +172,12 @@ class Admission:
         except Rejection:
             return False
 
-    def _new_call(self, key: Key, request: Request, submission: Submission, parent: Parent | None) -> Call:
-        now = datetime.now(UTC)
+    async def _apply(
+        self, key: Key, request: Request, submission: Submission, parent: Parent | None
+    ) -> Applicant:
+        scope: list[Any] = []
         if parent:
             traceparent = traces.under(parent.call.traceparent, parent.call.id)
-            scope = []
         else:
             request.asked_since += 1
             own = self.tracer.begin(submission.traceparent)
@@ -184,7 +186,10 @@ class Admission:
             traceparent = own if traces.trace_id_of(own) == traces.trace_id_of(shared) else shared
             scope = [request.user_id, request.session_id, request.id if request.is_stored else None]
             scope += [request.tenant_id] if request.tenant_id else []  # stored fingerprints must still match
-        return Call(
+        owner = large.owner_of(key.caller, request.tenant_id, request.user_id)
+        submission, fingerprint = await submission.identify(self.settings, self.digests, scope, owner)
+        now = datetime.now(UTC)
+        call = Call(
             id=new_id(),
             request_id=request.id,
             session_id=request.session_id,
@@ -197,7 +202,7 @@ class Admission:
             skill=shorten(storable(submission.skill), 128),
             traceparent=traceparent,
             span_attributes=submission.span_attributes,
-            fingerprint=(fingerprint := self.digests.of([*submission.identity, *scope])),
+            fingerprint=fingerprint,
             arguments_digest=fingerprint,
             occurrence=submission.occurrence,
             step=submission.step,
@@ -209,6 +214,7 @@ class Admission:
             created_at=now,
             read_at=now,
         )
+        return Applicant(key, request, submission, parent, call)
 
     async def _check(self, call: Call, asked: Applicant) -> AdmissionContext:
         """Which version the call gets, and whether it may have it, this deep and with these arguments."""
@@ -237,7 +243,7 @@ class Admission:
         if name == RUN_CODE and not (parent or submission.version):
             await self.requests.repin(request)  # Its own calls could not be checked again.
             resolved, asked.in_program = await programs.resolve(
-                self.catalog, submission.arguments, request.pin, asked.call.owner
+                self.catalog, submission.parsed(), request.pin, asked.call.owner
             )
             return resolved
         try:

@@ -1,6 +1,7 @@
 """Turns the arguments that were sent into those that run, and those that go on record."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from skillyard.calls.submissions import Digests, Submission
@@ -25,8 +26,8 @@ async def attach(
     submission: Submission,
     skill: SkillVersion,
     inherited: Scrubber,
-) -> dict[str, Any]:
-    """Check the arguments, put them on the call and return them. `inherited` holds the parent's secrets."""
+) -> str:
+    """Checks the arguments, puts them on the call and gives them as JSON. `inherited` holds the parent's secrets."""
     rules = skill.input, inherited, digests, (settings.max_arguments_bytes, settings.max_nesting)
     if len(submission.text or "") <= large.INLINE_BYTES:
         final = _attach(call, submission, *rules)
@@ -36,27 +37,23 @@ async def attach(
     return final
 
 
-async def _attach_large(call: Call, submission: Submission, *rules: Any) -> dict[str, Any]:
-    given, size = submission.fields(), len(submission.text or "")
-    as_text = Submission(
-        skill=submission.skill, arguments=None, text=submission.text, repairs=submission.repairs
-    )
+async def _attach_large(call: Call, submission: Submission, *rules: Any) -> str:
+    size = len(submission.text or "")
+    as_text = replace(submission, arguments=None, undo=None, retry_of=None, unpublished=None)
     try:
-        attached = await large.run(_attached, call, as_text, *rules, owner=call.owner, size=size)
+        attached, final = await large.run(_attached, call, as_text, *rules, owner=call.owner, size=size)
     except offload.Stopped as stop:
         raise Rejection(
             Code.INVALID_ARGUMENTS, f"The arguments could not be checked: {stop}. Send less."
         ) from None
     vars(call).update(vars(attached))
-    text = json.loads(call.secrets)["arguments"] if call.secrets else call.arguments
-    return given if text == submission.text else json.loads(text or "{}")
+    return final
 
 
-def _attached(call: Call, submission: Submission, *rules: Any) -> Call:
+def _attached(call: Call, submission: Submission, *rules: Any) -> tuple[Call, str]:
     """`_attach` in a helper process, which is given the arguments as text and gives back only text."""
     submission.arguments = json.loads(submission.text or "{}")
-    _attach(call, submission, *rules)
-    return call
+    return call, _attach(call, submission, *rules)
 
 
 def _attach(
@@ -66,7 +63,7 @@ def _attach(
     inherited: Scrubber,
     digests: Digests,
     limits: tuple[int, int],
-) -> dict[str, Any]:
+) -> str:
     repairs = list(submission.repairs)
     final = schema.check(submission.fields(), repairs)
     try:
@@ -87,7 +84,7 @@ def _attach(
     if not call.read_only and call.sent_digest is None:
         call.sent_digest = digests.of(_by_value(submission.fields(), submission.text or ""))
     call.repairs = repairs or None
-    return final
+    return text
 
 
 def _by_value(arguments: dict[str, Any], text: str) -> Any:

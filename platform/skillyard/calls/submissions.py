@@ -3,16 +3,17 @@
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Self
 from uuid import UUID
 
+from skillyard.common import large, offload
 from skillyard.common.settings import Settings
 from skillyard.errors import Code, Invalid, Rejection, TooLarge
 from skillyard.manifest.schemas import repair
 from skillyard.manifest.version import SkillVersion
-from skillyard.sdk.jsonvalues import encode
+from skillyard.sdk.jsonvalues import Unparsed, encode
 from skillyard.sdk.undo import Plan
 from skillyard.store.records import Call
 
@@ -71,13 +72,31 @@ class Submission:
                 self.arguments = self.arguments if self.text else None
         return self
 
+    async def identify(
+        self, settings: Settings, digests: Digests, scope: list[Any], owner: str
+    ) -> tuple[Self, bytes]:
+        """It as `read`, and its fingerprint within `scope`. A large text is parsed in a helper, and stays text."""
+        if self.text or not isinstance(self.arguments, str) or len(self.arguments) <= large.INLINE_BYTES:
+            return self, digests.of([*self.read(settings).identity, *scope])
+        limits = settings.model_dump(include={"max_arguments_bytes", "max_nesting"})
+        sent = replace(self, retry_of=None, unpublished=None), limits, digests, scope
+        try:
+            read, fingerprint = await large.run(_identified, *sent, owner=owner, size=len(self.arguments))
+        except offload.Stopped as stop:
+            unread = replace(self, arguments=None, problem=f"The arguments could not be read: {stop}.")
+            return await unread.identify(settings, digests, scope, owner)
+        return replace(self, **read), fingerprint
+
+    def parsed(self) -> Any:
+        return json.loads(self.arguments.text) if isinstance(self.arguments, Unparsed) else self.arguments
+
     def fields(self) -> dict[str, Any]:
         """The arguments that were read, or a `Rejection`."""
         if self.problem:
             raise Rejection(Code.INVALID_ARGUMENTS, self.problem)
-        if not isinstance(self.arguments, dict):
+        if not isinstance(arguments := self.parsed(), dict):
             raise Rejection(Code.INVALID_ARGUMENTS, "The arguments must be one JSON object, as in {}.")
-        return self.arguments
+        return arguments
 
     def _from_text(self, settings: Settings) -> Any:
         # Spaces and escapes may spell the same JSON at greater length.
@@ -95,6 +114,18 @@ class Submission:
             self.step,
             self.undoes,
         ]
+
+
+def _identified(
+    submission: Submission, limits: dict[str, Any], digests: Digests, scope: list[Any]
+) -> tuple[dict[str, Any], bytes]:
+    """In a helper process, which is given none of the other settings: what `read` sets, and the fingerprint."""
+    fingerprint = digests.of([*submission.read(Settings.model_construct(**limits)).identity, *scope])
+    if submission.text and len(submission.text) > large.INLINE_BYTES:
+        submission.arguments = Unparsed(submission.text)
+    return {
+        name: getattr(submission, name) for name in ("arguments", "text", "problem", "repairs")
+    }, fingerprint
 
 
 def encode_arguments(arguments: Any, settings: Settings) -> str:

@@ -6,12 +6,16 @@ at once, and is then parsed or checked in a helper process.
 
 import asyncio
 import gc
+import json
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import reduce
+from operator import getitem
 from typing import Literal, TypeVar, TypeVarTuple
 from weakref import WeakSet, WeakValueDictionary
 
 from skillyard.common import offload
+from skillyard.sdk.jsonvalues import Unparsed
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -81,6 +85,16 @@ async def run(function: Callable[[*Args], T], *args: *Args, owner: str, size: in
         return await offload.run(
             _without_gc, function, args, owner=owner, seconds=10 + 2 * size // _MIB, memory_mb=memory_mb
         )
+
+
+def split_off_arguments(body: bytes, under: tuple[str, ...] = ()) -> tuple[bytes, str | None]:
+    """A request's body without its `arguments`, and those as text. It is here so that a helper imports little."""
+    with suppress(ValueError, RecursionError, LookupError, TypeError):
+        holder = reduce(getitem, under, whole := json.loads(body))
+        if isinstance(holder["arguments"], dict):
+            arguments = Unparsed.of(holder.pop("arguments"))
+            return json.dumps(whole).encode(), arguments.text
+    return body, None
 
 
 def _without_gc(function: Callable[[*Args], T], args: tuple[*Args]) -> T:

@@ -46,7 +46,7 @@ class Approvals(Policy):
         if live and live.manifest.exposure == "internal" and await self._is_from_outside(call):
             raise Rejection(Code.UNKNOWN_SKILL, f"There is no longer a skill named {call.skill!r}.")
         row = await lookups.sealed_arguments(self.database, call)
-        arguments = json.loads(Sealed.open(self.cipher, row["secrets"], row["arguments"]).arguments)
+        arguments = Sealed.open(self.cipher, row["secrets"], row["arguments"]).arguments
         call.context = row["context"]
         if rule := await self._needed(call, skill, arguments):
             async with self.database.transaction() as transaction:
@@ -68,14 +68,17 @@ class Approvals(Policy):
             return call.depth == 1
         return (await lookups.brief(self.database, call.root_id)).skill == RUN_CODE
 
-    async def _needed(self, call: Call, skill: SkillVersion, arguments: dict[str, Any]) -> Approval | None:
+    async def _needed(self, call: Call, skill: SkillVersion, arguments: str) -> Approval | None:
         """Only a condition that is plainly false, and found so in time, lets a call through."""
         live, seconds = await self.catalog.guarding(skill), self.settings.condition_timeout_seconds
         for rule in dict.fromkeys(
             one.manifest.approval for one in (skill, live) if one and one.manifest.approval
         ):
             if rule.when and await conditions.is_false(
-                rule.when, {"args": arguments, "ctx": self._ctx(call)}, caller=call.caller, seconds=seconds
+                rule.when,
+                {"args": json.loads(arguments), "ctx": self._ctx(call)},
+                caller=call.caller,
+                seconds=seconds,
             ):
                 continue
             if call.resend_of and await approvals.covers_resend(self.database, call):

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
 
 from skillyard.auth.keys import Key
 from skillyard.calls.requests import Request
@@ -22,7 +21,7 @@ class AdmissionContext:
     key: Key
     request: Request
     resolved: Resolved
-    arguments: dict[str, Any]
+    arguments: str  # JSON, with its secrets. It may be large, and is then for a helper process to parse
     run_at: datetime | None = None
     approval_seconds: float | None = None
     # Run after the call's own row is written, and committed with it. One that raises `Rejection` undoes all.

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from skillyard.calls.policies.base import AdmissionContext, Policy
 from skillyard.common import large, offload
@@ -11,7 +10,6 @@ from skillyard.errors import Code, Rejection
 from skillyard.manifest.schemas import InputSchema
 from skillyard.manifest.version import SkillVersion
 from skillyard.sdk.files import MAX_FILES
-from skillyard.sdk.jsonvalues import dumps
 from skillyard.store import files
 from skillyard.store.database import Queries
 from skillyard.store.files import StoredFile
@@ -31,7 +29,7 @@ class FileArguments(Policy):
             context.writes.append(partial(_hold, call, places))
 
 
-async def hold_edited(queries: Queries, call: Call, skill: SkillVersion, arguments: dict[str, Any]) -> None:
+async def hold_edited(queries: Queries, call: Call, skill: SkillVersion, arguments: str) -> None:
     """The same rule, for arguments that an approver has changed."""
     if skill.input.has_files:
         await _hold(call, await _places(call, skill, arguments), queries)
@@ -63,8 +61,7 @@ async def _hold(call: Call, places: dict[str, str], queries: Queries) -> None:
     require_found(places, await files.hold(queries, call, list(places)))
 
 
-async def _places(call: Call, skill: SkillVersion, arguments: dict[str, Any]) -> dict[str, str]:
-    text = dumps(arguments) if call.secrets else call.arguments or "{}"
+async def _places(call: Call, skill: SkillVersion, text: str) -> dict[str, str]:
     try:
         return await large.run(_places_in, text, skill.input, owner=call.owner, size=len(text))
     except offload.Stopped as stop:

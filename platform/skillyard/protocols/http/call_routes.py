@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 
 from skillyard.auth.keys import Key
 from skillyard.calls.submissions import Submission
+from skillyard.common import large
 from skillyard.common.traces import given_in
 from skillyard.errors import Code, Forbidden
 from skillyard.manifest.code import RUN_CODE
@@ -100,12 +101,16 @@ async def submit_call(http: Request, key: Caller, engine: Services) -> CallOrEve
 async def _admit(http: Request, key: Key, engine: Engine) -> tuple[Call, float]:
     """Gives the call and how long to wait for it. Returning frees the body, which may be large, before the wait."""
     async with large_body(http, key, body_limit(engine.settings.max_arguments_bytes)) as sent:
+        text = None
+        if len(sent) > large.INLINE_BYTES:
+            sent, text = await parse_in_helper(large.split_off_arguments, sent, key)
         body = parse_body(sent, NewCall)
         scope = body.scope(body.request_id, has_program=body.skill == RUN_CODE)
         request = await engine.requests.for_scope(key, scope)
         submission = Submission(
             skill=body.skill,
-            arguments=body.arguments,
+            arguments=text or body.arguments,
+            expects_text=text is not None,
             version=body.version,
             run_at=body.run_at,
             idempotency_key=body.idempotency_key,

@@ -5,11 +5,11 @@ of changes on a GET stream.
 """
 
 import asyncio
-import json
 import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from fastapi import Request, Response
@@ -20,6 +20,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Send
 
 from skillyard.auth.keys import Key, Keys
+from skillyard.common import large
 from skillyard.errors import Unavailable
 from skillyard.messaging.notifications import Notifications
 from skillyard.protocols.http import bodies
@@ -30,7 +31,7 @@ from skillyard.protocols.mcp.resends import ResendTracker
 from skillyard.protocols.mcp.server import CLIENT_HEADER, McpMethods, McpRequest, create_server
 from skillyard.protocols.tools.running import ToolRunner
 from skillyard.registry.catalog import Catalog
-from skillyard.sdk.jsonvalues import Unparsed, parse_or_none
+from skillyard.sdk.jsonvalues import parse_or_none
 from skillyard.server.engine import Engine
 from skillyard.store import resends
 
@@ -114,7 +115,10 @@ class McpTransport:
             return
         async with bodies.large_body(http, key, self._max_body_bytes) as body:
             if len(body) > _SMALL_MESSAGE_BYTES:
-                body, sent.large_arguments = await bodies.parse_in_helper(_split_off_arguments, body, key)
+                split = partial(
+                    large.split_off_arguments, under=("params",)
+                )  # or the SDK would parse them here
+                body, sent.large_arguments = await bodies.parse_in_helper(split, body, key)
         match parse_or_none(body) if len(body) <= _SMALL_MESSAGE_BYTES else None:
             case {"method": "initialize"} as initialize:
                 send = _with_client_id(send, elicitation.modes_in(initialize))
@@ -146,13 +150,3 @@ def _with_client_id(send: Send, suffix: str) -> Send:
         await send(message)
 
     return sending
-
-
-def _split_off_arguments(body: bytes) -> tuple[bytes, str | None]:
-    """A `tools/call` without its arguments, and those as text: the SDK would parse them on the event loop."""
-    with suppress(ValueError, RecursionError):
-        match message := json.loads(body):
-            case {"method": "tools/call", "params": {"arguments": dict()} as params}:
-                arguments = Unparsed.of(params.pop("arguments"))
-                return json.dumps(message).encode(), arguments.text
-    return body, None
