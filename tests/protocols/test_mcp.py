@@ -7,9 +7,12 @@ import time
 from contextlib import suppress
 
 import pytest
+from fastapi import Request
 from mcp import Client, StdioServerParameters
 from mcp.shared.exceptions import MCPError
 
+from skillyard.common.settings import Settings
+from skillyard.protocols.mcp.origins import refusal_of
 from skillyard.protocols.mcp.resends import TOGETHER_SECONDS
 from skillyard.stack.parts import SKILLYARD
 from skillyard.stack.ports import free_port
@@ -255,6 +258,13 @@ def test_keys_hosts_and_origins_are_checked(cluster, http, second):
     assert (status(Host="yard.test"), status(Origin="https://app.test")) == (421, 403)
     assert status(second.url, Host="yard.test:8443", Origin="https://app.test") == 200
     assert status(second.url, Host="other.test") == 421
+
+
+@pytest.mark.parametrize(("host", "is_refused"), [(b"yard.test", False), (b"other.test", True)])
+async def test_a_proxy_on_loopback_may_pass_on_the_public_name(host, is_refused):
+    scope = {"type": "http", "method": "GET", "server": ("127.0.0.1", 8400), "headers": [(b"host", host)]}
+    refusal = await refusal_of(Request(scope), Settings(public_url="https://Yard.test/skills"))
+    assert (refusal is not None) == is_refused
 
 
 @both

@@ -174,9 +174,9 @@ class Settings(BaseSettings):
     """An MCP client that may call more skills than this is given the hot skills and tools to search for the
     others. With the three built-in tools the default makes 128, the most that OpenAI's API takes."""
     mcp_allowed_hosts: str = ""
-    """The names that `/mcp` accepts in `Host` beside `localhost`, `127.0.0.1` and `[::1]`, with commas
-    between them, or `*` for any. Unless it is set, any name is accepted over a network, and only those three
-    over loopback."""
+    """The names that `/mcp` accepts in `Host` beside `localhost`, `127.0.0.1`, `[::1]` and that of
+    `PUBLIC_URL`, with commas between them, or `*` for any. Unless it is set, any name is accepted over a network,
+    and only those four over loopback."""
     mcp_allowed_origins: str = ""
     """The origins that `/mcp` accepts beside local ones, such as `https://app.example.com`, with commas
     between them. A request without `Origin` is accepted."""

@@ -1,6 +1,7 @@
 """The Host and Origin checks, which keep a web page from reaching a server on its visitor's machine."""
 
 from ipaddress import ip_address
+from urllib.parse import urlsplit
 
 from fastapi import Request, Response
 from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
@@ -18,10 +19,11 @@ _REMEDIES = {
 
 async def refusal_of(http: Request, settings: Settings) -> Response | None:
     hosts = _listed(settings.mcp_allowed_hosts)
+    public = [urlsplit(settings.public_url).netloc.lower()] if settings.public_url else []
     rules = TransportSecuritySettings(
         # The server cannot know its names on a network, so there Host is checked only if a list is configured.
         validate_host="*" not in hosts and (bool(hosts) or _came_over_loopback(http)),
-        allowed_hosts=_on_any_port([*_LOCAL, *hosts]),
+        allowed_hosts=_on_any_port([*_LOCAL, *public, *hosts]),
         allowed_origins=[*_on_any_port(_LOCAL_ORIGINS), *_listed(settings.mcp_allowed_origins)],
     )
     if (refused := await TransportSecurityMiddleware(rules).validate_request(http)) is None:
