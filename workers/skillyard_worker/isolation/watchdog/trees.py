@@ -117,6 +117,8 @@ class WatchedTrees:
         if self._meter.is_idle:
             self._meter.start({tree.call: _metered(tree, members) for tree in self._watched})
         rest = (time.thread_time() - began) * _REST_PER_WORK
+        if all(min(tree.deadline, tree.lease) == math.inf for tree in self._watched):
+            rest = _SLOWEST_ROUND  # No call is running, only libraries' threads in idle runners.
         self._next_round = time.monotonic() + min(max(rest, _FASTEST_ROUND), _SLOWEST_ROUND)
 
     def _inspect(self, tree: WatchedTree, others: list[int]) -> None:
