@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # More than there are cores, since the tests spend much of their time waiting.
-JOBS ?= 5
+JOBS ?= 4
 BIN := .venv/bin
 TYPESCRIPT := clients/typescript
 # The tests start hundreds of processes, and each would compile the source again.

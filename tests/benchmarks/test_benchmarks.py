@@ -7,11 +7,11 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from support.forms import IS_LONG
+from support.forms import slow
 
 ROOT = Path(__file__).parents[2]
 
-in_the_long_form = pytest.mark.skipif(not IS_LONG, reason="checks only a benchmark; `make test-long` runs it")
+pytestmark = slow
 
 
 @pytest.fixture
@@ -43,25 +43,21 @@ def test_the_benchmark_measures_every_row_beside_bare_celery():
         assert float(measured[row, "celery"][1]) > 0
 
 
-@in_the_long_form
 def test_the_benchmark_measures_each_shape_against_its_baseline(run_here):
     lines = run_here("__main__", "--rows", "turn,catalogue,large,burst", "--quick")
     assert [line.split()[1] for line in lines if " ms |" in line] == ["turn", "catalogue", "large", "burst"]
 
 
-@in_the_long_form
 def test_the_pipeline_benchmark_compares_each_contender(run_here):
     lines = run_here("pipeline", "--rounds", "2", "--calls", "32")
     assert sum("psycopg's" in line and line.count(" times ") == 3 for line in lines) == 4
 
 
-@in_the_long_form
 def test_the_programs_benchmark_measures_each_length(run_here):
     lines = run_here("programs", "--rounds", "2")
     assert [line.split()[1] for line in lines if " ms (" in line] == ["1", "3", "20"]
 
 
-@in_the_long_form
 def test_the_files_benchmark_passes_a_file_through_two_workers(run_here):
     lines = run_here("files", "--mb", "3")
     peaks = [int(line.split()[-3]) for line in lines if line.endswith(" MB |") and "peak" not in line]

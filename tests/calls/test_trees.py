@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.calls import Skills, ended, statuses, submit
+from support.forms import by_form
 
 RELAY = "def run(ctx, **arguments):\n    return [{name!r}, ctx.call({child!r}, **arguments)]"
 
@@ -156,7 +157,9 @@ def test_a_parent_that_fails_lists_what_its_children_did(cluster, skills):
 
 
 def test_the_widest_gather_hears_of_its_budget_and_leaves_a_bounded_record(one_slot):
-    call = ended(one_slot.http(), submit(one_slot.http(), "fan", {"n": 10_000}, max_calls=3))
+    call = ended(
+        one_slot.http(), submit(one_slot.http(), "fan", {"n": by_form(short=1000, long=10_000)}, max_calls=3)
+    )
     assert (call["error"]["code"], call["attempts"]) == ("budget_exceeded", 1)
     children = statuses(one_slot.http().get(f"/v1/requests/{call['request_id']}").json(), "c")
     assert children == [("succeeded", None)] * 2 + [("rejected", "budget_exceeded")] * 100

@@ -23,6 +23,7 @@ from skillyard.stack.ports import free_port
 from skillyard.stack.servers import Postgres
 from skillyard.testing.cluster import wait_until
 from skillyard_worker.isolation.preflight import can_confine
+from support.forms import slow
 from support.programs import Program, installed
 from support.skills import write_skill
 
@@ -223,6 +224,7 @@ class Containers:
         return service, {"PATH": path, "HOME": str(self._folder), **service["environment"]}
 
 
+@slow
 def test_its_own_commands_and_environment_run_two_orchestrators_and_two_workers(services, tmp_path):
     with ExitStack() as cleanup:
         # What the Postgres image does with its variables, done to an embedded server.

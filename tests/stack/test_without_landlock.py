@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from skillyard.stack.parts import SKILLYARD
+from support.forms import slow
 from support.without_landlock import WITHOUT_LANDLOCK
 
 CHECKOUT = Path(__file__).parents[2]
@@ -27,6 +28,7 @@ def test_what_would_run_anyones_skills_refuses_to_start(command, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@slow
 def test_the_sandboxs_tests_skip_with_the_reason():
     tests = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "tests/isolation/test_sandbox.py"]
     done = subprocess.run([*WITHOUT_LANDLOCK, *tests], cwd=CHECKOUT, capture_output=True, text=True)

@@ -5,7 +5,10 @@ Both make the same assertions. The long form only has more examples, more calls 
 
 import os
 
+import pytest
+
 IS_LONG = os.environ.get("LONG_TESTS") == "1"
+slow = pytest.mark.skipif(not IS_LONG, reason="is slow; `make test-long` runs it")
 
 
 def by_form(*, short, long):

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from support.forms import slow
+
 MANUAL = Path(__file__).parents[2] / "docs" / "guides" / "testing.md"
 
 
@@ -31,6 +33,7 @@ def test_light():
     assert "1 passed" in run_pytest(tmp_path)
 
 
+@slow
 def test_the_manuals_examples_pass(tmp_path):
     for name, code in re.findall(r"```python\n# (\S+\.py)\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
