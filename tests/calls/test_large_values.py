@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+import sys
 from dataclasses import replace
 
 import pytest
 
 from skillyard.calls.submissions import Digests, Submission
-from skillyard.common import large
+from skillyard.common import large, offload
 from skillyard.common.settings import Settings
 from skillyard.sdk.jsonvalues import Unparsed
 from skillyard.store.values import PIECE_BYTES
@@ -135,6 +136,17 @@ def test_a_helper_reads_large_arguments_as_the_event_loop_would(text):
     assert fingerprint == digests.of([*here.identity, "u-17"])
     assert replace(apart, arguments=apart.parsed()) == here
     assert isinstance(apart.arguments, Unparsed) == (len(here.text) > large.INLINE_BYTES)
+
+
+def test_the_fingerprint_is_the_same_when_no_helper_can_start(monkeypatch):
+    def fingerprint():
+        sent = Submission(skill="big", arguments=json.dumps({"rows": ROWS}))
+        return asyncio.run(sent.identify(Settings(), Digests(b"key"), [], "owner"))[1]
+
+    with_helper = fingerprint()
+    monkeypatch.setattr(offload, "_idle", [])
+    monkeypatch.setattr(sys, "executable", "/nowhere")
+    assert fingerprint() == with_helper
 
 
 def test_large_arguments_over_http_need_no_repair_and_a_bad_one_is_named(http):

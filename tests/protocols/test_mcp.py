@@ -263,7 +263,7 @@ def test_keys_hosts_and_origins_are_checked(cluster, http, second):
 @pytest.mark.parametrize(("host", "is_refused"), [(b"yard.test", False), (b"other.test", True)])
 async def test_a_proxy_on_loopback_may_pass_on_the_public_name(host, is_refused):
     scope = {"type": "http", "method": "GET", "server": ("127.0.0.1", 8400), "headers": [(b"host", host)]}
-    refusal = await refusal_of(Request(scope), Settings(public_url="https://Yard.test/skills"))
+    refusal = await refusal_of(Request(scope), Settings(public_url="https://Yard.test:8443/skills"))
     assert (refusal is not None) == is_refused
 
 

@@ -1,6 +1,6 @@
 """Some tests have a short form, which `make test` runs, and a long one, which `make test-long` runs.
 
-Both make the same assertions. The long form only has more examples, more calls or larger values.
+Both make the same assertions. The long form has more examples, more calls or larger values, and the `slow` tests.
 """
 
 import os

@@ -76,16 +76,14 @@ class Submission:
         self, settings: Settings, digests: Digests, scope: list[Any], owner: str
     ) -> tuple[Self, bytes]:
         """It as `read`, and its fingerprint within `scope`. A large text is parsed in a helper, and stays text."""
-        if self.text or not isinstance(self.arguments, str) or len(self.arguments) <= large.INLINE_BYTES:
-            return self, digests.of([*self.read(settings).identity, *scope])
-        limits = settings.model_dump(include={"max_arguments_bytes", "max_nesting"})
-        sent = replace(self, retry_of=None, unpublished=None), limits, digests, scope
-        try:
-            read, fingerprint = await large.run(_identified, *sent, owner=owner, size=len(self.arguments))
-        except offload.Stopped as stop:
-            unread = replace(self, arguments=None, problem=f"The arguments could not be read: {stop}.")
-            return await unread.identify(settings, digests, scope, owner)
-        return replace(self, **read), fingerprint
+        if not self.text and isinstance(self.arguments, str) and len(self.arguments) > large.INLINE_BYTES:
+            limits = settings.model_dump(include={"max_arguments_bytes", "max_nesting"})
+            sent = replace(self, retry_of=None, unpublished=None), limits, digests, scope
+            # Without a helper it is read here, since a resend with any other fingerprint would not find its call.
+            with suppress(offload.Stopped):
+                read, fingerprint = await large.run(_identified, *sent, owner=owner, size=len(self.arguments))
+                return replace(self, **read), fingerprint
+        return self, digests.of([*self.read(settings).identity, *scope])
 
     def parsed(self) -> Any:
         return json.loads(self.arguments.text) if isinstance(self.arguments, Unparsed) else self.arguments

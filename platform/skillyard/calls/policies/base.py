@@ -21,7 +21,7 @@ class AdmissionContext:
     key: Key
     request: Request
     resolved: Resolved
-    arguments: str  # JSON, with its secrets. It may be large, and is then for a helper process to parse
+    arguments: str  # JSON, with its secrets. It may be large, so parse it only if the rule needs it
     run_at: datetime | None = None
     approval_seconds: float | None = None
     # Run after the call's own row is written, and committed with it. One that raises `Rejection` undoes all.

@@ -1,5 +1,6 @@
 """The Host and Origin checks, which keep a web page from reaching a server on its visitor's machine."""
 
+import re
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
@@ -19,7 +20,9 @@ _REMEDIES = {
 
 async def refusal_of(http: Request, settings: Settings) -> Response | None:
     hosts = _listed(settings.mcp_allowed_hosts)
-    public = [urlsplit(settings.public_url).netloc.lower()] if settings.public_url else []
+    public = (
+        [re.sub(r":\d+$", "", urlsplit(settings.public_url).netloc.lower())] if settings.public_url else []
+    )
     rules = TransportSecuritySettings(
         # The server cannot know its names on a network, so there Host is checked only if a list is configured.
         validate_host="*" not in hosts and (bool(hosts) or _came_over_loopback(http)),

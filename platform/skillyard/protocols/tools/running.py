@@ -204,7 +204,7 @@ class ToolRunner:
         return request, row, first
 
     async def _check_first(self, key: Key, request: Request, batch: Batch) -> Applicant | None:
-        """A check records nothing, so it can be made while the batch's row is being committed."""
+        """A check stores nothing, so it can be made while the batch's row is being committed."""
         asked = batch.calls[0] if batch.calls else None
         if not asked or asked.problem or asked.name in BUILTINS or _text_size(asked) > large.INLINE_BYTES:
             return None
