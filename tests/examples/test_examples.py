@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from skillyard.testing.cluster import Cluster
+from support.forms import by_form
 from support.scripted_model import results_in, scripted_model
 
 ROOT = Path(__file__).parents[2]
@@ -95,7 +96,7 @@ def test_a_confined_program_ends_if_it_reaches_for_another_server(tmp_path):
     assert (done.returncode, requests) == (1, []) and "It tried to reach 127.0.0.1" in done.stderr
 
 
-@pytest.mark.parametrize("example", LOOPS)
+@pytest.mark.parametrize("example", by_form(short=LOOPS[:1], long=LOOPS))
 def test_a_loop_asks_for_approvals_and_stops_a_model_that_never_does(stack, example):
     approving = [[check("2 hours")], [check("30"), notify("Moved"), notify("Cancelled")], "Told\x1b[8m them."]
     endless = [[check(4 * reply + n + 1) for n in range(4)] for reply in range(8)]

@@ -19,6 +19,7 @@ from skillyard.manifest.model import Manifest
 from skillyard.manifest.schemas import InputSchema
 from skillyard.packs import yamlfile
 from skillyard_worker.runtimes.http import build_request
+from support.forms import slow
 
 TEXT, LIST, OBJECT = {"type": "string"}, {"type": "array", "items": {}}, {"type": "object"}
 SERVER = "https://api.example.com"
@@ -403,6 +404,7 @@ def test_what_cannot_be_expressed_is_reported(imported, run_import):
         run_import("api.json", "--operation", "put_a", "--operation", "post_a")
 
 
+@slow
 def test_a_huge_schema_is_cut_and_keeps_its_secrets(one):
     schemas = {
         f"S{n}": {"properties": {f"f{k}": ref(f"S{n * 9 + k + 1}") for k in range(9)}} for n in range(820)

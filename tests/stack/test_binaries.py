@@ -7,6 +7,7 @@ import pytest
 from skillyard.errors import SkillyardError
 from skillyard.stack.binaries import POSTGRES_MAJOR, server_binaries
 from skillyard.testing.cluster import wait_until
+from support.forms import slow
 from support.processes import taken_port
 
 
@@ -20,6 +21,7 @@ def install(cache, **env):
     )
 
 
+@slow
 def test_after_an_interrupted_install_two_at_once_install_once_and_both_work(tmp_path):
     cache = tmp_path / "my cache"
     with install(cache) as interrupted:

@@ -19,6 +19,7 @@ from skillyard.testing.cluster import wait_until
 from skillyard_worker.isolation.preflight import can_confine
 from support.console import Visitor
 from support.forks import run_command
+from support.forms import slow
 from support.processes import descendants, survivors, taken_port
 from support.skills import write_skill
 
@@ -149,6 +150,7 @@ def test_after_kill_9_nothing_is_left_and_the_next_up_has_the_data(terminal):
     assert terminal.client().get(call.id).result == "kept"
 
 
+@slow
 def test_given_servers_are_used_nothing_is_downloaded_and_a_second_ctrl_c_hurries(terminal, servers):
     database_url, broker_url = servers.create_database(migrated=False), servers.create_broker()
     cache = terminal.folder / "cache"

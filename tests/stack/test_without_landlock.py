@@ -7,13 +7,15 @@ from pathlib import Path
 import pytest
 
 from skillyard.stack.parts import SKILLYARD
-from support.forms import slow
+from support.forms import by_form, slow
 from support.without_landlock import WITHOUT_LANDLOCK
 
 CHECKOUT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("command", ["worker", "up", "serve --skills .", "demo --keep"])
+@pytest.mark.parametrize(
+    "command", ["worker", "up", *by_form(short=[], long=["serve --skills .", "demo --keep"])]
+)
 def test_what_would_run_anyones_skills_refuses_to_start(command, tmp_path):
     done = subprocess.run(
         [*WITHOUT_LANDLOCK, *SKILLYARD, *command.split()],
