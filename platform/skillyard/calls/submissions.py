@@ -121,9 +121,8 @@ def _identified(
     fingerprint = digests.of([*submission.read(Settings.model_construct(**limits)).identity, *scope])
     if submission.text and len(submission.text) > large.INLINE_BYTES:
         submission.arguments = Unparsed(submission.text)
-    return {
-        name: getattr(submission, name) for name in ("arguments", "text", "problem", "repairs")
-    }, fingerprint
+    read = {name: getattr(submission, name) for name in ("arguments", "text", "problem", "repairs")}
+    return read, fingerprint
 
 
 def encode_arguments(arguments: Any, settings: Settings) -> str:

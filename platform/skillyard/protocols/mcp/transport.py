@@ -115,9 +115,8 @@ class McpTransport:
             return
         async with bodies.large_body(http, key, self._max_body_bytes) as body:
             if len(body) > _SMALL_MESSAGE_BYTES:
-                split = partial(
-                    large.split_off_arguments, under=("params",)
-                )  # or the SDK would parse them here
+                # The SDK would parse them on the event loop.
+                split = partial(large.split_off_arguments, under=("params",))
                 body, sent.large_arguments = await bodies.parse_in_helper(split, body, key)
         match parse_or_none(body) if len(body) <= _SMALL_MESSAGE_BYTES else None:
             case {"method": "initialize"} as initialize:
