@@ -3,6 +3,7 @@
 import uuid
 from pathlib import Path
 
+import psutil
 import pytest
 
 from skillyard.testing.cluster import wait_until
@@ -100,6 +101,19 @@ def test_a_call_past_its_quota_is_killed_and_the_next_starts_afresh(pool, small,
     report = pool.run(small, {"code": f"{code}\ntime.sleep(600)"})
     assert report.kind == "crashed" and f"execute.{key}" in report.message
     pool.result(small, {"code": "time.sleep(0.15)"})
+
+
+def test_a_call_that_meets_a_template_as_it_is_killed_starts_afresh(pool):
+    skill = pool.skill("def run(ctx): return 1")
+    held = [pool.hold(skill) for _ in range(2)]
+    [template] = pool.runners._lent[held[-1]].group.templates
+
+    async def call_during_the_kill():
+        psutil.Process(template.process.pid).suspend()  # so that it cannot fork first
+        template.process.kill("scratch_full")
+        return await pool.attempt(skill)
+
+    assert pool.wait(call_during_the_kill()).result == "1"
 
 
 def test_a_call_within_its_quotas_is_left_alone(pool, small):

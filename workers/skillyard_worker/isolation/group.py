@@ -12,6 +12,7 @@ from functools import lru_cache
 
 from skillyard.common.settings import MIB
 from skillyard.manifest.version import SkillVersion
+from skillyard_worker.isolation.jobs import LoadFailed
 from skillyard_worker.isolation.sandboxed import SandboxedProcess
 from skillyard_worker.isolation.templates import NewProcess, PoolResources, import_into
 
@@ -22,6 +23,7 @@ _BY_RUNTIME = {"python": {"env", "python_path", "fresh_process"}}
 
 # How long a skill waits for another's import, which probably includes most of its own.
 _PATIENCE_SECONDS = 10
+_NEWS_SECONDS = 1  # for the watchdog to report a kill
 # A burst's other calls wait in line, and take a runner that has come free by their turn instead of a new one.
 FORKS_AT_ONCE = 16
 _FULL_SHARE = 0.75  # of the memory limit, from which a runner imports no more skills
@@ -158,10 +160,18 @@ class Group:
     async def _new_runner(self, skill: SkillVersion) -> Member:
         for dead in [template for template in self.templates if not template.process.is_alive()]:
             dead.process.kill()
-        member = self._template_for(skill) or await self._start(skill)
+        member = (earlier := self._template_for(skill)) or await self._start(skill)
         if (template := self.templates.get(member)) is None:
             return member
-        self._on_start(runner := Member(self, await template.fork(), set(member.skills)))
+        try:
+            process = await template.fork()
+        except LoadFailed:
+            # A call that fills the import's folder takes the template with it, and news of that may be on its way.
+            await asyncio.wait([exited := member.process.exited], timeout=_NEWS_SECONDS)
+            if earlier and exited.done() and exited.result().reason == "scratch_full":
+                return await self._new_runner(skill)
+            raise
+        self._on_start(runner := Member(self, process, set(member.skills)))
         return runner
 
     async def _start(self, skill: SkillVersion) -> Member:
