@@ -10,11 +10,10 @@ import pytest
 from chaos import hosts
 from chaos.faults import HOST_KINDS, KINDS
 from skillyard.testing.cluster import wait_until
-from support.forms import IS_LONG
+from support.forms import slow
 from support.processes import descendants, survivors
 
 pytestmark = pytest.mark.timeout(1500)
-long = pytest.mark.skipif(not IS_LONG, reason="runs in the long form")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -60,12 +59,12 @@ def test_nothing_is_left_of_a_run_that_is_killed(tmp_path):
     wait_until(lambda: not survivors(inside))
 
 
-@long
+@slow
 def test_half_open_connections_are_given_up(tmp_path):
     run_apart("chaos.outages", "half_open_connections_are_given_up", tmp_path)
 
 
-@long
+@slow
 def test_every_promise_is_kept_while_hosts_and_links_fail():
     kinds = KINDS + HOST_KINDS
     output = run_apart("chaos", "--calls", 3000, "--faults", len(kinds), "--minutes", 15)

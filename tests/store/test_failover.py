@@ -13,7 +13,7 @@ from skillyard.store.database import Database, until_available
 from skillyard.store.records import new_id
 from skillyard.testing.cluster import ENCRYPTION_KEY, Cluster, Servers, wait_until
 from support.calls import ended, start
-from support.forms import IS_LONG
+from support.forms import slow
 from support.postgres import Standby, administer, at
 from support.skills import write_skill
 from support.traffic import Traffic, write_pack
@@ -69,7 +69,7 @@ def test_calls_go_on_after_a_read_only_spell_and_after_a_promotion(tmp_path, led
             assert all(part.is_running and "Traceback" not in part.log() for part in parts)
 
 
-@pytest.mark.skipif(not IS_LONG, reason="runs in the long form")
+@slow
 def test_a_primary_that_freezes_is_left_by_the_pool_and_the_listener(tmp_path, monkeypatch):
     """Its connections stay open, and its kernel answers keepalives."""
     monkeypatch.setattr(notifications, "HEARTBEAT_SECONDS", 0.2)

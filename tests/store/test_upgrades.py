@@ -10,7 +10,7 @@ from skillyard.store.database import Database
 from skillyard.store.pipeline import PipelinedConnection
 from skillyard.testing.cluster import wait_until
 from support.calls import ended, outcome, start, submit
-from support.forms import IS_LONG
+from support.forms import slow
 from support.postgres import administer, at
 from support.skills import write_skill
 from support.traffic import Traffic, write_pack
@@ -94,7 +94,7 @@ def test_running_parts_meet_a_wider_schema_newer_skills_and_at_last_a_schema_too
         assert "error: The database's schema (9999) is newer" in part.log() and "Traceback" not in part.log()
 
 
-@pytest.mark.skipif(not IS_LONG, reason="runs in the long form")
+@slow
 def test_a_rolling_restart_across_a_migration_under_load(make_cluster, tmp_path, ledger):
     cluster, release = make_cluster(), NextRelease(tmp_path / "next")
     orchestrators = [cluster.start_orchestrator(), cluster.start_orchestrator()]
