@@ -181,6 +181,8 @@ async def backlog(queries: Queries, caller: str, status: Status) -> Counter[User
     sql = f"""
         SELECT json_agg(json_build_array(tenant_id, user_id, calls)) AS by_user FROM (
             SELECT tenant_id, user_id, count(*) AS calls FROM calls
-            WHERE status = '{status}' AND finished_at IS NULL AND caller = %(caller)s GROUP BY 1, 2) users"""
+            WHERE status = '{status}' AND finished_at IS NULL
+              AND (caller = %(caller)s) IS TRUE  -- keeps the planner off the index of the caller's whole history
+            GROUP BY 1, 2) users"""
     [row] = await queries.fetch(sql, {"caller": caller})
     return Counter({User(caller, tenant, user): calls for tenant, user, calls in row["by_user"] or ()})

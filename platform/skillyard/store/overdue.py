@@ -12,11 +12,12 @@ BATCH = 500
 
 async def kinds_of_work(queries: Queries) -> set[str]:
     """Which there are: `active` calls, `due` calls, `waits` that are over, and parents that are `undoing`."""
+    # Each order is an index's. For EXISTS, Postgres reads the whole table if it expects a match to come early.
     [row] = await queries.fetch("""
-        SELECT EXISTS (SELECT FROM calls WHERE status IN ('queued', 'running') AND finished_at IS NULL) AS active,
-            EXISTS (SELECT FROM calls WHERE run_at <= now()) AS due,
-            EXISTS (SELECT FROM waits WHERE due_at <= now()) AS waits,
-            EXISTS (SELECT FROM calls WHERE undoing = 'under_way') AS undoing""")
+        SELECT (SELECT true FROM calls WHERE status IN ('queued', 'running') ORDER BY status LIMIT 1) AS active,
+            (SELECT true FROM calls WHERE run_at <= now() ORDER BY run_at LIMIT 1) AS due,
+            (SELECT true FROM waits WHERE due_at <= now() ORDER BY due_at LIMIT 1) AS waits,
+            (SELECT true FROM calls WHERE undoing = 'under_way' ORDER BY id LIMIT 1) AS undoing""")
     return {kind for kind, is_there in row.items() if is_there}
 
 

@@ -380,7 +380,8 @@ _END_CALL = f"""
         WHERE id = %(id)s AND status = %(was)s AND claims = %(claims)s
           AND undoing IS DISTINCT FROM 'armed'
           AND EXISTS (SELECT FROM parent)  -- lock the parent first
-          AND NOT EXISTS (SELECT FROM calls WHERE parent_id = %(id)s AND finished_at IS NULL)
+          -- IS TRUE keeps the planner off the index of everyone's open calls.
+          AND NOT EXISTS (SELECT FROM calls WHERE parent_id = %(id)s AND (finished_at IS NULL) IS TRUE)
         RETURNING id, attempts, worker, claimed_at, resuming, progress, undoing, started_at, finished_at, cost,
             waited_seconds, CASE WHEN %(runner_stopped)s THEN listener END AS listener
     ), attempt AS ({_RECORD_ATTEMPT})"""
