@@ -103,14 +103,15 @@ def test_a_call_past_its_quota_is_killed_and_the_next_starts_afresh(pool, small,
     pool.result(small, {"code": "time.sleep(0.15)"})
 
 
-def test_a_call_that_meets_a_template_as_it_is_killed_starts_afresh(pool):
+@pytest.mark.parametrize("killer", ["watchdog", "kernel"])
+def test_a_call_that_meets_a_template_as_it_is_killed_starts_afresh(pool, killer):
     skill = pool.skill("def run(ctx): return 1")
     held = [pool.hold(skill) for _ in range(2)]
     [template] = pool.runners._lent[held[-1]].group.templates
 
     async def call_during_the_kill():
-        psutil.Process(template.process.pid).suspend()  # so that it cannot fork first
-        template.process.kill("scratch_full")
+        (process := psutil.Process(template.process.pid)).suspend()  # so that it cannot fork first
+        template.process.kill("scratch_full") if killer == "watchdog" else process.kill()
         return await pool.attempt(skill)
 
     assert pool.wait(call_during_the_kill()).result == "1"

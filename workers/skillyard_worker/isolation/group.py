@@ -157,7 +157,7 @@ class Group:
         own = next((template for template in alive if skill.id in template.skills), None)
         return own or (alive[-1] if alive and skill.id not in self._wants_template else None)
 
-    async def _new_runner(self, skill: SkillVersion) -> Member:
+    async def _new_runner(self, skill: SkillVersion, may_retry: bool = True) -> Member:
         for dead in [template for template in self.templates if not template.process.is_alive()]:
             dead.process.kill()
         member = (earlier := self._template_for(skill)) or await self._start(skill)
@@ -166,10 +166,11 @@ class Group:
         try:
             process = await template.fork()
         except LoadFailed:
-            # A call that fills the import's folder takes the template with it, and news of that may be on its way.
-            await asyncio.wait([exited := member.process.exited], timeout=_NEWS_SECONDS)
-            if earlier and exited.done() and exited.result().reason == "scratch_full":
-                return await self._new_runner(skill)
+            # An earlier call's template may just have died, as when that call filled the import's folder.
+            if earlier and may_retry:
+                await asyncio.wait([member.process.exited], timeout=_NEWS_SECONDS)
+                if not member.process.is_alive():
+                    return await self._new_runner(skill, may_retry=False)
             raise
         self._on_start(runner := Member(self, process, set(member.skills)))
         return runner
