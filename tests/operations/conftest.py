@@ -34,9 +34,9 @@ def _start(cluster, orchestrators):
         worker.result()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def pair(servers, receiver, tmp_path_factory):
-    """Shared: a test uses skill names of its own."""
+    """Shared: a test uses skill names of its own. It ends with its module, since it polls even when idle."""
     env = {
         **receiver.env,
         "SKILLYARD_ALERT_INTERVAL_SECONDS": "0.2",
