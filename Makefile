@@ -17,8 +17,9 @@ test: .venv/.installed-dev
 	$(BIN)/python -m compileall -q platform workers
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
+# Some of these take over a minute alone, and three times as long while others share the cores.
 test-long:
-	LONG_TESTS=1 $(MAKE) test
+	LONG_TESTS=1 PYTEST_TIMEOUT=600 $(MAKE) test
 
 # The tests that lean hardest on Postgres, for other servers than the embedded one.
 CORE := $(addprefix tests/calls/test_,trees.py effects.py waits.py policies.py recovery.py money.py output.py) \

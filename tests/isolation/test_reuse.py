@@ -98,8 +98,9 @@ def test_an_idle_process_that_is_killed_is_replaced(pool, victim):
     skill = pool.skill("def run(ctx): return os.getpid()")
     pool.hold(skill)  # so that the next runner comes from a template
     runner = psutil.Process(pool.result(skill))
+    [seen] = (each.process for each in pool.runners._members if each.process.pid == runner.pid)
     {"runner": runner, "template": runner.parent(), "base": runner.parent().parent()}[victim].kill()
-    wait_until(lambda: is_dead(runner.pid))
+    wait_until(lambda: is_dead(runner.pid) and not seen.is_alive())  # The pool hears of it a moment later.
     assert pool.result(skill) != runner.pid
 
 
